@@ -1,0 +1,3 @@
+from ci_matrix.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""What runs on the accelerator machine. Standard library of Python 3.8 only."""

@@ -1,0 +1,1 @@
+"""Thin commands, one module each. Besides the agent, the only code that prints."""

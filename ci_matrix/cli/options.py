@@ -1,0 +1,39 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from ci_matrix.core.formats import FORMATS
+
+
+def _enter(ctx: click.Context, param: click.Parameter, directory: str | None) -> None:
+    if directory and not ctx.resilient_parsing:
+        os.chdir(directory)
+
+
+def _remember(ctx: click.Context, param: click.Parameter, output_format: str) -> str:
+    ctx.meta["format"] = output_format  # so that an error comes out in the same format
+    return output_format
+
+
+directory_option = click.option(
+    "-C",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, executable=True),
+    callback=_enter,
+    expose_value=False,
+    is_eager=True,
+    help="Run as if started in DIR.",
+)
+format_option = click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(FORMATS),
+    default="text",
+    callback=_remember,
+    help="Text, one JSON object, or GitHub's annotations.",
+)
+strict_option = click.option("--strict", is_flag=True, help="Exit 1 on warnings and unknowns too.")

@@ -1,0 +1,42 @@
+"""The few ways in which a command can fail. Each has an exit code, and is caught once, in `main`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing wrong with the input, and what to do about it."""
+
+    cause: str
+    fix: str
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line) if part)
+        return f"{place}: {self.cause}; {self.fix}" if place else f"{self.cause}; {self.fix}"
+
+
+class CiMatrixError(Exception):
+    exit_code: int
+    rule: str
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = problems
+
+
+class BadInputError(CiMatrixError):
+    """Bad usage or a bad file. Nothing was written."""
+
+    exit_code = 2
+    rule = "bad-input"
+
+
+class CannotTellError(CiMatrixError):
+    """There was nothing to check, or a machine or GitHub could not be reached."""
+
+    exit_code = 3
+    rule = "cannot-tell"

@@ -1,0 +1,83 @@
+"""Reading within a limit, and writing all files or none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from typing import Mapping
+
+from ci_matrix.core.errors import BadInputError, Problem
+
+_STAGED_SUFFIX = ".ci-matrix-tmp"
+
+
+def read_bytes(path: Path, limit: int, name: str | None = None) -> bytes:
+    """The file's content. `name` is what errors call it."""
+    name = name or str(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        cause = f"cannot read it: {error.strerror}"
+        raise BadInputError(Problem(cause, "check the path and its permissions", name)) from None
+    if len(data) > limit:
+        cause = f"it is larger than the limit of {limit:,} bytes"
+        raise BadInputError(Problem(cause, "check that it is the right file, or split it", name))
+    return data
+
+
+def decode(data: bytes, name: str) -> str:
+    """UTF-8, with or without a BOM, with `\\n` line ends."""
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInputError(Problem("this is not UTF-8 text", "save the file as UTF-8", name, line)) from None
+
+
+def read_text(path: Path, limit: int, name: str | None = None) -> str:
+    return decode(read_bytes(path, limit, name), name or str(path))
+
+
+def write_all(contents: Mapping[Path, bytes]) -> None:
+    """Stages every file beside its place and then renames, so a full disk or a kill leaves none half written."""
+    staged: dict[Path, Path] = {}
+    new_folders: list[Path] = []
+    try:
+        for path, data in contents.items():
+            place = Path(os.path.realpath(path))  # a symbolic link stays one
+            for folder in reversed([parent for parent in place.parents if not parent.exists()]):
+                folder.mkdir()
+                new_folders.append(folder)
+            staged[place] = place.with_name(f".{place.name}{_STAGED_SUFFIX}")
+            _stage(data, staged[place], place)
+        for place, temporary in staged.items():
+            path = place
+            temporary.replace(place)
+    except BaseException as error:
+        _discard(list(staged.values()), new_folders)
+        if not isinstance(error, OSError):
+            raise
+        cause = f"cannot write it: {error.strerror}"
+        raise BadInputError(Problem(cause, "check the free space and permissions", str(path))) from None
+
+
+def _stage(data: bytes, temporary: Path, place: Path) -> None:
+    temporary.unlink(missing_ok=True)  # left by a run that was killed
+    with temporary.open("xb") as file:
+        file.write(data)
+    if place.is_dir():
+        raise IsADirectoryError(0, "a folder has that name")
+    if place.exists():
+        shutil.copymode(place, temporary)
+
+
+def _discard(temporaries: list[Path], folders: list[Path]) -> None:
+    for temporary in temporaries:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+    for folder in reversed(folders):
+        with contextlib.suppress(OSError):
+            folder.rmdir()

@@ -1,0 +1,1 @@
+"""What finished runs tell: explain, report, traces and exports."""

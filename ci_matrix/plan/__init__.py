@@ -1,0 +1,1 @@
+"""Cells and routing: pure functions."""

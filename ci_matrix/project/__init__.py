@@ -1,0 +1,1 @@
+"""Users' files to a typed model, with located errors."""

@@ -1,0 +1,1 @@
+"""One sweep over a repository's nightlies: read, judge, mark."""
