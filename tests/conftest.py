@@ -1,0 +1,42 @@
+"""Shared by every test. It also runs on Python 3.8, without the package's dependencies."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+_SAMPLES = os.environ.get("CI_MATRIX_SAMPLES") and Path(os.environ["CI_MATRIX_SAMPLES"]).resolve()
+_NO_SKIPS = bool(os.environ.get("CI_MATRIX_NO_SKIPS"))
+
+# The tests may themselves run in a GitHub job. They must not see it, write to it, or ask its Docker.
+for _name in [name for name in os.environ if name.startswith(("GITHUB_", "RUNNER_", "CI_MATRIX_"))]:
+    if _name not in ("CI_MATRIX_SAMPLES", "CI_MATRIX_NO_SKIPS"):
+        del os.environ[_name]
+os.environ["DOCKER_HOST"] = f"unix://{Path(__file__).parent}/no-docker.sock"
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The folder of other people's tool output and API replies, which is not part of the project."""
+    if not _SAMPLES:
+        pytest.skip("CI_MATRIX_SAMPLES is not set")
+    assert _SAMPLES.is_dir(), f"CI_MATRIX_SAMPLES names {_SAMPLES}, which is not a folder"
+    return _SAMPLES
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if _NO_SKIPS and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nCI_MATRIX_NO_SKIPS is set, so a skipped test fails the run.", red=True)
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
