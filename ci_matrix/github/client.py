@@ -1,0 +1,174 @@
+"""The REST endpoints that ci-matrix uses, for one repository.
+
+Lists are newest first and lazy: a page is fetched only when it is reached, up to `pages` of 100.
+"""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from pydantic import ValidationError
+
+from ci_matrix.core.errors import BadInputError, Problem
+from ci_matrix.github import model
+from ci_matrix.github.errors import RefusedError, UnreachableError
+from ci_matrix.github.model import Annotation, Artifact, Issue, Job, Run, Status, Workflow
+from ci_matrix.github.transport import Transport
+
+_LOG_LIMIT = 1 << 30  # bytes
+_REPOSITORY = re.compile(r"[A-Za-z0-9_-]+/(?!\.+$)[A-Za-z0-9._-]+")
+_API_URL = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,4}|:[1-6][0-9]{4})?(?:/[\w./-]*)?")
+
+_Reply = TypeVar("_Reply", bound=model.Reply)
+
+
+def connect(repository: str | None = None) -> GitHub:
+    """From GITHUB_TOKEN, GITHUB_API_URL and, unless one is named, GITHUB_REPOSITORY. Sends nothing yet."""
+    repository = (repository or os.environ.get("GITHUB_REPOSITORY", "")).strip()
+    token = os.environ.get("GITHUB_TOKEN", "").strip()
+    api_url = os.environ.get("GITHUB_API_URL", "").strip().rstrip("/") or "https://api.github.com"
+    problems = []
+    if not _REPOSITORY.fullmatch(repository):
+        cause = f"{repository!r} is not OWNER/NAME" if repository else "no repository is named"
+        problems.append(Problem(cause, "give --repo OWNER/NAME, or set GITHUB_REPOSITORY"))
+    if not re.fullmatch(r"[!-~]+", token):
+        cause = "GITHUB_TOKEN has characters that no token has" if token else "GITHUB_TOKEN is not set"
+        problems.append(Problem(cause, "set it to a token, such as the one that `gh auth token` prints"))
+    if not _API_URL.fullmatch(api_url):
+        problems.append(Problem("GITHUB_API_URL is not an address", "write it like https://HOST/api/v3"))
+    if problems:
+        raise BadInputError(*problems)
+    return GitHub(repository, Transport(api_url, token))
+
+
+class GitHub:
+    def __init__(self, name: str, transport: Transport) -> None:
+        self.name = name
+        self.transport = transport
+        self._root = f"/repos/{name}"
+
+    @cached_property
+    def repository(self) -> model.Repository:
+        return self._one(model.Repository, "", "contents: read")
+
+    def login(self) -> str | None:
+        """Whose token this is. None for an app's, such as a workflow's own."""
+        try:
+            return _parse(model.User, self.transport.read("/user", "none").json()).login
+        except RefusedError:
+            return None
+
+    def workflows(self) -> list[Workflow]:
+        return list(self._list(Workflow, "/actions/workflows", "actions: read", "workflows", 20))
+
+    def runs(self, workflow_id: int | None = None, *, pages: int = 1, **filters: str) -> Iterator[Run]:
+        """With filters (event, branch, status, created) the list comes from an index that can be stale."""
+        path = f"/actions/workflows/{workflow_id}/runs" if workflow_id else "/actions/runs"
+        return self._list(Run, path, "actions: read", "workflow_runs", pages, **filters)
+
+    def run(self, run_id: int, attempt: int | None = None) -> Run:
+        path = f"/actions/runs/{run_id}" + (f"/attempts/{attempt}" if attempt else "")
+        return self._one(Run, path, "actions: read")
+
+    def jobs(self, run: Run) -> list[Job]:
+        """As of the run's attempt, with the jobs that a partial re-run carried over."""
+        which = "all" if run.run_attempt > 1 else "latest"
+        path = f"/actions/runs/{run.id}/jobs"
+        listed = self._list(Job, path, "actions: read", "jobs", 30, filter=which)
+        jobs = [job for job in listed if run.run_attempt == 1 or (job.run_attempt or 1) <= run.run_attempt]
+        last = {job.name: job.run_attempt for job in sorted(jobs, key=lambda job: job.run_attempt or 1)}
+        return [job for job in jobs if job.run_attempt == last[job.name]]
+
+    def job(self, job_id: int) -> Job:
+        return self._one(Job, f"/actions/jobs/{job_id}", "actions: read")
+
+    def annotations(self, job: Job) -> list[Annotation]:
+        return list(self._list(Annotation, f"/check-runs/{job.check_run_id}/annotations", "checks: read"))
+
+    def log(self, job: Job) -> Iterator[bytes]:
+        """There is none until the job has ended."""
+        return self.download(f"/actions/jobs/{job.id}/logs", "actions: read", _LOG_LIMIT)
+
+    def artifacts(self, run_id: int | None = None, *, pages: int = 5) -> Iterator[Artifact]:
+        """Of one run, or of the whole repository, forks' runs included."""
+        path = f"/actions/runs/{run_id}/artifacts" if run_id else "/actions/artifacts"
+        return self._list(Artifact, path, "actions: read", "artifacts", pages)
+
+    def download(self, path: str, permission: str, limit: int) -> Iterator[bytes]:
+        return self.transport.download(self._root + path, permission, limit)
+
+    def file(self, path: str, ref: str) -> bytes:
+        file = self._one(model.File, f"/contents/{quote(path)}", "contents: read", ref=ref)
+        return base64.b64decode(file.content)
+
+    def last_changed(self, path: str) -> datetime | None:
+        commits = self._list(model.Commit, "/commits", "contents: read", path=path, per_page=1)
+        return next((commit.date for commit in commits), None)
+
+    def statuses(self, sha: str) -> dict[str, Status]:
+        """The latest of each context, by its name in lower case."""
+        listed = list(self._list(Status, f"/commits/{sha}/statuses", "statuses: write", None, 10))
+        return {status.context.lower(): status for status in reversed(listed)}
+
+    def set_status(self, sha: str, status: Status) -> None:
+        body = status.model_dump(exclude_defaults=True)
+        self.transport.write("POST", f"{self._root}/statuses/{sha}", "statuses: write", body)
+
+    def issues(self, *, pages: int, **filters: str) -> list[Issue]:
+        """Open and closed, without pull requests."""
+        listed = self._list(Issue, "/issues", "issues: write", None, pages, state="all", **filters)
+        return [issue for issue in listed if issue.pull_request is None]
+
+    def save_issue(self, number: int | None, **fields: Any) -> Issue:
+        """Changes an issue, or with no number opens one."""
+        verb, path = ("PATCH", f"/issues/{number}") if number else ("POST", "/issues")
+        return _parse(Issue, self.transport.write(verb, self._root + path, "issues: write", fields).json())
+
+    def cancel(self, run: Run, *, force: bool) -> None:
+        path = f"{self._root}/actions/runs/{run.id}/{'force-cancel' if force else 'cancel'}"
+        self.transport.write("POST", path, "actions: write")
+
+    def _one(self, kind: type[_Reply], path: str, permission: str, **query: Any) -> _Reply:
+        return _parse(kind, self.transport.read(self._root + path, permission, query).json())
+
+    def _list(
+        self,
+        kind: type[_Reply],
+        path: str,
+        permission: str,
+        key: str | None = None,
+        pages: int = 1,
+        /,
+        **query: Any,
+    ) -> Iterator[_Reply]:
+        url: str | None = self._root + path
+        query = {"per_page": 100, **query}
+        for _ in range(pages):
+            if not url:
+                return
+            response = self.transport.read(url, permission, query)
+            items = response.json()
+            items = items.get(key) if isinstance(items, dict) else items
+            if not isinstance(items, list):
+                raise _not_understood(kind)
+            yield from (_parse(kind, item) for item in items)
+            url, query = response.next_page, {}
+
+
+def _parse(kind: type[_Reply], data: Any) -> _Reply:
+    try:
+        return kind.model_validate(data)
+    except ValidationError:
+        raise _not_understood(kind) from None
+
+
+def _not_understood(kind: type[model.Reply]) -> UnreachableError:
+    cause = f"the reply is not a {kind.__name__.lower()} as GitHub's API describes one"
+    return UnreachableError(cause, "check GITHUB_API_URL, and any proxy on the way")

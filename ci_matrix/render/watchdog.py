@@ -1,0 +1,94 @@
+"""The scheduled workflow that runs the watchdog."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from string import Template
+
+from ci_matrix.core.escape import one_line
+
+_PATTERN_SIGNS = re.compile(r"[\\*?+\[\]!]")
+
+
+class _Template(Template):
+    delimiter = "%"
+
+
+_WORKFLOW = _Template("""\
+name: ci-matrix watchdog
+
+%on
+  schedule:
+    - cron: %cron
+  workflow_dispatch:
+%after_nightlies
+permissions: {}
+
+jobs:
+  sweep:
+    name: Sweep
+%only_nightlies\
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    concurrency:
+      group: ci-matrix-watchdog
+      cancel-in-progress: false
+    permissions:
+      actions: %actions
+      checks: read # annotations say how a job ended
+      contents: read # schedules and runner files
+      issues: write # one issue per problem
+      statuses: write # one commit status per marked job
+    steps:
+      - name: Check out this repository
+        uses: %checkout
+        with:
+          persist-credentials: false
+      - name: Mark hung, mismatched and missing nightlies
+        uses: %action
+%inputs""")
+
+_ON_WITH_WORKFLOW_RUN = """\
+# workflow_run is safe here: the sweep checks out the default branch, and runs nothing from the run that ended.
+on: # zizmor: ignore[dangerous-triggers]"""
+
+# A nightly may also run on pull requests, which must not start a sweep.
+_ONLY_NIGHTLIES = """\
+    if: >-
+      github.event_name != 'workflow_run'
+      || github.event.workflow_run.event == 'schedule'
+      || github.event.workflow_run.event == 'workflow_dispatch'
+"""
+
+
+def watchdog_workflow(*, action: str, checkout: str, cron: str, cancel: bool, watched: Sequence[str]) -> str:
+    """`action` is `owner/repo@ref` or a path, and `watched` the names of the scheduled workflows."""
+    # GitHub reads the names as patterns. One that no pattern can spell is left to the cron.
+    names = sorted({name for name in watched if name and "${{" not in name and one_line(name) == name})
+    items = "".join(f"      - {_quoted(_PATTERN_SIGNS.sub(_escape, name))}\n" for name in names)
+    return _WORKFLOW.substitute(
+        on=_ON_WITH_WORKFLOW_RUN if names else "on:",
+        cron=_quoted(cron),
+        after_nightlies=f"  workflow_run:\n    types: [completed]\n    workflows:\n{items}" if names else "",
+        only_nightlies=_ONLY_NIGHTLIES if names else "",
+        actions="write # to cancel hung runs" if cancel else "read # runs, jobs, logs and run records",
+        checkout=checkout,
+        action=_watchdog_action(action),
+        inputs="        with:\n          cancel: true\n" if cancel else "",
+    )
+
+
+def _watchdog_action(action: str) -> str:
+    place, at, ref = (action, "", "") if action.startswith(".") else action.partition("@")
+    uses = f"{place.rstrip('/')}/watchdog{at}{ref}"
+    return uses if re.fullmatch(r"[\w./@-]+", uses) else _quoted(uses)
+
+
+def _escape(sign: re.Match[str]) -> str:
+    return "\\" + sign[0]
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
