@@ -51,7 +51,7 @@ jobs:
 %inputs""")
 
 _ON_WITH_WORKFLOW_RUN = """\
-# workflow_run is safe here: the sweep checks out the default branch, and runs nothing from the run that ended.
+# workflow_run is safe here: the sweep checks out the default branch, and runs nothing from the other run.
 on: # zizmor: ignore[dangerous-triggers]"""
 
 # A nightly may also run on pull requests, which must not start a sweep.

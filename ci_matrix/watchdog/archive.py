@@ -1,0 +1,136 @@
+"""A repository's runs, jobs and records, each read once, from repository-wide lists where those reach."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime
+from functools import cache
+from itertools import islice
+
+from ci_matrix.agent.record import FINAL, Record
+from ci_matrix.core.findings import Verdict
+from ci_matrix.github.client import GitHub
+from ci_matrix.github.errors import RefusedError
+from ci_matrix.github.model import Run
+from ci_matrix.github.records import StoredRecord, download_record, stored_records
+
+_PAGES = 4  # of a repository-wide list
+_RUNS_FOR_LAST_GOOD = 3
+
+
+class Archive:
+    def __init__(self, github: GitHub) -> None:
+        self.github = github
+        self.jobs = cache(github.jobs)
+        self._runs: dict[int, dict[int, Run]] = defaultdict(dict)  # by workflow, then by id
+        self._asked: set[tuple[int, str | None]] = set()
+        self._records: dict[int, list[StoredRecord]] = defaultdict(list)  # by run
+        self._records_listed: set[int] = set()
+        self._all_records_since: float | None = None
+        self._downloads: dict[int, Record] = {}
+
+    def load_runs(self, scheduled: Collection[int]) -> None:
+        """Recent runs of every workflow. It pages on until those that are `scheduled` have all shown up."""
+        with contextlib.suppress(RefusedError):  # then each workflow's own list is asked
+            unseen = set(scheduled)
+            for count, run in enumerate(self.github.runs(event="schedule", pages=_PAGES), 1):
+                self._keep([run])
+                unseen.discard(run.workflow_id)
+                if count % 100 == 0 and not unseen:
+                    break
+            self._keep(
+                self.github.runs(event="workflow_dispatch", branch=self.github.repository.default_branch)
+            )
+            self._keep(self.github.runs())  # last, since only a list with no filter is sure to be fresh
+
+    def known_runs(self, workflow_id: int) -> list[Run]:
+        """Newest first, with no request."""
+        return sorted(
+            self._runs[workflow_id].values(), key=lambda run: (run.created_at, run.id), reverse=True
+        )
+
+    def ask_for_runs(self, workflow_id: int, event: str | None = None) -> None:
+        if (workflow_id, event) not in self._asked:
+            known = self._runs[workflow_id]
+            listed = self.github.runs(workflow_id, **({"event": event} if event else {}), pages=1)
+            self._keep(run for run in listed if not event or run.id not in known)
+            self._asked.add((workflow_id, event))
+
+    def runs_of(self, workflow_id: int, event: str) -> list[Run]:
+        """The workflow's scheduled runs, and those of `event` on the default branch, newest first."""
+        self.ask_for_runs(workflow_id, "schedule")
+        if event != "schedule":
+            self.ask_for_runs(workflow_id, event)
+        runs = self.known_runs(workflow_id)
+        return [run for run in runs if run.event == "schedule" or (run.event == event and self.trusts(run))]
+
+    def others_going_on(self, run: Run) -> list[Run]:
+        """Those that GitHub says are executing come first."""
+        others = (other for runs in self._runs.values() for other in runs.values() if other.id != run.id)
+        going = [other for other in others if not other.finished]
+        return sorted(going, key=lambda other: (other.status != "in_progress", other.created_at))
+
+    def trusts(self, run: Run) -> bool:
+        return run.is_trusted(self.github.repository.default_branch)
+
+    def _keep(self, runs: Iterable[Run]) -> None:
+        for run in runs:
+            self._runs[run.workflow_id][run.id] = run
+
+    def load_records(self, since: datetime) -> None:
+        """The names of the whole repository's records, as far back as `since` if a few pages reach it."""
+        found, count, oldest = [], 0, since
+        with contextlib.suppress(RefusedError):
+            for count, artifact in enumerate(self.github.artifacts(pages=_PAGES), 1):
+                found.append(artifact)
+                oldest = artifact.created_at or oldest
+                if count % 100 == 0 and oldest < since:
+                    break
+            if all(artifact.run_id for artifact in found):
+                self._all_records_since = 0 if count % 100 or not count else oldest.timestamp()
+                for stored in stored_records(found):
+                    self._records[stored.artifact.run_id or 0].append(stored)
+
+    def knows_records(self, run: Run) -> bool:
+        since = self._all_records_since
+        return run.id in self._records_listed or (since is not None and run.created_at.timestamp() > since)
+
+    def records(self, run: Run) -> list[StoredRecord]:
+        """None for a run that could have forged them."""
+        if not self.trusts(run):
+            return []
+        if not self.knows_records(run):
+            self._records[run.id] = list(stored_records(self.github.artifacts(run.id, pages=5)))
+            self._records_listed.add(run.id)
+        return self._records[run.id]
+
+    def download(self, stored: StoredRecord) -> Record:
+        if stored.artifact.id not in self._downloads:
+            self._downloads[stored.artifact.id] = download_record(self.github, stored)
+        return self._downloads[stored.artifact.id]
+
+    def last_good(self, run: Run, cell: str) -> tuple[Run, Record] | None:
+        """The last run before this one in which the cell passed, and its record."""
+        for earlier in self._earlier(run):
+            for stored in self.records(earlier):
+                if (stored.name.cell, stored.name.stage, stored.name.verdict) == (
+                    cell,
+                    FINAL,
+                    Verdict.PASSED,
+                ):
+                    return earlier, self.download(stored)
+        return None
+
+    def _earlier(self, run: Run) -> Iterator[Run]:
+        """Those that cost no request, then the nearest few that do, then the last green one."""
+
+        def before(runs: Iterable[Run]) -> list[Run]:
+            return [other for other in runs if (other.created_at, other.id) < (run.created_at, run.id)]
+
+        yield from filter(self.knows_records, before(self.known_runs(run.workflow_id)))
+        runs = before(self.runs_of(run.workflow_id, run.event))
+        green = next((other for other in runs if other.conclusion == "success"), None)
+        yield from islice(runs, _RUNS_FOR_LAST_GOOD)
+        yield from filter(None, [green])
