@@ -1,0 +1,107 @@
+"""Edits to a user's file, spliced in at node positions so that comments, order and layout stay."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ci_matrix.project.yaml_nodes import Node
+
+# Text that YAML 1.1 and 1.2 both read as the same text without quotes.
+_PLAIN = re.compile(r"(?:[A-Za-z_$/]|\.[/a-z]|--|[0-9]+[smh]|[0-9]+\.[0-9]+\.)[ -~]*(?<![ :])")
+_KEYWORDS = frozenset(("y", "n", "yes", "no", "on", "off", "true", "false", "null", ".inf", ".nan", "---"))
+_FLOW_SIGNS = re.compile(r"[,\[\]{}?]")
+_UNQUOTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_PROPERTIES = re.compile(r"(?:[&!]\S*\s+)*")
+_COMMENT_AFTER = re.compile(r"[ \t]*[,:]?(?:[ \t]*&\S+)?(?:[ \t]*[\[{])?[ \t]+(#.*)")
+
+
+@dataclass(frozen=True, order=True)
+class Splice:
+    start: int
+    end: int
+    text: str
+
+
+def scalar(text: str, *, in_flow: bool = False) -> str:
+    """`text` as a YAML string on one line, quoted only where it must be."""
+    if (
+        _PLAIN.fullmatch(text)
+        and text.lower() not in _KEYWORDS
+        and ": " not in text
+        and " #" not in text
+        and not (in_flow and _FLOW_SIGNS.search(text))
+    ):
+        return text
+    if '"' in text and text.isprintable():
+        return "'" + text.replace("'", "''") + "'"
+    return _UNQUOTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(text, ensure_ascii=False))
+
+
+def content_start(node: Node) -> int:
+    """Where a node starts, after its anchor or tag."""
+    properties = _PROPERTIES.match(node.source.text, node.start, node.end)
+    return properties.end() if properties else node.start
+
+
+def line_end(text: str, position: int) -> int:
+    end = text.find("\n", position)
+    return len(text) if end < 0 else end
+
+
+def comment_after(node: Node) -> str:
+    """The comment that ends the line on which `node` ends, if nothing else lies between."""
+    match = _COMMENT_AFTER.match(node.source.text, node.end)
+    return match[1] if match else ""
+
+
+def replace_value(node: Node, value: str) -> Splice:
+    """Puts `value`, which is YAML text, in the place of a node. An anchor on it stays."""
+    if node.start == node.end:
+        return Splice(node.start, node.end, f" {value}")
+    return Splice(content_start(node), node.end, value)
+
+
+def set_values(mapping: Node, values: Mapping[str, str]) -> list[Splice]:
+    """Sets keys of a map, or of an empty file, to YAML text. New keys go last."""
+    splices, added = [], []
+    for name, value in values.items():
+        key, old = mapping.entries.get(name, (None, None))
+        if key and old and mapping.start <= key.start < mapping.end:  # and not merged from elsewhere
+            splices.append(replace_value(old, value))
+        else:
+            added.append(f"{scalar(name)}: {value}")
+    return splices + ([_append(mapping, added)] if added else [])
+
+
+def _append(mapping: Node, lines: list[str]) -> Splice:
+    text = mapping.source.text
+    own = [pair for pair in mapping.entries.values() if mapping.start <= pair[0].start < mapping.end]
+    if mapping.style == "flow":
+        end = max((value.end for _, value in own), default=content_start(mapping) + 1)
+        joined = ", ".join(lines)
+        return Splice(end, end, f", {joined}" if own else f"{joined}, " if mapping.entries else joined)
+    if mapping.is_null:
+        opening = "" if text.endswith("\n") or not text else "\n"
+        return Splice(len(text), len(text), opening + "".join(f"{line}\n" for line in lines))
+    indent = " " * (own[0][0].column if own else mapping.column)
+    end = line_end(text, mapping.end)
+    return Splice(end, end, "".join(f"\n{indent}{line}" for line in lines))
+
+
+def apply_splices(text: str, splices: Iterable[Splice]) -> str:
+    pieces, position = [], 0
+    for splice in sorted(set(splices)):
+        pieces += [text[position : splice.start], splice.text]
+        position = splice.end
+    return "".join([*pieces, text[position:]])
+
+
+def saved_like(original: bytes, text: str) -> bytes:
+    """`text` with the BOM and line ends that the file had."""
+    if b"\r\n" in original:
+        text = text.replace("\n", "\r\n")
+    return text.encode("utf-8-sig" if original.startswith(codecs.BOM_UTF8) else "utf-8")
