@@ -49,7 +49,6 @@ class JobFacts:
 class DeviceFacts:
     id: str
     model: Optional[str] = None
-    driver: Optional[str] = None
     firmware: Optional[str] = None
     memory_used_mib: Optional[float] = None
     memory_total_mib: Optional[float] = None

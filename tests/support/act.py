@@ -154,7 +154,7 @@ def _read_log(code, output):
 
 
 def _artifacts(lines):
-    """As upload-artifact has it: paths start below the folder that all patterns share; a name is used once."""
+    """As upstream: paths start below the folder that all patterns share, and a name is used once."""
     uploads = {}
     for kind, rest in lines:
         if kind == "name":

@@ -16,8 +16,8 @@ from tests.support.tools import OLDEST_PYTHON, TOOLS, run, tool
 
 # Apart from the user's own images, because ours are named like the vendors'.
 STORE = TOOLS / "podman"
-PROGRAMS = """awk base64 basename bash cat chmod cp cut date dirname env false find grep head id ln ls mkdir mktemp
-    mv printenv realpath rm sed sh sleep sort tail tee timeout touch tr true uname wc"""
+PROGRAMS = """awk base64 basename bash cat chmod cp cut date dirname env false find grep head id ln ls
+    mkdir mktemp mv printenv realpath rm sed sh sleep sort tail tee timeout touch tr true uname wc"""
 
 # crun refuses some virtual machines' cgroups, and the default limits can be above theirs.
 _CONFIGURATION = """

@@ -1,0 +1,62 @@
+"""What preflight and finish tell GitHub: log lines, annotations, outputs and the step summary."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Iterable, Mapping
+
+from ci_matrix.agent.record import Record
+from ci_matrix.core.escape import markdown_code, markdown_text, one_line, workflow_command
+from ci_matrix.core.findings import Finding, Level
+from ci_matrix.core.formats import as_annotation, as_text
+
+
+def warn(message: str) -> None:
+    print(workflow_command("warning", message, title="ci-matrix"))
+
+
+def show_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        # A job's log drops an annotation's title, so `explain` reads the verdict from this line.
+        print(f"ci-matrix preflight: {as_text(finding)}")
+        if finding.level is not Level.NOTE:
+            print(as_annotation(finding))
+
+
+def set_outputs(outputs: Mapping[str, object]) -> None:
+    _append("GITHUB_OUTPUT", "".join(f"{name}={one_line(str(value))}\n" for name, value in outputs.items()))
+
+
+def add_summary(markdown: str) -> None:
+    _append("GITHUB_STEP_SUMMARY", markdown)
+
+
+def preflight_summary(record: Record, stopped: bool) -> str:
+    lines = [f"### Preflight: {record.preflight}{', so the tests did not run' if stopped else ''}", ""]
+    for finding in record.findings:
+        lines.append(f"- **{finding.verdict}**: {markdown_text(finding.message)}")
+        details = (("Fix", finding.fix), ("Why", finding.evidence)) if finding.level is not Level.NOTE else ()
+        lines += [f"  - {label}: {markdown_text(text)}" for label, text in details if text]
+    host = record.host
+    facts = {
+        "Runner": record.runner,
+        "Devices": host and host.devices and f"{host.devices} x {host.model or host.kind}",
+        "Driver": host and host.driver,
+        "Firmware": host and host.firmware,
+        "Software": record.software,
+    }
+    cells = [markdown_code(str(fact)) if fact else "unknown" for fact in facts.values()]
+    lines += ["", *(f"| {' | '.join(row)} |" for row in (list(facts), ["---"] * len(facts), cells))]
+    if record.image:
+        lines += ["", f"Image: {markdown_code(record.image)}"]
+    return "\n".join([*lines, ""])
+
+
+def _append(variable: str, text: str) -> None:
+    """A full disk costs the note, not the job."""
+    path = os.environ.get(variable)
+    if path:
+        with contextlib.suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
+            file.write(text)

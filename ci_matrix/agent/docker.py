@@ -1,0 +1,50 @@
+"""Which image a job really runs, from the Docker socket that GitHub's runner gives it. It only reads."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import os
+import socket
+from typing import Any
+from urllib.parse import quote
+
+_DEFAULT_HOST = "unix:///var/run/docker.sock"
+_TIME_LIMIT = 2  # seconds
+_SIZE_LIMIT = 1_000_000
+
+
+def container_image(container_id: str) -> tuple[str | None, str | None]:
+    """The reference that a container was started from, and that image's digest."""
+    container = _inspect("containers", container_id)
+    reference = (container.get("Config") or {}).get("Image")
+    # By id, since the tag may have moved when another job pulled it.
+    return reference, image_digest(reference, container.get("Image")) if reference else None
+
+
+def image_digest(reference: str, image_id: str | None = None) -> str | None:
+    """The registry's digest of an image that has been pulled."""
+    digests = _inspect("images", image_id or reference).get("RepoDigests") or []
+    # An image that two registries serve has a digest from each.
+    ours = [digest for digest in digests if reference.startswith(digest.partition("@")[0])]
+    return next(filter(None, map(pinned_digest, ours or digests)), None)
+
+
+def pinned_digest(reference: str) -> str | None:
+    return reference.partition("@")[2] or None
+
+
+def _inspect(kind: str, name: str) -> dict[str, Any]:
+    scheme, _, path = (os.environ.get("DOCKER_HOST") or _DEFAULT_HOST).partition("://")
+    if scheme != "unix":
+        return {}
+    connection = http.client.HTTPConnection("docker")
+    try:
+        with socket.socket(socket.AF_UNIX) as connection.sock:
+            connection.sock.settimeout(_TIME_LIMIT)
+            connection.sock.connect(path)
+            connection.request("GET", f"/{kind}/{quote(name, safe='/:@')}/json")
+            answer = json.loads(connection.getresponse().read(_SIZE_LIMIT))
+    except (OSError, ValueError, http.client.HTTPException):
+        return {}
+    return answer if isinstance(answer, dict) else {}

@@ -1,0 +1,98 @@
+"""Named facts about the job and the software around it. The environment is never taken whole."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Mapping
+
+from ci_matrix.agent.record import JobFacts
+
+_PYTHON_LIMIT = 10  # seconds
+_ASK_PYTHON = "import sys; print('', sys.version.split()[0], *filter(None, sys.path), sep='\\0', end='')"
+_DISTRIBUTION = re.compile(r"([^-]+)-([^-]+)(?:-py[0-9][^/]*)?\.(?:dist|egg)-info")
+
+
+def runner_name(environ: Mapping[str, str]) -> str:
+    return environ.get("RUNNER_NAME") or platform.node()
+
+
+def job_facts(environ: Mapping[str, str], target: str | None, timeout_minutes: float | None) -> JobFacts:
+    def text(name: str) -> str | None:
+        return environ.get(name) or None
+
+    def number(name: str) -> int | None:
+        digits = environ.get(name, "")
+        return int(digits) if re.fullmatch(r"[0-9]{1,18}", digits) else None
+
+    ref = environ.get("GITHUB_REF", "")
+    file = re.match(r"[^/]+/[^/]+/(.+?\.ya?ml)@", environ.get("GITHUB_WORKFLOW_REF", ""))
+    return JobFacts(
+        repository=text("GITHUB_REPOSITORY"),
+        server_url=text("GITHUB_SERVER_URL"),
+        workflow=text("GITHUB_WORKFLOW"),
+        workflow_file=file[1] if file else None,
+        id=text("GITHUB_JOB"),
+        target=target,
+        matrix=_matrix_row(environ.get("CI_MATRIX_MATRIX", "")),
+        run_id=number("GITHUB_RUN_ID"),
+        attempt=number("GITHUB_RUN_ATTEMPT"),
+        check_run_id=number("CI_MATRIX_CHECK_RUN_ID"),
+        event=text("GITHUB_EVENT_NAME"),
+        branch=ref[len("refs/heads/") :] if ref.startswith("refs/heads/") else text("GITHUB_HEAD_REF"),
+        commit=text("GITHUB_SHA"),
+        timeout_minutes=timeout_minutes,
+    )
+
+
+def _matrix_row(text: str) -> dict[str, str]:
+    try:
+        row = json.loads(text).items()
+    except (ValueError, AttributeError):  # `null` in a job with no matrix
+        return {}
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in row}
+
+
+def job_deadline(environ: Mapping[str, str], minutes: float | None, now: float) -> float | None:
+    """When GitHub will end the job. Its clock started before the image was pulled, which can be long ago.
+
+    The runner deletes `_actions`, beside its `_temp`, as a job starts, and fills it before the pull.
+    So the oldest folder there is no older than the job. Other layouts, such as act's, tell nothing.
+    """
+    if not minutes:
+        return None
+    temp, times = Path(environ.get("RUNNER_TEMP", "")), []
+    if temp.name == "_temp":
+        with contextlib.suppress(OSError):
+            times = [entry.lstat().st_mtime for entry in temp.with_name("_actions").iterdir()]
+    started = min([now, *times])
+    # The job would be over by now, so those times come from another clock, or from a copy.
+    return (started if started + minutes * 60 > now else now) + minutes * 60
+
+
+def python_facts(workspace: Path | None = None) -> tuple[str | None, dict[str, str]]:
+    """The version and packages of the job's Python: a virtual environment's in `workspace`, else PATH's."""
+    environments = [str(workspace / name / "bin/python") for name in (".venv", "venv")] if workspace else []
+    python = next(filter(None, map(shutil.which, [*environments, "python3", "python"])), None)
+    if not python:
+        return None, {}
+    try:
+        done = subprocess.run(
+            [python, "-B", "-c", _ASK_PYTHON], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PYTHON_LIMIT
+        )
+        _, version, *folders = os.fsdecode(done.stdout).split("\0")
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None, {}
+    # Folder names alone: reading each package's metadata would take seconds in a large image.
+    packages: dict[str, str] = {}
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            for match in filter(None, (_DISTRIBUTION.fullmatch(entry.name) for entry in Path(folder).iterdir())):
+                packages.setdefault(re.sub(r"[-_.]+", "-", match[1]).lower(), match[2])
+    return version, dict(sorted(packages.items()))

@@ -1,0 +1,141 @@
+"""The action's inputs, which reach the agent as variables."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, Callable, Mapping, TypeVar
+
+from ci_matrix.agent.job import LIMIT_NAMES
+from ci_matrix.agent.plain import from_plain
+from ci_matrix.agent.preflight import Request, Tracked
+from ci_matrix.core.durations import parse_duration
+from ci_matrix.core.errors import BadInputError, Problem
+from ci_matrix.core.findings import Verdict
+from ci_matrix.core.versions import Bound
+from ci_matrix.vendors.model import Host, Needs, TeamRule
+from ci_matrix.vendors.registry import parse_software, software_of_image
+
+T = TypeVar("T")
+
+ENFORCE, WARN, OFF = "enforce", "warn", "off"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    request: Request
+    mode: str
+    limits: dict[str, str]
+    job_minutes: float | None
+    target: str | None
+    profile: bool
+    settings: str | None
+
+
+@dataclass(frozen=True)
+class _Plan:
+    image_on_host: bool = False
+    driver: tuple[Bound, ...] = ()
+    firmware: tuple[Bound, ...] = ()
+    team_rules: tuple[TeamRule, ...] = ()
+    fleet: tuple[Tracked, ...] = ()
+
+
+def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | None = None) -> Inputs:
+    """Reports all bad inputs at once. To go on with a default limit instead could kill a healthy run."""
+    problems = []
+
+    def read(name: str, parse: Callable[[str], T]) -> T | None:
+        text = environ.get(f"CI_MATRIX_INPUT_{name.upper().replace('-', '_')}", "")
+        try:
+            return parse(text if name == "progress" else text.strip()) if text.strip() else None
+        except ValueError as error:
+            cause, _, fix = str(error).rpartition("; ")
+            problems.append(Problem(cause, fix, f"the action's input {name}"))
+            return None
+
+    plan = read("plan", _plan) or _Plan()
+    image = read("image", str) or (None if plan.image_on_host else container_image)
+    software = read("software", parse_software)
+    named = software_of_image(image) if image else None
+    if not software or (named and named.kind == software.kind and not software.release):
+        software = named
+    needs = Needs(software, read("devices", _count), read("model", str), plan.driver, plan.firmware)
+    in_image = bool(environ.get("CI_MATRIX_IN_CONTAINER")) and not plan.image_on_host
+    limits = {name: read(name, _pattern if name == "progress" else _duration) for name in LIMIT_NAMES}
+    inputs = Inputs(
+        request=Request(runner, needs, image, in_image, plan.image_on_host, plan.team_rules, plan.fleet),
+        mode=read("preflight", _one_of(ENFORCE, WARN, OFF)) or ENFORCE,
+        limits={name: text for name, text in limits.items() if text},
+        job_minutes=read("job-timeout-minutes", _minutes),
+        target=read("target", str) or environ.get("CI_MATRIX_TARGET"),
+        profile=read("profile", _one_of("true", "false")) == "true",
+        settings=read("settings", str),
+    )
+    if problems:
+        raise BadInputError(*problems)
+    return inputs
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", text):
+        raise ValueError(f"{text!r} is not a number of devices; write a whole number from 1, such as 8")
+    return int(text)
+
+
+def _minutes(text: str) -> float | None:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", text):
+        raise ValueError(f"{text!r} is not a number of minutes; repeat the job's timeout-minutes, such as 300")
+    return float(text) or None
+
+
+def _duration(text: str) -> str:
+    parse_duration(text)
+    return text
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"it is not a regular expression ({error}); escape what is meant literally") from None
+    return text
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"{text!r} is not known; write one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _plan(text: str) -> _Plan:
+    try:
+        plan = json.loads(text)
+        requires = plan.get("requires", {})
+        return _Plan(
+            image_on_host=plan.get("container") is False,
+            driver=_bounds(requires.get("driver", ())),
+            firmware=_bounds(requires.get("firmware", ())),
+            team_rules=tuple(map(_team_rule, plan.get("compatibility", ()))),
+            fleet=tuple(map(_tracked, plan.get("runners", ()))),
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise ValueError("it is not as render writes it; run `ci-matrix render`, or leave it out") from None
+
+
+def _bounds(texts: Any) -> tuple[Bound, ...]:
+    return tuple(map(Bound.parse, texts))
+
+
+def _team_rule(line: Any) -> TeamRule:
+    software, host = parse_software(line["software"]), _bounds(line.get("host", ()))
+    return TeamRule(software, host, Verdict(line["verdict"]), line["reason"], line["source"])
+
+
+def _tracked(entry: Any) -> Tracked:
+    names, globs = (tuple(map(str, entry.get(key, ()))) for key in ("names", "match"))
+    return Tracked(from_plain(Host, entry), names, globs, entry.get("maintenance"))

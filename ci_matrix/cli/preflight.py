@@ -1,0 +1,63 @@
+"""`ci-matrix preflight`: the check that the action makes, from a terminal."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from ci_matrix.agent.facts import runner_name
+from ci_matrix.agent.plain import to_plain
+from ci_matrix.agent.preflight import Request, Tracked, check
+from ci_matrix.cli.options import directory_option, format_option, strict_option
+from ci_matrix.cli.output import show_findings
+from ci_matrix.core.errors import BadInputError, Problem
+from ci_matrix.core.findings import exit_code
+from ci_matrix.project.load import load_project
+from ci_matrix.vendors.model import Needs
+from ci_matrix.vendors.registry import parse_software
+
+
+@click.command("preflight")
+@click.option("--image", metavar="REF", help="An image, or its alias in ci-matrix.yaml.")
+@click.option("--software", metavar="S", help='Its release, such as "cuda 12.4", where the name does not tell.')
+@click.option("--devices", metavar="N", type=click.IntRange(min=1), help="How many devices the job needs.")
+@click.option("--model", help="The device model that the job needs, such as H100.")
+@directory_option
+@format_option
+@strict_option
+def command(
+    image: str | None,
+    software: str | None,
+    devices: int | None,
+    model: str | None,
+    output_format: str,
+    strict: bool,
+) -> None:
+    """Check the machine that this runs on.
+
+    With no image or software, the software that is installed here is checked. In a project, the runner
+    file named by RUNNER_NAME, or else by the host's name, is compared with the machine.
+    """
+    project = load_project(Path(), workflows=False)
+    resolved = project.images.resolve(image) if image else None
+    try:
+        declared = parse_software(software) if software else resolved.software if resolved else None
+    except ValueError as error:
+        cause, _, fix = str(error).rpartition("; ")
+        raise BadInputError(Problem(cause, fix, "--software")) from None
+    request = Request(
+        runner=runner_name(os.environ),
+        needs=Needs(declared, devices, model),
+        image=(resolved.reference or image) if resolved else None,
+        team_rules=project.team_rules,
+        fleet=tuple(
+            Tracked(runner.host, (runner.name,), (runner.match,) if runner.match else (), runner.maintenance)
+            for runner in project.runners
+        ),
+    )
+    outcome = check(request)
+    show_findings(outcome.findings, output_format, host=to_plain(outcome.reading and outcome.reading.host))
+    sys.exit(exit_code(outcome.findings, strict=strict))
