@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from tests.support.tools import CHECKOUT, run, tool
 
 UPLOAD_STUB = Path(__file__).parent / "upload-stub"
 REPOSITORY = "acme/project"
+ACTION = "acme/ci-matrix@v1"  # this checkout's action, as if it were published
 
 _OFFLINE = [
     *("--json", "--pull=false", "--action-offline-mode", "--no-cache-server"),
@@ -67,14 +69,15 @@ def run_workflow(
     tools: {program: script} to stand in for the vendor's, on the host's PATH and in the images.
     images: the references that jobs name in `container:`. Each is made with shell tools, `image_files`
         ({absolute path: text}), and Python 3.8 unless `python` is false.
-    actions: {"owner/repo@ref": folder} for remote actions. Checkout and upload-artifact are there already.
+    actions: {"owner/repo@ref": folder} for remote actions. ACTION, checkout and upload-artifact are there.
     args: more of act's own, such as ["--job", "unit-tests"].
     """
     _commit(project)
     with tempfile.TemporaryDirectory(prefix="act") as scratch, contextlib.ExitStack() as stack:
         environ = {**os.environ, "PATH": f"{install_tools(Path(scratch, 'bin'), tools)}:{os.environ['PATH']}"}
         environ |= {"HOME": scratch, "XDG_CONFIG_HOME": scratch, "XDG_CACHE_HOME": scratch}
-        environ["ACT_DISABLE_VERSION_CHECK"] = "1"
+        environ |= {"ACT_DISABLE_VERSION_CHECK": "1", "DOCKER_HOST": f"unix://{scratch}/no-docker.sock"}
+        remote = {ACTION: copy_action(Path(scratch, "action")), **dict.fromkeys(_upload_pins(project), UPLOAD_STUB)}
         if images:
             podman = stack.enter_context(podman_service())
             stand_ins = {f"/usr/local/bin/{name}": script for name, script in (tools or {}).items()}
@@ -84,7 +87,7 @@ def run_workflow(
             "--platform": dict.fromkeys(_labels(project), "-self-hosted"),
             "--env": {"RUNNER_NAME": runner, **(env or {})},
             "--secret": {"GITHUB_TOKEN": "", **(secrets or {})},
-            "--local-repository": {**dict.fromkeys(_upload_pins(project), UPLOAD_STUB), **(actions or {})},
+            "--local-repository": {**remote, **(actions or {})},
         }
         flags = [f"{flag}={key}={value}" for flag, pairs in settings.items() for key, value in pairs.items()]
         done = subprocess.run(
@@ -97,6 +100,13 @@ def run_workflow(
             timeout=240,
         )
     return _read_log(done.returncode, done.stdout.decode(errors="replace"))
+
+
+def copy_action(folder):
+    """What GitHub would download: act copies the whole folder, and the checkout's has gigabytes of tools."""
+    shutil.copytree(CHECKOUT / "ci_matrix", folder / "ci_matrix", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(CHECKOUT / "action.yml", folder)
+    return folder
 
 
 def install_tools(folder, tools):
