@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 
 from ci_matrix.core.escape import one_line
 
-BLOCK = 1 << 21
-MARGIN = 1 << 16  # what can be seen on either side of any place: more than GitHub's longest script
+BLOCK = 1 << 20
+MARGIN = 48 << 10  # what can be seen on either side of any place: more than GitHub's longest script
 ECHO_COLOUR = b"\x1b[36;1m"  # GitHub paints the script that it echoes, so this one colour is kept
 
 _LINE_REACH = 1000
 _SHOWN_WIDTH = 300
+_DIGITS = b"0123456789"
 _COLOUR = re.compile(rb"\x1b\[(?!36;1m)[0-?]{0,40}[@-~]")
 # `gh run view --log` puts the job and the step before the stamp.
 _STAMP = re.compile(
@@ -91,6 +93,16 @@ def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
                 yield bytes(pending[:size])
                 del pending[:size]
     yield bytes(pending)
+
+
+def word_test(lowered: bytes) -> Callable[[bytes], bool]:
+    """A quick test of whether a word is in this text.
+
+    Logs repeat themselves but for their numbers, so their distinct words are far less to search.
+    """
+    lines = set(lowered.translate(None, _DIGITS).split(b"\n"))
+    words = b" ".join(set(b" ".join(lines).split()))
+    return cache(lambda word: word in (words if word.translate(None, _DIGITS) == word else lowered))
 
 
 def unstamped(line: bytes) -> bytes:

@@ -9,14 +9,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import islice, takewhile
 
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Verdict, worst
 from ci_matrix.watchdog import look_alikes
 from ci_matrix.watchdog.log_silence import Silence
-from ci_matrix.watchdog.log_windows import MARGIN, Window, shown, unstamped, windows
+from ci_matrix.watchdog.log_windows import MARGIN, Window, shown, unstamped, windows, word_test
 from ci_matrix.watchdog.messages import TOOL_MESSAGES, Message, ending_of
 
 # A job's timeout looks like any other cancel in its log. Healthy compiles are silent for half an hour.
@@ -25,7 +25,8 @@ _SILENCE_WORTH_TELLING = 300
 _SUMMARY_TO_END = 20  # lines; a test summary further up says nothing of how the log ends
 
 _RUNNER_LINE = re.compile(rb"##\[(?:group\]Run |error\])")
-_JOB_END = re.compile(rb"Cleaning up orphan processes|Post job cleanup\.")
+_POST_STEP = re.compile(rb"Post job cleanup\.")
+_LAST_LINE = re.compile(rb"Cleaning up orphan processes")
 _SECTION = re.compile(rb"=== (PASSES|XFAILURES|FAILURES|ERRORS|warnings summary|short test summary info) ===")
 _PYTEST_SUMMARY = re.compile(
     rb" in (?:(?<=passed in )|(?<=failed in )|(?<=skipped in )|(?<=selected in )|(?<=warning in )"
@@ -107,17 +108,20 @@ class _Reader:
 
     def _searches(self, text: bytes) -> Iterator[tuple[re.Pattern[bytes], bytes, _Handler]]:
         """Looking for a word is many times faster than a pattern, and most text lacks the word."""
-        yield _RUNNER_LINE, text, self._on_runner_line
-        yield _PYTEST_SUMMARY, text, self._on_pytest_summary
-        yield _SECTION, text, self._on_section
-        yield _CTEST_SUMMARY, text, self._on_ctest_summary
-        yield _UNITTEST_SUMMARY, text, self._on_unittest_summary
-        if b"ci-matrix " in text:
-            yield _OWN_VERDICT, text, self._on_own_verdict
-        if b"up orphan processes" in text or b"Post job cleanup" in text:
-            yield _JOB_END, text, self._on_job_end
         lowered = text.lower()
-        holds = cache(lowered.__contains__)
+        holds = word_test(lowered)
+        for word, pattern, handler in (
+            (b"##[", _RUNNER_LINE, self._on_runner_line),
+            (b"in", _PYTEST_SUMMARY, self._on_pytest_summary),
+            (b"===", _SECTION, self._on_section),
+            (b"passed,", _CTEST_SUMMARY, self._on_ctest_summary),
+            (b"ran", _UNITTEST_SUMMARY, self._on_unittest_summary),
+            (b"ci-matrix", _OWN_VERDICT, self._on_own_verdict),
+            (b"orphan", _LAST_LINE, self._on_job_end),
+            (b"cleanup.", _POST_STEP, self._on_job_end),
+        ):
+            if holds(word):
+                yield pattern, text, handler
         for message in TOOL_MESSAGES:
             for phrase in message.phrases:
                 if all(map(holds, phrase.words)):
