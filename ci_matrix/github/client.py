@@ -1,6 +1,6 @@
 """The REST endpoints that ci-matrix uses, for one repository.
 
-Lists are newest first and lazy: a page is fetched only when it is reached, up to `pages` of 100.
+Lists are newest first and lazy: a page is fetched only when it is reached, up to `pages` x 100 items.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property
+from itertools import islice
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -106,7 +107,10 @@ class GitHub:
 
     def file(self, path: str, ref: str) -> bytes:
         file = self._one(model.File, f"/contents/{quote(path)}", "contents: read", ref=ref)
-        return base64.b64decode(file.content)
+        try:
+            return base64.b64decode(file.content)
+        except ValueError:
+            raise _not_understood(model.File) from None
 
     def last_changed(self, path: str) -> datetime | None:
         commits = self._list(model.Commit, "/commits", "contents: read", path=path, per_page=1)
@@ -114,8 +118,13 @@ class GitHub:
 
     def statuses(self, sha: str) -> dict[str, Status]:
         """The latest of each context, by its name in lower case."""
-        listed = list(self._list(Status, f"/commits/{sha}/statuses", "statuses: write", None, 10))
-        return {status.context.lower(): status for status in reversed(listed)}
+        try:
+            listed = list(self._list(Status, f"/commits/{sha}/status", "statuses: write", "statuses", 10))
+        except RefusedError as error:
+            if not error.gone:
+                raise
+            listed = list(self._list(Status, f"/commits/{sha}/statuses", "statuses: write", None, 10))
+        return {status.context.lower(): status for status in sorted(reversed(listed), key=lambda s: s.id)}
 
     def set_status(self, sha: str, status: Status) -> None:
         body = status.model_dump(exclude_defaults=True)
@@ -148,18 +157,20 @@ class GitHub:
         /,
         **query: Any,
     ) -> Iterator[_Reply]:
-        url: str | None = self._root + path
-        query = {"per_page": 100, **query}
-        for _ in range(pages):
-            if not url:
-                return
+        items = self._items(kind, self._root + path, permission, key, {"per_page": 100, **query})
+        return (_parse(kind, item) for item in islice(items, pages * 100))
+
+    def _items(
+        self, kind: type[_Reply], url: str | None, permission: str, key: str | None, query: dict[str, Any]
+    ) -> Iterator[Any]:
+        while url:
             response = self.transport.read(url, permission, query)
             items = response.json()
             items = items.get(key) if isinstance(items, dict) else items
             if not isinstance(items, list):
                 raise _not_understood(kind)
-            yield from (_parse(kind, item) for item in items)
-            url, query = response.next_page, {}
+            yield from items
+            url, query = response.next_page if items else None, {}
 
 
 def _parse(kind: type[_Reply], data: Any) -> _Reply:

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, AliasPath, AwareDatetime, BaseModel, Config
 
 from ci_matrix.core.escape import one_line
 
+TRUSTED_EVENTS = ("schedule", "workflow_dispatch", "push")
+
 _Name = Annotated[str, AfterValidator(lambda text: one_line(text[:300]))]
 _Message = Annotated[str, AfterValidator(lambda text: text[:4096])]
 
@@ -66,17 +68,22 @@ class Run(Reply):
         # A run can read `queued` or `pending` while its jobs execute.
         return self.status == "completed" or (not self.status and self.conclusion is not None)
 
+    @property
+    def began(self) -> datetime:
+        """When its latest attempt started."""
+        return self.run_started_at or self.created_at
+
     def seconds(self, now: datetime) -> float:
         """How long its latest attempt took, or has taken so far."""
         end = (self.updated_at or self.created_at) if self.finished else now
-        return (end - (self.run_started_at or self.created_at)).total_seconds()
+        return (end - self.began).total_seconds()
 
     def is_trusted(self, default_branch: str) -> bool:
         """Whether only the repository's own people can have chosen what it ran. A fork can forge a record."""
         repositories = {name.lower() for name in (self.repository_name, self.head_repository_name) if name}
         return (
-            self.event in ("schedule", "push", "workflow_dispatch")
-            and self.head_branch == default_branch
+            self.event in TRUSTED_EVENTS
+            and (self.head_branch == default_branch or (self.event == "schedule" and not self.head_branch))
             and len(repositories) <= 1
         )
 
@@ -107,7 +114,7 @@ class Job(Reply):
 
     @property
     def finished(self) -> bool:
-        return self.status == "completed"
+        return self.status == "completed" or self.conclusion is not None
 
     @property
     def began(self) -> datetime | None:
@@ -145,6 +152,7 @@ class Artifact(Reply):
 
 
 class Status(Reply):
+    id: int = 0
     context: str
     state: str
     description: str = ""

@@ -34,6 +34,13 @@ def stored_records(artifacts: Iterable[Artifact]) -> Iterator[StoredRecord]:
             yield StoredRecord(artifact, name)
 
 
+def newest_first(stored: Iterable[StoredRecord]) -> list[StoredRecord]:
+    def age(one: StoredRecord) -> tuple[float, int]:
+        return (one.artifact.created_at.timestamp() if one.artifact.created_at else 0, one.artifact.id)
+
+    return sorted(stored, key=age, reverse=True)
+
+
 def records_of_job(job: Job, jobs: Sequence[Job], stored: Iterable[StoredRecord]) -> list[StoredRecord]:
     """Those of a run's records that this one of its jobs left, the final one first."""
     return sorted((one for one in stored if _owner(one, jobs) == job), key=lambda one: one.name.stage)
@@ -67,8 +74,12 @@ def download_record(github: GitHub, stored: StoredRecord) -> Record:
     data = b"".join(
         github.download(f"/actions/artifacts/{artifact.id}/zip", "actions: read", _ARTIFACT_LIMIT)
     )
-    # upload-artifact can store a bare file.
-    return read_record(_unzip(data, artifact.name) if data.startswith(b"PK") else data, artifact.name)
+    return read_artifact(data, artifact.name)
+
+
+def read_artifact(data: bytes, name: str) -> Record:
+    """From a zip, or from the bare file that upload-artifact can also store."""
+    return read_record(_unzip(data, name) if data.startswith(b"PK") else data, name)
 
 
 def _unzip(data: bytes, name: str) -> bytes:

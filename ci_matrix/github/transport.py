@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urljoin
 
 import github
 import requests
@@ -92,10 +93,12 @@ class Transport:
         """Streams what an endpoint redirects to. The address is signed, and is sent no token."""
         response = self.read(url, permission)
         if "location" not in response.headers:
-            raise RefusedError(f"GitHub gave no address to download {url} from", _TRY_LATER, 404)
+            yield response.text.encode(errors="replace")[:limit]  # a proxy has followed the redirect
+            return
+        address = urljoin(self._api_url + url, response.headers["location"])
         deadline = min(self.deadline, time.monotonic() + _DOWNLOAD_SECONDS)
         try:
-            with closing(requests.get(response.headers["location"], stream=True, timeout=_TIMEOUT)) as blob:
+            with closing(requests.get(address, stream=True, timeout=_TIMEOUT)) as blob:
                 cause = f"the download of {url} answered {blob.status_code}"
                 if blob.status_code in (404, 410):
                     raise RefusedError(cause, "it has expired, or was never stored", blob.status_code)
@@ -139,7 +142,8 @@ class Transport:
         self.requests += 1
         try:
             response = Response(*self._requester.requestJson(verb, url, **arguments))
-        except (requests.RequestException, RuntimeError, ValueError) as error:  # RuntimeError: a 301 away
+        # PyGithub raises the last two for a link or a redirect that would take the token to another host.
+        except (requests.RequestException, ValueError, AssertionError, RuntimeError) as error:
             cause = f"cannot reach GitHub at {self._api_url} ({_kind(error)})"
             raise UnreachableError(cause, _TRY_LATER) from None
         self.remaining = _number(response, "x-ratelimit-remaining", self.remaining - 1)

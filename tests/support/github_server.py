@@ -264,12 +264,18 @@ class GitHubServer(Repository):
             request, "status", [status for status in self.statuses[::-1] if status["sha"] == sha]
         )
 
+    @_route("GET", "/commits/{ref}/status")
+    def _combined_status(self, request, sha):
+        latest = {status["context"].lower(): status for status in self.statuses if status["sha"] == sha}
+        _, headers, page = self._page(request, "simple-commit-status", list(latest.values()), "statuses")
+        return 200, headers, self._reply("combined-commit-status", {**page, "sha": sha})
+
     @_route("POST", "/statuses/{sha}")
     def _set_status(self, request, sha):
         description = request.body.get("description", "")
         if len(description) > 140 or len(request.body["context"]) > 255 or max(description) > "\uffff":
             return 422, {}, {"message": "Validation Failed"}
-        self.statuses.append({**request.body, "sha": sha, "creator": self.user})
+        self.statuses.append({**request.body, "id": next(self.ids), "sha": sha, "creator": self.user})
         return 201, {}, self._reply("status", self.statuses[-1])
 
     @_route("GET", "/issues")
