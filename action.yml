@@ -33,6 +33,14 @@ inputs:
     description: "`true` collects traces and compile logs from guarded steps."
   settings:
     description: A DeepSpeed or torchtitan configuration, whose settings are kept in the run record.
+  finish:
+    description: >-
+      `true`, in a last step with `if: always()`, uploads the final run record with the guard's evidence
+      and the profile, and does nothing else.
+    default: "false"
+  job-status:
+    description: Leave it out. It tells `finish` how the job has gone.
+    default: ${{ job.status }}
   plan:
     description: Written by `ci-matrix render`. Leave it out of a hand-written workflow.
 
@@ -46,6 +54,7 @@ runs:
   steps:
     - name: Preflight
       id: preflight
+      if: inputs.finish != 'true'
       shell: sh
       env:
         CI_MATRIX_INPUT_IMAGE: ${{ inputs.image }}
@@ -62,17 +71,35 @@ runs:
         CI_MATRIX_INPUT_TARGET: ${{ inputs.target }}
         CI_MATRIX_INPUT_PROFILE: ${{ inputs.profile }}
         CI_MATRIX_INPUT_SETTINGS: ${{ inputs.settings }}
+        CI_MATRIX_INPUT_FINISH: ${{ inputs.finish }}
         CI_MATRIX_INPUT_PLAN: ${{ inputs.plan }}
         CI_MATRIX_MATRIX: ${{ toJSON(matrix) }}
         CI_MATRIX_CHECK_RUN_ID: ${{ job.check_run_id }}
         CI_MATRIX_CONTAINER_ID: ${{ job.container.id }}
       run: sh "$GITHUB_ACTION_PATH/ci_matrix/agent/setup.sh"
 
-    # The watchdog can read this one while the job is still running.
-    - name: Upload the first run record
-      if: always() && steps.preflight.outputs.artifact != ''
+    # A composite action cannot have a `post` step, so a hand-written workflow uses the action again.
+    - name: Finish the run record
+      id: finish
+      if: always() && inputs.finish == 'true'
+      shell: sh
+      env:
+        CI_MATRIX_JOB_STATUS: ${{ inputs.job-status }}
+      run: '[ -z "${CI_MATRIX_HOME:-}" ] || "$CI_MATRIX_HOME/bin/ci-matrix" finish'
+
+    # The watchdog can read preflight's record while the job is still running.
+    - name: Upload the run record
+      if: always() && (steps.preflight.outputs.artifact || steps.finish.outputs.artifact)
       continue-on-error: true # a full artifact quota must not stop the tests
       uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
       with:
-        name: ${{ steps.preflight.outputs.artifact }}
-        path: ${{ steps.preflight.outputs.path }}
+        name: ${{ steps.preflight.outputs.artifact || steps.finish.outputs.artifact }}
+        path: ${{ steps.preflight.outputs.path || steps.finish.outputs.path }}
+
+    - name: Upload the profile
+      if: always() && steps.finish.outputs.profile-artifact
+      continue-on-error: true
+      uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+      with:
+        name: ${{ steps.finish.outputs.profile-artifact }}
+        path: ${{ steps.finish.outputs.profile-path }}

@@ -54,7 +54,7 @@ def job_facts(environ: Mapping[str, str], target: str | None, timeout_minutes: f
 def _matrix_row(text: str) -> dict[str, str]:
     try:
         row = json.loads(text).items()
-    except (ValueError, AttributeError):  # `null` in a job with no matrix
+    except (ValueError, AttributeError, RecursionError):  # `null` in a job with no matrix
         return {}
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in row}
 
@@ -63,14 +63,14 @@ def job_deadline(environ: Mapping[str, str], minutes: float | None, now: float) 
     """When GitHub will end the job. Its clock started before the image was pulled, which can be long ago.
 
     The runner deletes `_actions`, beside its `_temp`, as a job starts, and fills it before the pull.
-    So the oldest folder there is no older than the job. Other layouts, such as act's, tell nothing.
+    So its oldest `owner/repository` is about as old as the job. Other layouts, such as act's, tell nothing.
     """
     if not minutes:
         return None
     temp, times = Path(environ.get("RUNNER_TEMP", "")), []
     if temp.name == "_temp":
         with contextlib.suppress(OSError):
-            times = [entry.lstat().st_mtime for entry in temp.with_name("_actions").iterdir()]
+            times = [entry.lstat().st_mtime for entry in temp.with_name("_actions").glob("*/*")]
     started = min([now, *times])
     # The job would be over by now, so those times come from another clock, or from a copy.
     return (started if started + minutes * 60 > now else now) + minutes * 60

@@ -58,9 +58,9 @@ def _final_record(job: Job) -> Record:
         job=replace(first.job, status=status),
         steps=steps,
     )
-    if job.image_on_host:
-        # The steps have pulled it by now. This host's Python is not the one that was tested.
-        digest = first.image_digest or (docker.image_digest(first.image) if first.image else None)
-        return replace(record, image_digest=digest)
+    if first.image and not first.image_digest:  # steps that start it themselves have pulled it by now
+        record = replace(record, image_digest=docker.image_digest(first.image))
+    if job.image_on_host:  # this host's Python is not the one that was tested
+        return record
     python, packages = facts.python_facts(Path(os.environ.get("GITHUB_WORKSPACE", ".")))
     return replace(record, python=python, packages=packages) if python else record

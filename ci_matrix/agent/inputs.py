@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping, TypeVar
 
 from ci_matrix.agent.job import LIMIT_NAMES
 from ci_matrix.agent.plain import from_plain
-from ci_matrix.agent.preflight import Request, Tracked
+from ci_matrix.agent.preflight import Request, Tracked, declared_software
 from ci_matrix.core.durations import parse_duration
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Verdict
@@ -55,12 +55,10 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
             problems.append(Problem(cause, fix, f"the action's input {name}"))
             return None
 
+    read("finish", _one_of("false", "true"))  # action.yml acts on it; a misspelling would end up here
     plan = read("plan", _plan) or _Plan()
     image = read("image", str) or (None if plan.image_on_host else container_image)
-    software = read("software", parse_software)
-    named = software_of_image(image) if image else None
-    if not software or (named and named.kind == software.kind and not software.release):
-        software = named
+    software = declared_software(read("software", parse_software), software_of_image(image) if image else None)
     needs = Needs(software, read("devices", _count), read("model", str), plan.driver, plan.firmware)
     in_image = bool(environ.get("CI_MATRIX_IN_CONTAINER")) and not plan.image_on_host
     limits = {name: read(name, _pattern if name == "progress" else _duration) for name in LIMIT_NAMES}

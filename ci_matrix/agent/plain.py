@@ -21,7 +21,8 @@ _NUMBER_LIMIT = 2**63
 def to_plain(value: Any) -> Any:
     """Fields that are None are left out."""
     if dataclasses.is_dataclass(value):
-        return {key: to_plain(item) for key, item in vars(value).items() if item is not None}
+        fields = {key: to_plain(item) for key, item in vars(value).items()}
+        return {key: item for key, item in fields.items() if item is not None}
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in itertools.islice(value.items(), ITEM_LIMIT)}
     if isinstance(value, (list, tuple)):

@@ -59,8 +59,23 @@ class Outcome:
     software: Software | None = None
 
     @property
+    def host(self) -> Host | None:
+        return self.reading.host if self.reading else None
+
+    @property
     def verdict(self) -> Verdict:
         return worst(finding.verdict for finding in self.findings)
+
+    @property
+    def stopped_by(self) -> Finding | None:
+        return next((finding for finding in self.findings if finding.level is Level.ERROR), None)
+
+
+def declared_software(stated: Software | None, named: Software | None) -> Software | None:
+    """What the user states wins over the image's name, which may still add the release to a bare `cuda`."""
+    if stated and named and stated.kind == named.kind and not stated.release:
+        return named
+    return stated or named
 
 
 def check(request: Request) -> Outcome:

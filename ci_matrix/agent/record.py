@@ -3,11 +3,10 @@
 The reader takes its types from the annotations, so they are spelt as Python 3.8 can evaluate them.
 """
 
-import dataclasses
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import Dict, List, Optional, Union
 
@@ -124,8 +123,11 @@ def short_hash(value: object) -> str:
 
 def dump_record(record: Record) -> bytes:
     """Never more than a reader takes: the bulkiest facts give way first."""
-    bare_steps = [dataclasses.replace(step, lines=[]) for step in record.steps]
-    for version in (record, dataclasses.replace(record, steps=bare_steps, packages={}, settings={})):
+    bare_steps = [replace(step, lines=[]) for step in record.steps]
+    lean = replace(record, steps=bare_steps, packages={}, settings={})
+    bad_steps = [step for step in record.steps if step.verdict is not Verdict.PASSED]
+    least = replace(lean, steps=bad_steps[:5], findings=record.findings[:5], devices=[], metrics={})
+    for version in (record, lean, least):
         data = json.dumps({"schema": SCHEMA, **to_plain(version)}, indent=1).encode() + b"\n"
         if len(data) <= RECORD_LIMIT:
             break

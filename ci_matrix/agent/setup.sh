@@ -15,13 +15,16 @@ make_home() {
   fi
   mkdir -p "$home/bin" &&
     echo "$home/bin" >>"$GITHUB_PATH" &&
-    echo "CI_MATRIX_HOME=$home" >>"$GITHUB_ENV"
+    echo "CI_MATRIX_HOME=$home" >>"$GITHUB_ENV" &&
+    { [ -n "${CI_MATRIX_SETTINGS_FILE:-}" ] || echo "CI_MATRIX_SETTINGS_FILE=$home/settings.json" >>"$GITHUB_ENV"; }
 }
 
 write_program() { printf '%s\n' "$2" >"$home/bin/$1" && chmod +x "$home/bin/$1"; }
 
-# act does not give a job container's id, and is the only runner whose temporary folder is /tmp.
-in_job_container() { [ -n "${CI_MATRIX_CONTAINER_ID:-}" ] || [ "${ACT:-}:$RUNNER_TEMP" = true:/tmp ]; }
+# act gives no container id, and container hooks need not. Their temporary folders tell.
+in_job_container() {
+  [ -n "${CI_MATRIX_CONTAINER_ID:-}" ] || [ "$RUNNER_TEMP" = /__w/_temp ] || [ "${ACT:-}:$RUNNER_TEMP" = true:/tmp ]
+}
 
 # The shell that GitHub gives a step that names none.
 write_default_shell() {
@@ -40,9 +43,10 @@ shift
 exec "$@"'
 }
 
-# The real file, since steps may delete a virtual environment or change PATH.
+# It must outlast the job, whose steps may delete a virtual environment or have conda replace its Python.
+# So the system's comes first, and links are followed to the real file.
 find_python() {
-  for name in python3 python /usr/bin/python3 /opt/conda/bin/python \
+  for name in /usr/bin/python3 python3 python /opt/conda/bin/python \
     python3.14 python3.13 python3.12 python3.11 python3.10 python3.9 python3.8; do
     "$name" -IS -c 'import json, os, sys; assert sys.version_info >= (3, 8); print(os.path.realpath(sys.executable))' \
       2>/dev/null && return
@@ -72,7 +76,9 @@ sys.path.insert(0, os.path.join(os.path.dirname(os.path.dirname(os.path.realpath
 runpy.run_module('ci_matrix.agent', run_name='__main__')"
 }
 
-make_home && write_default_shell && write_passthrough
+if ! { make_home && write_default_shell && write_passthrough; }; then
+  warn "RUNNER_TEMP cannot be written, so guarded steps will not find their shell. Check the runner's free space."
+fi
 if ! python=$(find_python); then
   warn "There is no Python 3.8 or later here, so nothing is checked and the steps run unguarded. Add python3 to the image."
   echo "verdict=unknown" >>"$GITHUB_OUTPUT"

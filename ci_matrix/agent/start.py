@@ -35,11 +35,10 @@ def main(argv: list[str]) -> int:
         return STOP_JOB
 
     outcome = _outcome(inputs)
-    announce.show_findings(outcome.findings)
+    announce.log_outcome(outcome)
+    announce.publish_outcome(inputs.request, outcome)
     record = _first_record(inputs, outcome, started, digest if inputs.request.in_image else None)
-    job = _job(inputs, record, started)
-    announce.set_outputs({"verdict": outcome.verdict})
-    announce.add_summary(announce.preflight_summary(record, stopped=bool(job.stopped_by)))
+    job = _job(inputs, outcome, record, started)
     try:
         job.save()
         job.save_record(record)
@@ -80,7 +79,7 @@ def _first_record(inputs: Inputs, outcome: Outcome, started: datetime, digest: s
         job=facts.job_facts(os.environ, inputs.target, inputs.job_minutes),
         runner=request.runner,
         kernel=platform.release(),
-        host=reading.host if reading else None,
+        host=outcome.host,
         devices=[
             DeviceFacts(device.index, device.model, device.firmware, device.memory_used, device.memory_total)
             for device in (reading.devices if reading else ())
@@ -95,12 +94,12 @@ def _first_record(inputs: Inputs, outcome: Outcome, started: datetime, digest: s
     )
 
 
-def _job(inputs: Inputs, record: Record, started: datetime) -> Job:
+def _job(inputs: Inputs, outcome: Outcome, record: Record, started: datetime) -> Job:
     return Job(
         home=os.environ[HOME_VARIABLE],
         limits=inputs.limits,
         deadline=facts.job_deadline(os.environ, inputs.job_minutes, started.timestamp()),
-        stopped_by=next((finding for finding in record.findings if finding.level is Level.ERROR), None),
+        stopped_by=outcome.stopped_by,
         kind=record.host.kind if record.host else None,
         memory_at_start={d.id: d.memory_used_mib for d in record.devices if d.memory_used_mib is not None},
         profile=inputs.profile,
