@@ -74,6 +74,11 @@ class Job:
         return read_record(read_bytes(self.artifact_folder / RECORD_FILE, RECORD_LIMIT))
 
 
+def limit_variable(name: str) -> str:
+    """The variable by which a step sets one of LIMIT_NAMES."""
+    return f"CI_MATRIX_{name.upper().replace('-', '_')}"
+
+
 def current_job(environ: Mapping[str, str] = os.environ) -> Optional[Job]:
     """None outside a job, and where preflight could not write."""
     home = environ.get(HOME_VARIABLE)

@@ -9,7 +9,7 @@ import math
 import sys
 from datetime import datetime, timezone
 from enum import Enum
-from typing import Any, Callable, TypeVar, Union, get_args, get_origin
+from typing import Any, Callable, TypeVar, Union, cast, get_args, get_origin
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def to_plain(value: Any) -> Any:
 
 def from_plain(kind: type[T], plain: object) -> T:
     """What does not fit takes its default or is left out. ValueError if `plain` itself does not fit."""
-    value: T = _reader(kind)(plain)
+    value: T = _reader(cast(Any, kind))(plain)
     return value
 
 

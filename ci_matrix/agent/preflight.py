@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Iterator, Mapping, Sequence
 
-from ci_matrix.agent.probe import probe
+from ci_matrix.agent.probe import installed_software, probe
 from ci_matrix.core.findings import Finding, Level, Verdict, level_of, worst
+from ci_matrix.core.versions import same_series
 from ci_matrix.vendors.fit import find_drift, judge_fit
 from ci_matrix.vendors.model import Host, Judgement, Needs, Software, TeamRule
 from ci_matrix.vendors.reading import Device, Reading
-from ci_matrix.vendors.registry import VENDORS, installed_software
+from ci_matrix.vendors.registry import VENDORS
 
 # PyTorch's wheels bring these stacks along, so a bare host's own copy may never be loaded.
 _BUNDLED_IN_WHEELS = ("cuda", "rocm")
@@ -84,7 +85,7 @@ def check(request: Request) -> Outcome:
     reading = probe(kinds[0] if kinds else None)
     installed = None
     if request.in_image:
-        kind = declared.kind if declared else reading and reading.host.kind
+        kind = declared.kind if declared else reading.host.kind if reading else None
         installed = installed_software(kind) or (None if declared else installed_software())
     elif reading and not (request.image or request.image_on_host or (declared and declared.release)):
         installed = installed_software(declared.kind if declared else reading.host.kind)
@@ -147,7 +148,7 @@ def _settle_software(
         return declared or installed, []
     if not declared or not declared.release:
         return installed, []
-    if VENDORS[declared.kind].same_release(declared.release, installed.release):
+    if declared.kind == installed.kind and same_series(declared.release, installed.release):
         return installed, []
     reason = f"the image is said to hold {declared}, but holds {installed}, which is what was checked"
     fix = f"set `software: {installed}`, so that checks before the run see the same"
@@ -158,7 +159,9 @@ def _doubt_host_software(judgement: Judgement, software: Software) -> Judgement:
     if judgement.verdict is not Verdict.MISMATCH or software.kind not in _BUNDLED_IN_WHEELS:
         return judgement
     reason = f"{judgement.reason} (it is installed on this host, but the job's packages may bring their own)"
-    return replace(judgement, verdict=Verdict.WARN, reason=reason, fix="say what the job uses with `software`")
+    return replace(
+        judgement, verdict=Verdict.WARN, reason=reason, fix="say what the job uses with `software`"
+    )
 
 
 def _drift(entries: Sequence[Tracked], live: Host, environ: Mapping[str, str]) -> list[Judgement]:
@@ -180,7 +183,7 @@ def _names_devices(environ: Mapping[str, str], variable: str) -> bool:
 
 def _held_memory(reading: Reading, needed: int | None, environ: Mapping[str, str]) -> Iterator[Judgement]:
     """Never a fault: from here, an earlier job's leftovers look the same as a neighbour at work."""
-    idle = VENDORS[reading.host.kind].idle_memory
+    idle = VENDORS[reading.host.kind].RULES.idle_memory_mib
     held = [device for device in reading.devices if _is_held(device, idle)]
     free = len(reading.devices) - len(held)
     shares = [name for name in _PROCESS_VISIBILITY if _names_devices(environ, name)]

@@ -35,10 +35,11 @@ def main(argv: list[str]) -> int:
         return STOP_JOB
 
     outcome = _outcome(inputs)
-    announce.log_outcome(outcome)
-    announce.publish_outcome(inputs.request, outcome)
+    announce.show_findings(outcome.findings)
+    announce.set_outputs({"verdict": outcome.verdict})
     record = _first_record(inputs, outcome, started, digest if inputs.request.in_image else None)
     job = _job(inputs, outcome, record, started)
+    announce.add_summary(announce.preflight_summary(record, stopped=bool(job.stopped_by)))
     try:
         job.save()
         job.save_record(record)
@@ -60,7 +61,9 @@ def _outcome(inputs: Inputs) -> Outcome:
         print(*map(log_line, traceback.format_exc().splitlines()), sep="\n")
         message = f"preflight itself failed ({type(error).__name__}), so the machine was not checked"
         fix = "report this to ci-matrix, with the step's log"
-        return Outcome([Finding("internal-error", Level.WARNING, Verdict.UNKNOWN, message, fix)], None, software)
+        return Outcome(
+            [Finding("internal-error", Level.WARNING, Verdict.UNKNOWN, message, fix)], None, software
+        )
     if inputs.mode == ENFORCE:
         return outcome
     lowered = [replace(f, level=Level.WARNING) if f.level is Level.ERROR else f for f in outcome.findings]

@@ -6,6 +6,7 @@ import os
 
 import click
 
+from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.formats import FORMATS
 
 
@@ -17,6 +18,15 @@ def _enter(ctx: click.Context, param: click.Parameter, directory: str | None) ->
 def _remember(ctx: click.Context, param: click.Parameter, output_format: str) -> str:
     ctx.meta["format"] = output_format  # so that an error comes out in the same format
     return output_format
+
+
+def _software(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    from ci_matrix.vendors.registry import parse_software
+
+    try:
+        return None if text is None else parse_software(text)
+    except ValueError as error:
+        raise BadInputError(Problem.from_error(error, "--software")) from None
 
 
 directory_option = click.option(
@@ -34,6 +44,14 @@ format_option = click.option(
     type=click.Choice(FORMATS),
     default="text",
     callback=_remember,
+    is_eager=True,
     help="Text, one JSON object, or GitHub's annotations.",
 )
+software_option = click.option(
+    "--software",
+    metavar="S",
+    callback=_software,
+    help='A release, such as "cuda 12.4", where no image name tells.',
+)
+repo_option = click.option("--repo", metavar="OWNER/NAME", help="Default: GITHUB_REPOSITORY.")
 strict_option = click.option("--strict", is_flag=True, help="Exit 1 on warnings and unknowns too.")

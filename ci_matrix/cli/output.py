@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 import click
 
@@ -14,6 +16,9 @@ from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Level, Verdict
 from ci_matrix.core.formats import as_annotation, as_json, as_text
 
+T = TypeVar("T")
+
+_WIDEST_COLUMN = 70
 _COLOURS = {Level.NOTE: "green", Level.WARNING: "yellow", Level.ERROR: "red"}
 
 
@@ -32,6 +37,28 @@ def show_findings(findings: Sequence[Finding], output_format: str, **extra_json:
         else:
             paint = partial(click.style, fg=_COLOURS[finding.level], bold=True)
             click.echo(as_text(finding, paint), color=False if os.environ.get("NO_COLOR") else None)
+
+
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A cell may have several lines. Not rich's table, which takes seconds for a large fleet's cells."""
+    lines = [
+        line
+        for row in (headings, *rows)
+        for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")
+    ]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def with_progress(items: Iterable[T], total: int, what: str) -> Iterable[T]:
+    """A bar on a terminal, and nothing in a log."""
+    if not sys.stderr.isatty():
+        return items
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, what, total, console=Console(stderr=True), transient=True)
 
 
 def show_error(error: CiMatrixError, output_format: str) -> None:

@@ -10,19 +10,17 @@ import click
 
 from ci_matrix.agent.facts import runner_name
 from ci_matrix.agent.plain import to_plain
-from ci_matrix.agent.preflight import Request, Tracked, check
-from ci_matrix.cli.options import directory_option, format_option, strict_option
+from ci_matrix.agent.preflight import Request, Tracked, check, declared_software
+from ci_matrix.cli.options import directory_option, format_option, software_option, strict_option
 from ci_matrix.cli.output import show_findings
-from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import exit_code
 from ci_matrix.project.load import load_project
-from ci_matrix.vendors.model import Needs
-from ci_matrix.vendors.registry import parse_software
+from ci_matrix.vendors.model import Needs, Software
 
 
 @click.command("preflight")
 @click.option("--image", metavar="REF", help="An image, or its alias in ci-matrix.yaml.")
-@click.option("--software", metavar="S", help='Its release, such as "cuda 12.4", where the name does not tell.')
+@software_option
 @click.option("--devices", metavar="N", type=click.IntRange(min=1), help="How many devices the job needs.")
 @click.option("--model", help="The device model that the job needs, such as H100.")
 @directory_option
@@ -30,7 +28,7 @@ from ci_matrix.vendors.registry import parse_software
 @strict_option
 def command(
     image: str | None,
-    software: str | None,
+    software: Software | None,
     devices: int | None,
     model: str | None,
     output_format: str,
@@ -43,14 +41,9 @@ def command(
     """
     project = load_project(Path(), workflows=False)
     resolved = project.images.resolve(image) if image else None
-    try:
-        declared = parse_software(software) if software else resolved.software if resolved else None
-    except ValueError as error:
-        cause, _, fix = str(error).rpartition("; ")
-        raise BadInputError(Problem(cause, fix, "--software")) from None
     request = Request(
         runner=runner_name(os.environ),
-        needs=Needs(declared, devices, model),
+        needs=Needs(declared_software(software, resolved.software if resolved else None), devices, model),
         image=(resolved.reference or image) if resolved else None,
         team_rules=project.team_rules,
         fleet=tuple(

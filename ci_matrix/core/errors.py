@@ -14,6 +14,12 @@ class Problem:
     file: str | None = None
     line: int | None = None
 
+    @classmethod
+    def from_error(cls, error: Exception, file: str | None = None, line: int | None = None) -> Problem:
+        """From a check's ValueError, which reads `cause; fix`."""
+        cause, _, fix = str(error).rpartition("; ")
+        return cls(cause, fix, file, line) if cause else cls(fix, "correct it", file, line)
+
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part)
         return f"{place}: {self.cause}; {self.fix}" if place else f"{self.cause}; {self.fix}"

@@ -25,6 +25,11 @@ def parse_version(text: str) -> Version | None:
     return tuple(map(int, text.split("."))) if _DOTTED.fullmatch(text) else None
 
 
+def numbers(text: str | None) -> Version:
+    """For text that has been checked; anything else has no parts."""
+    return parse_version(text or "") or ()
+
+
 def format_version(version: Version) -> str:
     return ".".join(map(str, version))
 
@@ -39,6 +44,14 @@ def compare(left: Version, right: Version) -> int:
 def in_series(version: Version, series: Version) -> bool:
     """Whether 1.20.1 belongs to 1.20."""
     return _padded(version, len(series))[: len(series)] == series
+
+
+def same_series(one: str, other: str) -> bool | None:
+    """Equal as far as both go: 1.18 and 1.18.1 are. Text with no order must be the same text."""
+    left, right = numbers(one), numbers(other)
+    if not left or not right:
+        return one.lower() == other.lower()
+    return left[: len(right)] == right[: len(left)]
 
 
 def _padded(version: Version, width: int) -> Version:

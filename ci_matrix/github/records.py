@@ -15,7 +15,7 @@ from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.github.client import GitHub
 from ci_matrix.github.model import Artifact, Job
 
-_ARTIFACT_LIMIT = 50 << 20  # bytes: the record, and the guard's evidence beside it
+ARTIFACT_LIMIT = 50 << 20  # bytes: the record, and the guard's evidence beside it
 _CLOCK_SLACK = timedelta(minutes=1)
 
 
@@ -68,12 +68,10 @@ def _owner(stored: StoredRecord, jobs: Sequence[Job]) -> Job | None:
 def download_record(github: GitHub, stored: StoredRecord) -> Record:
     """Raises BadInputError for what is too large or is no record, and GitHubError."""
     artifact = stored.artifact
-    if artifact.size_in_bytes > _ARTIFACT_LIMIT:
-        cause = f"the artifact is larger than the limit of {_ARTIFACT_LIMIT:,} bytes"
+    if artifact.size_in_bytes > ARTIFACT_LIMIT:
+        cause = f"the artifact is larger than the limit of {ARTIFACT_LIMIT:,} bytes"
         raise BadInputError(Problem(cause, "download it from the run's page", artifact.name))
-    data = b"".join(
-        github.download(f"/actions/artifacts/{artifact.id}/zip", "actions: read", _ARTIFACT_LIMIT)
-    )
+    data = b"".join(github.download(f"/actions/artifacts/{artifact.id}/zip", "actions: read", ARTIFACT_LIMIT))
     return read_artifact(data, artifact.name)
 
 

@@ -39,7 +39,9 @@ def _streak(failure: JobRun, runs: Sequence[JobRun]) -> tuple[list[JobRun], list
     """The runner's unbroken failures around this one, and the passes elsewhere that set them apart."""
     there = [run for run in runs if run.record.runner == failure.record.runner]
     place = there.index(failure)
-    before, after = (list(takewhile(lambda run: run.went_wrong, part)) for part in (there[place::-1], there[place + 1 :]))
+    before, after = (
+        list(takewhile(lambda run: run.went_wrong, part)) for part in (there[place::-1], there[place + 1 :])
+    )
     streak = [*reversed(before), *after]
     # A pass from before the failures counts only if it tested the same, and one from after them may be of a fix.
     tested = {_tested(run) for run in streak if run.record.job.commit}

@@ -43,8 +43,7 @@ class Cell:
     @property
     def job_id(self) -> str:
         """The rendered job's id."""
-        is_split = len(self.job.targets) > 1 and not self.job.calls_workflow
-        return f"{self.job.id}--{self.name.replace('.', '-')}" if is_split else self.job.id
+        return f"{self.job.id}--{self.name.replace('.', '-')}" if self.job.is_split else self.job.id
 
     @property
     def title(self) -> str:
@@ -146,6 +145,8 @@ def _id_problems(workflow: Workflow, cells: list[Cell]) -> Iterator[Problem]:
             cause = f"this target would be a second job with the id {cell.job_id!r}"
             yield cell.target.node.problem(cause, "give it a `name:` of its own")
         elif len(cell.job_id) >= _MAX_JOB_ID:
-            cause = f"this target's job id has {len(cell.job_id)} characters, and GitHub allows {_MAX_JOB_ID - 1}"
+            cause = (
+                f"this target's job id has {len(cell.job_id)} characters, and GitHub allows {_MAX_JOB_ID - 1}"
+            )
             yield cell.target.node.problem(cause, "give it a shorter `name:`")
         taken.add(cell.job_id.lower())

@@ -93,7 +93,8 @@ class _Speaker:
         common = os.path.commonprefix([(host.driver or "").split(".")[:2] for host in hosts])
         label = f"{hosts[0].kind}-{'.'.join(common)}"
         is_shared = any(
-            label in map(str.lower, runner.labels) or (runner.host.driver or "").split(".")[: len(common)] == common
+            label in map(str.lower, runner.labels)
+            or (runner.host.driver or "").split(".")[: len(common)] == common
             for runner in self.route.avoided
         )
         if not is_shared:

@@ -23,13 +23,17 @@ class Selector:
         """From any form that `runs-on` takes; None where only the run can tell."""
         if not is_known(value):
             return None
-        labels, group = (value.get("labels"), value.get("group")) if isinstance(value, dict) else (value, None)
+        labels, group = (
+            (value.get("labels"), value.get("group")) if isinstance(value, dict) else (value, None)
+        )
         texts = tuple(filter(None, map(to_text, labels if isinstance(labels, list) else [labels])))
         return cls(texts, to_text(group) or None) if texts or group else None
 
     def to_value(self) -> Any:
         if self.group:
-            return {"group": self.group, "labels": list(self.labels)} if self.labels else {"group": self.group}
+            return (
+                {"group": self.group, "labels": list(self.labels)} if self.labels else {"group": self.group}
+            )
         return list(self.labels)
 
     def __str__(self) -> str:
@@ -60,6 +64,6 @@ def _keys(labels: Iterable[str], group: str | None) -> list[tuple[str, str]]:
     return [("label", label.lower()) for label in labels] + ([("group", group.lower())] if group else [])
 
 
-def name_some(runners: Sequence[Runner], most: int = 3) -> str:
-    names = [runner.name for runner in runners[:most]]
+def name_some(runners: Sequence[Runner | str], most: int = 3) -> str:
+    names = [runner if isinstance(runner, str) else runner.name for runner in runners[:most]]
     return ", ".join(names) + (f" and {len(runners) - most:,} more" if len(runners) > most else "")

@@ -15,6 +15,8 @@ from ci_matrix.core.durations import parse_duration
 from ci_matrix.core.versions import Bound
 from ci_matrix.vendors.registry import VENDORS, parse_software
 
+MAX_STEP_MINUTES = 360  # GitHub's limit, also on self-hosted runners
+
 _CRON_FIELD = re.compile(r"(?:[0-9*,/-]|[A-Za-z]{3}(?![A-Za-z]))+")
 _CRON_FIX = "write five fields (minute, hour, day, month, weekday), like '23 0 * * *'"
 _EXACT_TEXT = re.compile(r"(==|!=) ?([A-Za-z0-9][\w.+-]*\*?)")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
@@ -27,6 +28,9 @@ class Runner:
     @property
     def file(self) -> str:
         return self.node.source.name
+
+    def answers_to(self, name: str) -> bool:
+        return name.lower() == self.name.lower() or fnmatchcase(name.lower(), (self.match or "").lower())
 
     def line_of(self, key: str) -> int:
         """The key's line, or the first where the file lacks it."""
@@ -80,6 +84,11 @@ class Job:
         return "uses" in self.node.entries
 
     @property
+    def is_split(self) -> bool:
+        """Whether its targets become jobs of their own."""
+        return len(self.targets) > 1 and not self.calls_workflow
+
+    @property
     def needs(self) -> list[str]:
         node = self.node.get("needs")
         return node.texts() if node else []
@@ -105,3 +114,10 @@ class Project:
     team_rules: tuple[TeamRule, ...]
     runners: tuple[Runner, ...]
     workflows: tuple[Workflow, ...]
+
+    def runner_named(self, name: str) -> Runner | None:
+        """By its name on GitHub, or its file. An exact name wins over a pool's `match`."""
+        exact = (
+            runner for runner in self.runners if name.lower() in (runner.name.lower(), runner.file.lower())
+        )
+        return next(exact, None) or next((runner for runner in self.runners if runner.answers_to(name)), None)

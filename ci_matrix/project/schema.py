@@ -88,7 +88,10 @@ _Image = Annotated[
     ),
 ]
 _PinnedAction = Annotated[
-    str, AfterValidator(fields.one_of("an action that render uses", ("actions/checkout", "actions/upload-artifact")))
+    str,
+    AfterValidator(
+        fields.one_of("an action that render uses", ("actions/checkout", "actions/upload-artifact"))
+    ),
 ]
 
 
@@ -101,7 +104,9 @@ class Settings(Keys):
         None, description="Where workflows find ci-matrix: owner/repo@COMMIT, or a path."
     )
     compatibility: tuple[CompatibilityKeys, ...] = Field((), description="The team's own findings.")
-    watchdog: WatchdogKeys = Field(default_factory=WatchdogKeys, description="The watchdog's workflow.")
+    watchdog: WatchdogKeys = Field(
+        default_factory=WatchdogKeys.model_construct, description="The watchdog's workflow."
+    )
     pins: dict[_PinnedAction, Annotated[str, AfterValidator(_pin)]] = Field(
         {}, description="Other commits for the actions that render adds; render --pull-pins keeps them."
     )
@@ -117,7 +122,9 @@ class RunnerKeys(Keys):
     group: fields.Text | None = Field(None, description="The runner's group on GitHub.")
     driver: fields.Number | None = Field(None, description="The driver's version.")
     firmware: fields.Number | None = Field(None, description="The firmware's version.")
-    match: fields.Text | None = Field(None, description="A glob of runner names, for a pool of like machines.")
+    match: fields.Text | None = Field(
+        None, description="A glob of runner names, for a pool of like machines."
+    )
     ssh: fields.Text | None = Field(None, description="Where to probe, such as ci@host.")
     maintenance: str | None = Field(None, description="Why jobs should keep off it.")
 
@@ -127,7 +134,7 @@ class RunnerKeys(Keys):
         if text is None or text.lower() == "unknown":
             return None
         if "kind" in info.data and info.field_name:
-            VENDORS[info.data["kind"]].check_version(info.field_name, text)
+            VENDORS[info.data["kind"]].RULES.check_version(info.field_name, text)
         return text
 
     @field_validator("ssh")
@@ -145,8 +152,12 @@ class RunnerKeys(Keys):
 
 class Limits(Keys):
     stall_timeout: fields.Duration | None = Field(None, description="No progress while idle. Default 15m.")
-    busy_timeout: fields.Duration | None = Field(None, description="No progress while busy. Default 4 x stall.")
-    exit_timeout: fields.Duration | None = Field(None, description="No exit after a test summary. Default 2m.")
+    busy_timeout: fields.Duration | None = Field(
+        None, description="No progress while busy. Default 4 x stall."
+    )
+    exit_timeout: fields.Duration | None = Field(
+        None, description="No exit after a test summary. Default 2m."
+    )
     timeout: fields.Duration | None = Field(None, description="The overall limit of a step.")
     progress: fields.Pattern | None = Field(None, description="Only output that matches this is progress.")
 

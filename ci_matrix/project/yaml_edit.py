@@ -7,8 +7,10 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
-from ci_matrix.project.yaml_nodes import Node
+from ci_matrix.core.files import read_bytes
+from ci_matrix.project.yaml_nodes import MAX_BYTES, Node
 
 # Text that YAML 1.1 and 1.2 both read as the same text without quotes.
 _PLAIN = re.compile(r"(?:[A-Za-z_$/]|\.[/a-z]|--|[0-9]+[smh]|[0-9]+\.[0-9]+\.)[ -~]*(?<![ :])")
@@ -100,8 +102,9 @@ def apply_splices(text: str, splices: Iterable[Splice]) -> str:
     return "".join([*pieces, text[position:]])
 
 
-def saved_like(original: bytes, text: str) -> bytes:
-    """`text` with the BOM and line ends that the file had."""
+def saved_like(path: Path, text: str) -> bytes:
+    """`text` with the BOM and line ends that the file has."""
+    original = read_bytes(path, MAX_BYTES) if path.exists() else b""
     if b"\r\n" in original:
         text = text.replace("\n", "\r\n")
     return text.encode("utf-8-sig" if original.startswith(codecs.BOM_UTF8) else "utf-8")

@@ -25,6 +25,7 @@ MAX_EXPANDED = 8_000_000  # characters, with every alias written out
 _NODE_OVERHEAD = 8  # so that a bomb of empty values has a size too
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _NO_ENTRIES: Mapping[str, tuple[Node, Node]] = MappingProxyType({})
+_ENDS = (yaml.SequenceEndEvent, yaml.MappingEndEvent)
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -51,6 +52,8 @@ class Node:
     entries: Mapping[str, tuple[Node, Node]]  # key text to key and value, with merge keys resolved
     portable: bool  # its source text means the same elsewhere: no anchor or alias lies within
     origin: Node | None = None  # for an alias, the node that it names
+    in_flow: bool = False  # it stands between brackets or braces
+    opens_item: bool = False  # it is the first key after a list's dash
 
     def get(self, *path: str) -> Node | None:
         node = self
@@ -96,9 +99,7 @@ class Node:
         return Problem(cause, fix, self.source.name, self.line)
 
     def problem_from(self, error: Exception) -> Problem:
-        """From a check's error, which reads `cause; fix`."""
-        cause, _, fix = str(error).rpartition("; ")
-        return self.problem(cause, fix) if cause else self.problem(fix, "correct it")
+        return Problem.from_error(error, self.source.name, self.line)
 
 
 def read_yaml(path: Path, name: str, problems: list[Problem] | None = None) -> Node:
@@ -187,15 +188,22 @@ class _Composer:
         if event.flow_style:
             node.style, self._last_end = "flow", node.end
         children = []
-        while not isinstance(child := self._next(), yaml.CollectionEndEvent):
+        child: Any
+        while type(child := self._next()) not in _ENDS:
             children.append(self._compose(child, depth + 1))
         if event.flow_style:
             self._last_end = child.end_mark.index
         node.end = self._last_end
         node.portable = all(child.portable for child in children)
+        for child in children if event.flow_style else ():
+            child.in_flow = True
         self._size += _NODE_OVERHEAD
         if isinstance(event, yaml.SequenceStartEvent):
             node.shape, node.items = "list", children
+            for item in children:
+                if item.entries and not item.style and not item.origin:
+                    first = next(iter(item.entries.values()))[0]
+                    first.opens_item = first.opens_item or first.start >= item.start
         else:
             node.shape, node.entries = "map", self._entries(children)
 
@@ -229,7 +237,7 @@ class _Composer:
             cause = f"aliases expand past the limit of {MAX_EXPANDED:,} characters"
             self._refuse(event, cause, "use fewer aliases within aliases")
         alias = copy(origin)
-        alias.origin, alias.gap = origin, self._last_end
+        alias.origin, alias.gap, alias.in_flow = origin, self._last_end, False
         alias.start, alias.end = event.start_mark.index, event.end_mark.index
         self._last_end = alias.end
         return alias

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from string import Template
 
 from ci_matrix.core.escape import one_line
+from ci_matrix.render.pins import Pin
 
 _PATTERN_SIGNS = re.compile(r"[\\*?+\[\]!]")
 
@@ -63,8 +64,8 @@ _ONLY_NIGHTLIES = """\
 """
 
 
-def watchdog_workflow(*, action: str, checkout: str, cron: str, cancel: bool, watched: Sequence[str]) -> str:
-    """`action` is `owner/repo@ref` or a path, and `watched` the names of the scheduled workflows."""
+def watchdog_workflow(*, action: Pin, checkout: Pin, cron: str, cancel: bool, watched: Sequence[str]) -> str:
+    """`watched` are the names of the scheduled workflows."""
     # GitHub reads the names as patterns. One that no pattern can spell is left to the cron.
     names = sorted({name for name in watched if name and "${{" not in name and one_line(name) == name})
     items = "".join(f"      - {_quoted(_PATTERN_SIGNS.sub(_escape, name))}\n" for name in names)
@@ -75,15 +76,14 @@ def watchdog_workflow(*, action: str, checkout: str, cron: str, cancel: bool, wa
         only_nightlies=_ONLY_NIGHTLIES if names else "",
         actions="write # to cancel hung runs" if cancel else "read # runs, jobs, logs and run records",
         checkout=checkout,
-        action=_watchdog_action(action),
+        action=Pin(_watchdog_action(action.uses), action.comment),
         inputs="        with:\n          cancel: true\n" if cancel else "",
     )
 
 
 def _watchdog_action(action: str) -> str:
     place, at, ref = (action, "", "") if action.startswith(".") else action.partition("@")
-    uses = f"{place.rstrip('/')}/watchdog{at}{ref}"
-    return uses if re.fullmatch(r"[\w./@-]+", uses) else _quoted(uses)
+    return f"{place.rstrip('/')}/watchdog{at}{ref}"
 
 
 def _escape(sign: re.Match[str]) -> str:

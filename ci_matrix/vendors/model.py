@@ -28,6 +28,7 @@ class Host:
     devices: int | None = None
     driver: str | None = None
     firmware: str | None = None
+    capability: str | None = None  # CUDA's compute capability, where a probe gave it
 
 
 @dataclass(frozen=True)

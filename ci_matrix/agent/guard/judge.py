@@ -23,7 +23,9 @@ class Stop(NamedTuple):
 
 class Judge:
     def __init__(self, limits: Limits, now: float) -> None:
-        self.interval = min(max(min(limits.stall, limits.exit) / 4 / (_WINDOW - 1), 0.1), 12)  # between samples
+        self.interval = min(
+            max(min(limits.stall, limits.exit) / 4 / (_WINDOW - 1), 0.1), 12
+        )  # between samples
         self._limits = limits
         self._started = self._progress_at = now
         self._longest_gap = 0.0
@@ -31,7 +33,9 @@ class Judge:
         self._work: Work | None = None
         self._what = "the processes may be working"  # the last sign of it
         self._worked_at = self._spun_at = now  # the second: when CPU use was the only sign
-        self._waits: object = None  # where the spinners' stacks have stayed, since when, and in how many peeks
+        self._waits: object = (
+            None  # where the spinners' stacks have stayed, since when, and in how many peeks
+        )
         self._waiting_since, self._peeks = now, 0
         self._peek_at = now
         self._are_exiting = False
@@ -95,18 +99,26 @@ class Judge:
         if self._lingering_since is not None:
             spun_at = self._started if self._are_exiting else self._spun_at
             if now - max(self._lingering_since, self._progress_at, self._worked_at, spun_at) >= limits.exit:
-                return Stop("exit-timeout", f"hang at exit: the tests ended {lasted} ago, but the process did not")
+                return Stop(
+                    "exit-timeout", f"hang at exit: the tests ended {lasted} ago, but the process did not"
+                )
         if min(quiet, now - self._worked_at) >= limits.stall and len(self._window) == _WINDOW:
             if now - self._spun_at >= limits.stall:
-                return Stop("stall-timeout", f"no progress for {lasted}, and the processes are idle or only polling")
+                return Stop(
+                    "stall-timeout", f"no progress for {lasted}, and the processes are idle or only polling"
+                )
             if self._peeks >= _PEEKS and now - self._waiting_since >= limits.stall:
                 return Stop("stall-timeout", f"no progress for {lasted}, and the stacks stay in a known wait")
         if quiet >= limits.busy:
             worked = max(self._worked_at, self._spun_at) > self._progress_at
-            return Stop("busy-timeout", f"no progress for {lasted}" + (f", although {self._what}" if worked else ""))
+            return Stop(
+                "busy-timeout", f"no progress for {lasted}" + (f", although {self._what}" if worked else "")
+            )
         if now - self._started >= limits.timeout:
             ran = format_duration(now - self._started)
-            return Stop("timeout", f"still running after {ran}, the overall limit; the last progress was {lasted} ago")
+            return Stop(
+                "timeout", f"still running after {ran}, the overall limit; the last progress was {lasted} ago"
+            )
         return None
 
     def _are_the_same_processes(self, sample: Sample) -> bool:

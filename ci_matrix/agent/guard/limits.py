@@ -50,7 +50,11 @@ def resolve_limits(
         stall,
         setting("busy-timeout", parse_duration, 4 * stall),
         setting("exit-timeout", parse_duration, usual.exit),
-        min(setting("timeout", parse_duration, OFF), _less_margin(step_seconds, 90), _less_margin(job_seconds_left, 180)),
+        min(
+            setting("timeout", parse_duration, OFF),
+            _less_margin(step_seconds, 90),
+            _less_margin(job_seconds_left, 180),
+        ),
         setting("progress", _parse_pattern, None),
     )
 
@@ -87,4 +91,6 @@ def _parse_pattern(text: str) -> re.Pattern[str] | None:
     try:
         return re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{text!r} is not a regular expression ({error}); write one in Python's syntax") from None
+        raise ValueError(
+            f"{text!r} is not a regular expression ({error}); write one in Python's syntax"
+        ) from None

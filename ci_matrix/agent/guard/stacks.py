@@ -69,14 +69,18 @@ def _wait(frames: tuple[Frame, ...]) -> tuple[Frame, ...] | None:
 
 
 def _test_frame(frames: tuple[Frame, ...]) -> Frame | None:
-    tests = (f for f in reversed(frames) if f.function.startswith("test") and "test" in f.file.rpartition("/")[2])
+    tests = (
+        f for f in reversed(frames) if f.function.startswith("test") and "test" in f.file.rpartition("/")[2]
+    )
     return next((frame for frame in tests if "/_pytest/" not in frame.file), None)
 
 
 def parse_py_spy(pid: int, text: str) -> Stack | None:
     """From `py-spy dump --json`."""
     try:
-        listed = sorted(json.loads(text), key=lambda t: t["os_thread_id"] != pid and t["thread_name"] != "MainThread")
+        listed = sorted(
+            json.loads(text), key=lambda t: t["os_thread_id"] != pid and t["thread_name"] != "MainThread"
+        )
         threads = tuple(
             Thread(
                 thread["thread_name"] or f"thread {thread['os_thread_id']}",

@@ -1,0 +1,145 @@
+"""Intel Gaudi. The rules rest on field reports: Intel's own compatibility table has not been read."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Iterator, Mapping
+
+from ci_matrix.core.findings import Verdict
+from ci_matrix.core.versions import Version, compare, format_version, in_series, numbers, same_series
+from ci_matrix.vendors import reading
+from ci_matrix.vendors.base import Rules, Run
+from ci_matrix.vendors.model import Host, Judgement
+from ci_matrix.vendors.reading import Device, Reading, field, find, number, value
+
+RULES = Rules.beside(__file__)
+
+_RULE = "gaudi-release"
+_POLICY = RULES.compatibility["policy"]
+_RELEASE_WITH_HASH = r"\d\.\d{1,3}\.\d{1,3}-[0-9a-f]{7}"
+_MARKS = re.compile(rf"HL-SMI|hl-smi|\bHL-\d{{3}}|hl-gaudi|habanalabs|{_RELEASE_WITH_HASH}\b")
+# `hl-1.20.0-fw-58`, with no chip in it, is the version of hl-smi, which an image brings along.
+_FIRMWARE = r"hl-gaudi\w{0,4}-(\d[\w.-]{0,60})"
+
+same_driver = same_series
+
+
+def probe(run: Run) -> str:
+    # Only the table has memory in use, and only the list has firmware.
+    table = run("hl-smi")
+    return f"{table}\n{run('hl-smi', '-L')}" if table else ""
+
+
+def parse(text: str) -> Reading | None:
+    if not _MARKS.search(text):
+        return None
+    counted = [device for device, _ in reading.table_devices(text)] + list(_csv_devices(text))
+    listed = [
+        Device(index, field("Product Name", block), firmware=_firmware(block))
+        for index, block in reading.blocks(r"^ {0,9}\[(\d{1,3})\] AIP\b", text)
+    ]
+    is_whole = bool(counted) or len({device.index for device in listed}) == number(
+        field("Attached AIPs", text)
+    )
+    driver = field("Driver Version", text) or find(rf"^({_RELEASE_WITH_HASH})$", text)
+    devices = counted + (listed or list(_firmware_lines(text)))
+    return reading.make_reading(RULES, text, devices, driver, is_whole=is_whole)
+
+
+def _firmware(text: str) -> str | None:
+    return find(rf"\[SPI\].{{0,80}}?{_FIRMWARE}", text) or find(_FIRMWARE, text)
+
+
+def _firmware_lines(text: str) -> Iterator[Device]:
+    """From `hl-smi -L | grep SPI`, or sysfs."""
+    versions = re.findall(rf"\[SPI\].{{0,80}}?{_FIRMWARE}", text) or re.findall(_FIRMWARE, text)[:1]
+    return (Device(str(index), firmware=version) for index, version in enumerate(versions))
+
+
+def _csv_devices(text: str) -> Iterator[Device]:
+    rows = list(reading.csv_rows(text, ("name", "driver_version", "memory.used")))
+    for row in rows:
+        used, total = number(row.get("memory.used")), number(row.get("memory.total"))
+        yield Device(
+            row["index"], value(row.get("name")), value(row.get("driver_version")), None, used, total
+        )
+    # With `noheader`, a model and a driver are still known by their looks.
+    lines = (
+        [] if rows else [line for line in text.split("\n") if re.search(r"(?:^|, )HL-\d{3}\w?(?:,|$)", line)]
+    )
+    for index, line in enumerate(lines):
+        model, driver = find(r"(?:^|, )(HL-\d{3}\w?)\b", line), find(f"({_RELEASE_WITH_HASH})", line)
+        yield Device(find(r"^(\d{1,3}),", line) or str(index), model, driver)
+
+
+def judge(release: str, host: Host) -> Judgement:
+    driver, firmware = RULES.comparable("driver", host.driver), RULES.comparable("firmware", host.firmware)
+    leading = driver or firmware
+    if not leading:
+        reason = f"its driver and firmware are unknown, so gaudi {release} could not be checked"
+        return Judgement(
+            _RULE, Verdict.UNKNOWN, reason, fix="record them with `check-firmware --probe --update`"
+        )
+    part = "driver and firmware" if driver == firmware else "driver" if driver else "firmware"
+    judgement = _judge_part(release, part, leading)
+    if not driver or not firmware or judgement.verdict is Verdict.MISMATCH:
+        return judgement
+    if compare(numbers(firmware), numbers(driver)) >= 0:
+        return judgement
+    # No report isolates the component, so a known-bad pair holds for the firmware too.
+    lagging = _judge_part(release, "firmware", firmware)
+    is_behind = numbers(firmware)[:2] < numbers(release)[:2]
+    if is_behind and lagging.verdict is Verdict.MISMATCH and _known_pair(numbers(release), numbers(firmware)):
+        return lagging
+    if is_behind and lagging.verdict is not Verdict.OK and judgement.verdict is Verdict.OK:
+        reason = f"gaudi {release} fits its driver {driver}, but its firmware {firmware} lags behind"
+        evidence = "a field report, not Intel's rule: a host with driver 1.24.1 and firmware 1.21.2 worked"
+        return Judgement(_RULE, Verdict.WARN, reason, evidence, f"install firmware {driver} when you can")
+    return judgement
+
+
+def _judge_part(release: str, part: str, version: str) -> Judgement:
+    software, host = numbers(release), numbers(version)
+    pair, gap = _known_pair(software, host), software[1] - host[1]
+    what, on = f"gaudi {release}", f"its {part} {version}"
+    if pair and pair["verdict"] == "ok":
+        return Judgement(_RULE, Verdict.OK, f"{what} is known to work on {on}", pair["evidence"])
+    if software[0] != host[0]:
+        reason = f"nothing is known of {what} on {on}, another major version"
+        return Judgement(_RULE, Verdict.UNKNOWN, reason, fix=_fix(software, host))
+    if pair or gap >= 2:
+        evidence = pair["evidence"] if pair else _POLICY
+        return Judgement(_RULE, Verdict.MISMATCH, f"{what} does not fit {on}", evidence, _fix(software, host))
+    if gap:
+        reason = (
+            f"{what} is {'one release newer' if gap > 0 else 'older'} than {on}, which may or may not work"
+        )
+        return Judgement(_RULE, Verdict.WARN, reason, _POLICY, _fix(software, host))
+    if not _is_in_data(software):
+        reason = f"{what} matches {on}, but is newer than ci-matrix's data of {RULES.updated}"
+        return Judgement(_RULE, Verdict.WARN, reason, fix="once it has passed, say so under `compatibility:`")
+    return Judgement(_RULE, Verdict.OK, f"{what} matches {on}", "image and host are of one release")
+
+
+def _known_pair(software: Version, host: Version) -> Mapping[str, Any] | None:
+    for pair in RULES.compatibility["pairs"]:
+        matches = in_series(software, numbers(pair["software"])) and in_series(host, numbers(pair["host"]))
+        if matches and compare(host, numbers(pair.get("from", "0"))) >= 0:
+            found: Mapping[str, Any] = pair
+            return found
+    return None
+
+
+def _is_in_data(software: Version) -> bool:
+    return software[:2] <= numbers(RULES.compatibility["newest_release"])
+
+
+def _fix(software: Version, host: Version) -> str:
+    keep_host = f"use a {format_version(host[:2])} image"
+    if host[:2] > software[:2]:
+        return keep_host
+    pairs = (pair for pair in RULES.compatibility["pairs"] if in_series(software, numbers(pair["software"])))
+    lowest = next((pair["from"] for pair in pairs if pair["verdict"] == "ok"), None)
+    if lowest:
+        return f"install driver and firmware {lowest}, the lowest version known to work, or {keep_host}"
+    return f"install driver and firmware {format_version(software[:2])}.0 or a later patch, or {keep_host}"

@@ -1,0 +1,203 @@
+"""What a vendor's tool said of a machine, and what the four parsers have in common."""
+
+from __future__ import annotations
+
+import csv
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Iterable, Iterator, Sequence
+
+from ci_matrix.core.escape import strip_ansi
+from ci_matrix.core.findings import Verdict
+from ci_matrix.vendors.base import Rules
+from ci_matrix.vendors.model import Host, Judgement
+
+MAX_OUTPUT = 16_000_000  # bytes
+
+_LONGEST_LINE = 200_000  # JSON for eight devices comes on one line
+_MOST_DOCUMENTS = 200
+# GitHub's time stamp, after the job and step names that `gh run view --log` adds.
+_LOG_PREFIX = re.compile(r"(?:[^\t]{0,200}\t[^\t]{0,200}\t)?\ufeff?\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ?")
+_NOT_A_VALUE = re.compile(r"|n/?a|unknown|none|err!|\[.*\]", re.IGNORECASE)
+_JSON_OPENING = re.compile(r"^[ \t]{0,20}(?:\{|\[(?=\s{0,80}\{))", re.MULTILINE)
+_MEMORY = re.compile(r"(\d{1,9}) ?MiB {0,9}/ {0,9}(\d{1,9}) ?MiB")
+_TABLE_ROW = re.compile(r"\| {0,5}(\d{1,3}) {1,5}(\S[^|]{0,60})\| {0,9}[0-9A-Fa-f]{4,8}:[^|]{0,40}\|")
+
+
+@dataclass(frozen=True)
+class Device:
+    index: str
+    model: str | None = None
+    driver: str | None = None
+    firmware: str | None = None
+    memory_used: int | None = None  # MiB
+    memory_total: int | None = None
+    capability: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    host: Host
+    devices: tuple[Device, ...] = ()
+    problems: tuple[Judgement, ...] = ()  # faults, and warnings
+
+    @property
+    def is_faulty(self) -> bool:
+        return any(problem.verdict in (Verdict.RUNNER_FAULT, Verdict.MISMATCH) for problem in self.problems)
+
+
+def tool_output(text: str) -> str:
+    """The text as the tool wrote it, where it was pasted from a job's log."""
+    lines = []
+    for line in strip_ansi(text).splitlines():
+        prefix = _LOG_PREFIX.match(line)
+        lines.append(line[prefix.end() if prefix else 0 :][:_LONGEST_LINE].rstrip())
+    return "\n".join(lines).replace("\xa0", " ")
+
+
+def make_reading(
+    rules: Rules,
+    text: str,
+    devices: Iterable[Device],
+    driver: str | None = None,
+    problems: Iterable[Judgement] = (),
+    is_whole: bool = True,
+) -> Reading:
+    """`is_whole` is false where the text shows only some of the devices, so that their number is unknown."""
+    merged = _merged(devices)
+    host = Host(
+        kind=rules.kind,
+        model=_commonest(device.model for device in merged),
+        devices=len(merged) if merged and is_whole else None,
+        driver=rules.comparable("driver", driver or _commonest(device.driver for device in merged)),
+        firmware=rules.comparable("firmware", _commonest(device.firmware for device in merged)),
+        capability=_commonest(device.capability for device in merged),
+    )
+    found = [*known_faults(rules, text), *problems, *_disagreements(rules, merged)]
+    return Reading(host, merged, tuple(dict.fromkeys(found)))
+
+
+def known_faults(rules: Rules, text: str) -> Iterator[Judgement]:
+    for fault in rules.faults:
+        match = re.search(fault["pattern"], text, re.IGNORECASE)
+        if match:
+            line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0].strip()[:300]
+            verdict = Verdict(fault["verdict"])
+            yield Judgement(fault["rule"], verdict, fault["reason"], f"the tool said: {line}", fault["fix"])
+
+
+def value(text: object) -> str | None:
+    """None for the ways in which tools say that they do not know."""
+    cell = text.strip()[:200] if isinstance(text, str) else ""
+    return None if _NOT_A_VALUE.fullmatch(cell) else cell
+
+
+def find(pattern: str, text: str) -> str | None:
+    match = re.search(pattern, text, re.MULTILINE)
+    return value(match[1]) if match else None
+
+
+def field(name: str, text: str) -> str | None:
+    """From a line such as `Product Name   : HL-225`. `name` is a pattern."""
+    return find(rf"(?:^|\|)[ \t]{{0,40}}{name}[ \t]{{0,80}}:([^|\n]{{0,300}})", text)
+
+
+def number(text: object, unit: int = 1) -> int | None:
+    match = re.match(r"[0-9]{1,18}", str(text).strip())
+    return int(match[0]) // unit if match else None
+
+
+def blocks(heading: str, text: str) -> Iterator[tuple[str, str]]:
+    """The one group of each heading, with the text up to the next."""
+    parts = re.split(heading, text, flags=re.MULTILINE)
+    return zip(parts[1::2], parts[2::2])
+
+
+def table_devices(text: str) -> Iterator[tuple[Device, str]]:
+    """From the table that hl-smi and nvidia-smi both print, each with its two rows."""
+    lines = text.split("\n")
+    for line, below in zip(lines, [*lines[1:], ""]):
+        row = _TABLE_ROW.search(line)
+        if row:
+            name = row[2].strip().rpartition(" ")[0]  # the cell ends with the persistence mode
+            memory = _MEMORY.search(below)
+            used, total = map(int, memory.groups()) if memory else (None, None)
+            yield Device(row[1], value(name), memory_used=used, memory_total=total), f"{line}\n{below}"
+
+
+def csv_rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
+    """The rows below each header that names one of `columns`. Units are dropped from the names."""
+    header: list[str] = []
+    position = 0
+    for line in text.replace("\0", "").split("\n"):
+        cells = next(csv.reader([line[:100_000]], skipinitialspace=True, quoting=csv.QUOTE_NONE), [])
+        names = [cell.partition(" [")[0].strip() for cell in cells]
+        if any(name in columns for name in names):
+            header, position = names, 0
+        elif header and len(cells) == len(header):
+            yield {"index": str(position), **dict(zip(header, cells))}
+            position += 1
+        elif len(header) == 1:
+            header = []
+
+
+def json_objects(text: str) -> Iterator[dict[str, Any]]:
+    """Those that start a line, also inside a list. Tools print warnings around their JSON."""
+    position = 0
+    for _ in range(_MOST_DOCUMENTS):
+        opening = _JSON_OPENING.search(text, position)
+        if not opening:
+            return
+        try:
+            document, position = json.JSONDecoder().raw_decode(text, opening.end() - 1)
+        except (ValueError, RecursionError):
+            position = opening.end()
+        else:
+            yield from objects(document)
+
+
+def objects(plain: object) -> list[dict[str, Any]]:
+    return [item for item in (plain if isinstance(plain, list) else [plain]) if isinstance(item, dict)]
+
+
+def dig(plain: Any, *path: str) -> Any:
+    for key in path:
+        plain = plain.get(key) if isinstance(plain, dict) else None
+    return plain
+
+
+def _merged(devices: Iterable[Device]) -> tuple[Device, ...]:
+    """Several commands describe the same devices. Tables cut long names short, so a whole name wins."""
+    by_index: dict[str, Device] = {}
+    for device in devices:
+        earlier = by_index.get(device.index, device)
+        known = {name: fact for name, fact in vars(device).items() if fact is not None}
+        if earlier.model and (device.model or "").endswith("..."):
+            del known["model"]
+        by_index[device.index] = replace(earlier, **known)
+    return tuple(by_index.values())
+
+
+def _commonest(values: Iterable[str | None]) -> str | None:
+    counts = Counter(filter(None, values))
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def _disagreements(rules: Rules, devices: Sequence[Device]) -> Iterator[Judgement]:
+    for name in ("model", "driver", "firmware"):
+        groups: dict[str, list[str]] = {}
+        for device in devices:
+            fact = getattr(device, name)
+            if fact:
+                groups.setdefault(fact, []).append(device.index)
+        if len(groups) > 1:
+            is_fault = rules.devices_must_agree or name == "driver"
+            listing = "; ".join(f"{fact} on {', '.join(on[:16])}" for fact, on in list(groups.items())[:8])
+            yield Judgement(
+                "devices-disagree",
+                Verdict.RUNNER_FAULT if is_fault else Verdict.WARN,
+                f"its devices disagree in {name}: {listing}",
+                fix="give the job like devices" if name == "model" else f"install one {name} on all of them",
+            )
