@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,10 @@ from typing import Sequence
 from ci_matrix.agent import announce, docker, facts
 from ci_matrix.agent.artifacts import PROFILE, artifact_name
 from ci_matrix.agent.job import Job, current_job
-from ci_matrix.agent.record import FINAL, Record, Step, now
+from ci_matrix.agent.plain import from_plain
+from ci_matrix.agent.profile import METRICS_FILE
+from ci_matrix.agent.record import FINAL, Record, Scalar, Step, now
+from ci_matrix.agent.run_settings import ADDITIONS_VARIABLE, read_settings
 from ci_matrix.core.findings import Finding, Verdict, worst
 
 _STATUSES = {"success": Verdict.PASSED, "failure": Verdict.FAILED, "cancelled": Verdict.CANCELLED}
@@ -57,6 +61,8 @@ def _final_record(job: Job) -> Record:
         recorded_at=now(),
         job=replace(first.job, status=status),
         steps=steps,
+        metrics=_metrics(job),
+        settings=_settings(job),
     )
     if first.image and not first.image_digest:  # steps that start it themselves have pulled it by now
         record = replace(record, image_digest=docker.image_digest(first.image))
@@ -64,3 +70,21 @@ def _final_record(job: Job) -> Record:
         return record
     python, packages = facts.python_facts(Path(os.environ.get("GITHUB_WORKSPACE", ".")))
     return replace(record, python=python, packages=packages) if python else record
+
+
+def _metrics(job: Job) -> dict[str, float]:
+    try:
+        return from_plain(
+            Record, {"metrics": json.loads((job.profile_folder / METRICS_FILE).read_bytes())}
+        ).metrics
+    except (OSError, ValueError):
+        return {}
+
+
+def _settings(job: Job) -> dict[str, Scalar]:
+    """Read at the end, since a step may have written the configuration."""
+    configuration = job.settings and str(Path(os.environ.get("GITHUB_WORKSPACE", "."), job.settings))
+    settings, problems = read_settings(configuration, os.environ.get(ADDITIONS_VARIABLE))
+    for problem in problems:
+        announce.warn(f"Some run settings were not recorded: {problem}")
+    return settings

@@ -2,6 +2,7 @@
 
     job.json     written once, by preflight
     steps/       one file for each guarded step, so that steps side by side need no lock
+    masks        what steps have given to `::add-mask::`, for later steps to redact
     artifact/    uploaded: record.json and evidence/
     profile/     uploaded on its own
 
@@ -14,7 +15,7 @@ import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Dict, List, Mapping, Optional, Type, TypeVar
+from typing import Dict, Iterable, List, Mapping, Optional, Type, TypeVar
 
 from ci_matrix.agent.plain import from_plain, to_plain
 from ci_matrix.agent.record import RECORD_FILE, RECORD_LIMIT, Record, Step, dump_record, read_record
@@ -35,7 +36,6 @@ class Job:
     deadline: Optional[float] = None  # when GitHub ends the job, as time.time(), with no margin taken off
     stopped_by: Optional[Finding] = None  # why preflight stopped the job
     kind: Optional[str] = None  # the vendor whose tool answered
-    memory_at_start: Dict[str, float] = field(default_factory=dict)  # MiB in use, by device id
     profile: bool = False
     settings: Optional[str] = None  # the training configuration's path, as typed
     image_on_host: bool = False  # `container: false`: the steps pull and start the image themselves
@@ -46,13 +46,12 @@ class Job:
         return Path(self.home, "artifact")
 
     @property
-    def evidence_folder(self) -> Path:
-        """Whoever writes there first makes it, as with the profile's."""
-        return self.artifact_folder / "evidence"
-
-    @property
     def profile_folder(self) -> Path:
         return Path(self.home, "profile")
+
+    @property
+    def _masks_file(self) -> Path:
+        return Path(self.home, "masks")
 
     def save(self) -> None:
         _write(Path(self.home, "job.json"), self)
@@ -66,6 +65,19 @@ class Job:
         """In the order in which they ended."""
         steps = (_read(path, Step) for path in sorted(Path(self.home).glob("steps/[0-9]*.json")))
         return [step for step in steps if step]
+
+    def add_masks(self, masks: Iterable[bytes]) -> None:
+        lines = b"".join(mask + b"\n" for mask in masks)
+        if lines:
+            with os.fdopen(
+                os.open(self._masks_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab"
+            ) as file:
+                file.write(lines)
+
+    def masks(self) -> List[bytes]:
+        with contextlib.suppress(OSError):
+            return self._masks_file.read_bytes().splitlines()
+        return []
 
     def save_record(self, record: Record) -> None:
         write_all({self.artifact_folder / RECORD_FILE: dump_record(record)})

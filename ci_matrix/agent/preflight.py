@@ -7,29 +7,16 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Iterator, Mapping, Sequence
 
+from ci_matrix.agent.devices import held_devices, name_held, sees_a_part, shares_machine
 from ci_matrix.agent.probe import installed_software, probe
 from ci_matrix.core.findings import Finding, Level, Verdict, level_of, worst
 from ci_matrix.core.versions import same_series
 from ci_matrix.vendors.fit import find_drift, judge_fit
 from ci_matrix.vendors.model import Host, Judgement, Needs, Software, TeamRule
-from ci_matrix.vendors.reading import Device, Reading
-from ci_matrix.vendors.registry import VENDORS
+from ci_matrix.vendors.reading import Reading
 
 # PyTorch's wheels bring these stacks along, so a bare host's own copy may never be loaded.
 _BUNDLED_IN_WHEELS = ("cuda", "rocm")
-# The container runtimes show the vendor's tool only the devices that these name.
-_RUNTIME_VISIBILITY = ("NVIDIA_VISIBLE_DEVICES", "HABANA_VISIBLE_DEVICES")
-# These leave the tool's view whole, and say that other jobs have the other devices.
-_PROCESS_VISIBILITY = (
-    "CUDA_VISIBLE_DEVICES",
-    "HABANA_VISIBLE_MODULES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ZE_AFFINITY_MASK",
-)
-# A display server or a monitoring agent takes less than this above a device's idle level.
-_SPARE_MIB = 1024
-_SPARE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -110,7 +97,7 @@ def judge(
         if software and not request.needs.software and not request.in_image:
             fit[0] = _doubt_host_software(fit[0], software)
         judgements += [*reading.problems, *fit, *_drift(entries, reading.host, environ)]
-        judgements += _held_memory(reading, request.needs.devices, environ)
+        judgements += _held_at_start(reading, request.needs.devices, environ)
     ranked = sorted(judgements, key=lambda judgement: -list(Verdict).index(judgement.verdict))
     return Outcome([_finding(judgement, request) for judgement in ranked], reading, software)
 
@@ -166,10 +153,9 @@ def _doubt_host_software(judgement: Judgement, software: Software) -> Judgement:
 
 def _drift(entries: Sequence[Tracked], live: Host, environ: Mapping[str, str]) -> list[Judgement]:
     """Against the closest of the entries."""
-    sees_a_part = any(_names_devices(environ, name) for name in _RUNTIME_VISIBILITY + _PROCESS_VISIBILITY)
     options = []
     for entry in entries:
-        found = find_drift(replace(entry.host, devices=None) if sees_a_part else entry.host, live)
+        found = find_drift(replace(entry.host, devices=None) if sees_a_part(environ) else entry.host, live)
         if not entry.names and not entry.globs:
             # It may be a smaller machine that nobody has recorded.
             found = [replace(judgement, verdict=Verdict.DRIFT) for judgement in found]
@@ -177,28 +163,11 @@ def _drift(entries: Sequence[Tracked], live: Host, environ: Mapping[str, str]) -
     return min(options, key=len, default=[])
 
 
-def _names_devices(environ: Mapping[str, str], variable: str) -> bool:
-    return environ.get(variable, "") not in ("", "all", "void")
-
-
-def _held_memory(reading: Reading, needed: int | None, environ: Mapping[str, str]) -> Iterator[Judgement]:
+def _held_at_start(reading: Reading, needed: int | None, environ: Mapping[str, str]) -> Iterator[Judgement]:
     """Never a fault: from here, an earlier job's leftovers look the same as a neighbour at work."""
-    idle = VENDORS[reading.host.kind].RULES.idle_memory_mib
-    held = [device for device in reading.devices if _is_held(device, idle)]
-    free = len(reading.devices) - len(held)
-    shares = [name for name in _PROCESS_VISIBILITY if _names_devices(environ, name)]
-    if shares:
-        # Only CUDA's numbers are known to be those of the tool.
-        ours = environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
-        held = [device for device in held if device.index in ours]
-    elif needed and free >= needed:
-        return
-    if held:
-        listing = ", ".join(f"device {device.index} ({device.memory_used:,} MiB)" for device in held)
+    held = held_devices(reading, environ)
+    if held and not (needed and len(reading.devices) - len(held) >= needed and not shares_machine(environ)):
         fix = "unless the machine is shared on purpose, end the process or container that an earlier job left"
-        yield Judgement("memory-held", Verdict.WARN, f"memory is already in use on {listing}", fix=fix)
-
-
-def _is_held(device: Device, idle: int) -> bool:
-    spare = max(_SPARE_MIB, _SPARE_SHARE * (device.memory_total or 0))
-    return (device.memory_used or 0) > idle + spare
+        yield Judgement(
+            "memory-held", Verdict.WARN, f"memory is already in use on {name_held(held)}", fix=fix
+        )

@@ -104,7 +104,6 @@ def _job(inputs: Inputs, outcome: Outcome, record: Record, started: datetime) ->
         deadline=facts.job_deadline(os.environ, inputs.job_minutes, started.timestamp()),
         stopped_by=outcome.stopped_by,
         kind=record.host.kind if record.host else None,
-        memory_at_start={d.id: d.memory_used_mib for d in record.devices if d.memory_used_mib is not None},
         profile=inputs.profile,
         settings=inputs.settings,
         image_on_host=inputs.request.image_on_host,

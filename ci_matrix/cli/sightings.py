@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-
-import click
 
 from ci_matrix.agent.facts import runner_name
 from ci_matrix.agent.probe import probe
@@ -50,11 +49,7 @@ def probed(runners: Sequence[Runner]) -> list[Sighting]:
 
 def from_output(runner: Runner, path: str) -> Sighting:
     name = "standard input" if path == "-" else path
-    data = (
-        click.get_binary_stream("stdin").read(MAX_OUTPUT)
-        if path == "-"
-        else read_bytes(Path(path), MAX_OUTPUT)
-    )
+    data = sys.stdin.buffer.read(MAX_OUTPUT) if path == "-" else read_bytes(Path(path), MAX_OUTPUT)
     reading = parse_output(data.decode("utf-8-sig", "replace"), runner.host.kind)
     if reading:
         return Sighting(runner, name, reading.host, reading.problems)
@@ -77,9 +72,11 @@ def from_github(runners: Sequence[Runner], repository: str | None) -> list[Sight
                 runner, failure=Problem(cause, "run a rendered workflow on it, or use --probe or --from")
             )
         rules = VENDORS[host.kind].RULES  # a record is untrusted, and --update writes these down
-        host = replace(
-            host, **{field: rules.comparable(field, getattr(host, field)) for field in ("driver", "firmware")}
+        driver, firmware = (
+            rules.comparable("driver", host.driver),
+            rules.comparable("firmware", host.firmware),
         )
+        host = replace(host, driver=driver, firmware=firmware)
         faults = tuple(
             Judgement(finding.rule, finding.verdict, finding.message.partition(": ")[2], fix=finding.fix)
             for finding in found.record.findings

@@ -124,7 +124,8 @@ class GitHub:
             if not error.gone:
                 raise
             listed = list(self._list(Status, f"/commits/{sha}/statuses", "statuses: write", None, 10))
-        return {status.context.lower(): status for status in sorted(reversed(listed), key=lambda s: s.id)}
+        listed.reverse()  # GitHub lists the newest first
+        return {status.context.lower(): status for status in sorted(listed, key=lambda s: s.id)}
 
     def set_status(self, sha: str, status: Status) -> None:
         body = status.model_dump(exclude_defaults=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os.path
 from collections.abc import Iterator, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict, level_of
@@ -90,7 +89,8 @@ class _Speaker:
     def _new_label(self) -> str:
         """A name that says what the fitting runners have in common."""
         hosts = [runner.host for runner in self.route.reached]
-        common = os.path.commonprefix([(host.driver or "").split(".")[:2] for host in hosts])
+        series = [(host.driver or "").split(".")[:2] for host in hosts]
+        common = next(series[0][:n] for n in (2, 1, 0) if all(s[:n] == series[0][:n] for s in series))
         label = f"{hosts[0].kind}-{'.'.join(common)}"
         is_shared = any(
             label in map(str.lower, runner.labels)

@@ -12,7 +12,7 @@ from ci_matrix.plan.expressions import sole_expression
 from ci_matrix.plan.routing import Route
 from ci_matrix.project.fields import is_computed
 from ci_matrix.render.per_row import as_expression, per_row
-from ci_matrix.render.yaml_text import Entries, entries, put
+from ci_matrix.render.yaml_text import Entries, Placed, entries, put
 from ci_matrix.vendors.registry import VENDORS
 
 _OPTION = re.compile(r"(?<!\S)(--?[a-z][\w-]*)(?:(?:=| +)(?!-)(\S+))?")
@@ -74,7 +74,10 @@ def container(cells: Sequence[Cell]) -> Any:
         return own
     tree: Entries = entries(own) if own and own.entries else {"image": own}
     if image:
-        put(tree, "image", image, before=list(tree))
+        # The choice of image is made in the sources; Intel publishes Gaudi's under `latest` alone.
+        is_floating = is_computed(image) or image.endswith(":latest") or ":" not in image.rpartition("/")[2]
+        tree.pop("image", None)
+        tree = {"image": Placed(image, beside="# zizmor: ignore[unpinned-images]" * is_floating), **tree}
     options = keys.options or ""
     if not own or own.is_null:
         options = per_row(cells, lambda cell: _with_usual_options(cell, keys.options or ""))

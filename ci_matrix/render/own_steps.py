@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ci_matrix.agent.job import LIMIT_NAMES
@@ -39,12 +40,9 @@ class OwnSteps:
 
     def opening(self, cells: Sequence[Cell]) -> list[Any]:
         path = self._action.uses.removeprefix("./")
-        step = {
-            "name": "Preflight",
-            "id": PREFLIGHT_ID,
-            "uses": f"./{_FOLDER}/{path}".rstrip("/") if self.need_checkout else self._action.placed,
-            "with": self._inputs(cells),
-        }
+        uses = f"./{_FOLDER}/{path}".rstrip("/") if self.need_checkout else self._action.uses
+        action = replace(self._action, uses=uses)
+        step = {"name": "Preflight", "id": PREFLIGHT_ID, "uses": action.placed, "with": self._inputs(cells)}
         preflight = Placed(step, above=comments_of(*cells[0].job.node.entries["accelerator"]))
         if not self.need_checkout:
             return [preflight]

@@ -10,6 +10,8 @@ from ci_matrix.render.yaml_text import Placed
 
 CHECKOUT, UPLOAD = "actions/checkout", "actions/upload-artifact"
 ACTION_COPY = ".github/actions/ci-matrix"
+# zizmor would have `$/path`, which act, actionlint, GitHub Enterprise Server and older runners reject.
+_LOCAL_PATH = "# zizmor: ignore[self-repository]"
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,5 @@ def pin_of(project: Project, name: str) -> Pin:
 def own_action(project: Project) -> Pin:
     """Where workflows find ci-matrix: `owner/repo@ref`, or a path that starts with `./`."""
     node = project.settings_node.get("action")
-    if not node or not project.settings.action:
-        return Pin(f"./{ACTION_COPY}")
-    return Pin(
-        project.settings.action, "" if project.settings.action.startswith(".") else comment_after(node)
-    )
+    uses = project.settings.action or f"./{ACTION_COPY}"
+    return Pin(uses, comment_after(node) if node and not uses.startswith(".") else _LOCAL_PATH)

@@ -15,6 +15,7 @@ import yaml
 
 from ci_matrix.agent.artifacts import parse_artifact_name
 from ci_matrix.agent.record import RECORD_FILE, read_record
+from tests.support.machines import install_tools
 from tests.support.podman import podman_service
 from tests.support.tools import CHECKOUT, run, tool
 
@@ -111,14 +112,6 @@ def copy_action(folder):
         CHECKOUT / "ci_matrix", folder / "ci_matrix", ignore=shutil.ignore_patterns("__pycache__")
     )
     shutil.copy(CHECKOUT / "action.yml", folder)
-    return folder
-
-
-def install_tools(folder, tools):
-    folder.mkdir(exist_ok=True)
-    for name, script in (tools or {}).items():
-        (folder / name).write_text(script)
-        (folder / name).chmod(0o755)
     return folder
 
 

@@ -37,4 +37,4 @@ jobs:
         with:
           persist-credentials: false
       - name: Mark hung, mismatched and missing nightlies
-        uses: ./watchdog
+        uses: ./watchdog # zizmor: ignore[self-repository]

@@ -14,7 +14,7 @@ jobs:
     runs-on: [self-hosted, gaudi2]
     timeout-minutes: 300
     container:
-      image: vault.habana.ai/gaudi-docker/1.19.1/ubuntu22.04/habanalabs/pytorch-installer-2.5.1:latest
+      image: vault.habana.ai/gaudi-docker/1.19.1/ubuntu22.04/habanalabs/pytorch-installer-2.5.1:latest # zizmor: ignore[unpinned-images]
       options: --runtime=habana -e HABANA_VISIBLE_DEVICES=all -e OMPI_MCA_btl_vader_single_copy_mechanism=none --cap-add=sys_nice --ipc=host
     env:
       CI_MATRIX_TARGET: gaudi-stable
@@ -27,7 +27,7 @@ jobs:
           persist-credentials: false
       - name: Preflight
         id: ci-matrix
-        uses: ./.ci-matrix
+        uses: ./.ci-matrix # zizmor: ignore[self-repository]
         with:
           image: vault.habana.ai/gaudi-docker/1.19.1/ubuntu22.04/habanalabs/pytorch-installer-2.5.1:latest
           stall-timeout: 15m
@@ -72,7 +72,7 @@ jobs:
     runs-on: [self-hosted, gaudi2, gaudi-1.19]
     timeout-minutes: 300
     container:
-      image: vault.habana.ai/gaudi-docker/1.20.0/ubuntu22.04/habanalabs/pytorch-installer-2.6.0:latest
+      image: vault.habana.ai/gaudi-docker/1.20.0/ubuntu22.04/habanalabs/pytorch-installer-2.6.0:latest # zizmor: ignore[unpinned-images]
       options: --runtime=habana -e HABANA_VISIBLE_DEVICES=all -e OMPI_MCA_btl_vader_single_copy_mechanism=none --cap-add=sys_nice --ipc=host
     env:
       CI_MATRIX_TARGET: gaudi-next
@@ -85,7 +85,7 @@ jobs:
           persist-credentials: false
       - name: Preflight
         id: ci-matrix
-        uses: ./.ci-matrix
+        uses: ./.ci-matrix # zizmor: ignore[self-repository]
         with:
           image: vault.habana.ai/gaudi-docker/1.20.0/ubuntu22.04/habanalabs/pytorch-installer-2.6.0:latest
           stall-timeout: 15m
@@ -143,7 +143,7 @@ jobs:
           persist-credentials: false
       - name: Preflight
         id: ci-matrix
-        uses: ./.ci-matrix
+        uses: ./.ci-matrix # zizmor: ignore[self-repository]
         with:
           image: pytorch/pytorch:2.6.0-cuda12.4-cudnn9-devel
           devices: 4
@@ -202,7 +202,7 @@ jobs:
           persist-credentials: false
       - name: Preflight
         id: ci-matrix
-        uses: ./.ci-matrix
+        uses: ./.ci-matrix # zizmor: ignore[self-repository]
         with:
           image: rocm/pytorch:rocm7.0_ubuntu24.04_py3.12_pytorch_release_2.8.0
           stall-timeout: 15m

@@ -23,9 +23,8 @@ class Stop(NamedTuple):
 
 class Judge:
     def __init__(self, limits: Limits, now: float) -> None:
-        self.interval = min(
-            max(min(limits.stall, limits.exit) / 4 / (_WINDOW - 1), 0.1), 12
-        )  # between samples
+        shortest = min(limits.stall, limits.busy, limits.exit)
+        self.interval = min(max(shortest / 4 / (_WINDOW - 1), 0.1), 12)  # between samples
         self._limits = limits
         self._started = self._progress_at = now
         self._longest_gap = 0.0
@@ -33,9 +32,8 @@ class Judge:
         self._work: Work | None = None
         self._what = "the processes may be working"  # the last sign of it
         self._worked_at = self._spun_at = now  # the second: when CPU use was the only sign
-        self._waits: object = (
-            None  # where the spinners' stacks have stayed, since when, and in how many peeks
-        )
+        # Where the spinners' stacks have stayed, since when, and in how many peeks.
+        self._waits: object = None
         self._waiting_since, self._peeks = now, 0
         self._peek_at = now
         self._are_exiting = False
@@ -45,6 +43,9 @@ class Judge:
 
     def longest_gap(self, now: float) -> float:
         return max(self._longest_gap, now - self._progress_at)
+
+    def quiet_for(self, now: float) -> float:
+        return now - self._progress_at
 
     def saw_progress(self, now: float) -> None:
         self._longest_gap = self.longest_gap(now)
@@ -135,4 +136,6 @@ class Judge:
 
     def _may_have_printed(self, process: Process, at: float) -> bool:
         has_written = process.written_itself > self._before_summary.get(process.key, 0)
-        return has_written and process.started <= at and process.name not in patterns.SHELLS
+        return (
+            has_written and process.started <= at and process.name not in patterns.SHELLS | patterns.FILTERS
+        )

@@ -6,6 +6,7 @@ import math
 import re
 from typing import Callable, Mapping, NamedTuple, TypeVar
 
+from ci_matrix.agent.job import limit_variable
 from ci_matrix.core.durations import OFF, parse_duration
 from ci_matrix.core.errors import BadInputError, Problem
 
@@ -32,7 +33,7 @@ def resolve_limits(
     job_seconds_left: float = OFF,
 ) -> Limits:
     def setting(name: str, parse: Callable[[str], T], default: T) -> T:
-        variable = "CI_MATRIX_" + name.upper().replace("-", "_")
+        variable = limit_variable(name)
         sources = {
             f"--{name}": flags.get(name),
             variable: environ.get(variable) or None,  # an expression may come out empty
@@ -71,8 +72,7 @@ def _parsed(source: str, text: str, parse: Callable[[str], T]) -> T:
     try:
         return parse(text)
     except ValueError as error:
-        cause, _, fix = str(error).rpartition("; ")
-        raise BadInputError(Problem(f"{source}: {cause}", fix)) from None
+        raise BadInputError(Problem.from_error(error, source)) from None
 
 
 def _parse_minutes(text: str) -> float:
@@ -89,7 +89,7 @@ def _parse_pattern(text: str) -> re.Pattern[str] | None:
     if text == "off":
         return None
     try:
-        return re.compile(text)
+        return re.compile(text, re.MULTILINE)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(
             f"{text!r} is not a regular expression ({error}); write one in Python's syntax"

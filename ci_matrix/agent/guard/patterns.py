@@ -108,7 +108,7 @@ SUMMARIES = "|".join(
 SUMMARY_ENDINGS = r"^(?:OK|FAILED)(?: \(.*\))?$"  # unittest's result, two lines below its count
 # What follows a summary without being new work.
 EPILOGUES = r"""(?x)(?i:warn)|^\s|^Exception\ ignored|^Traceback\ |^\w+(?:Error|Exception)\b|leaked|^-+\ Logging\ error
-    |^Total\ Test\ time|^The\ following\ tests|^Errors\ while\ running|^Label\ Time\ Summary|\ sec\*proc\ 
+    |^Total\ Test\ time|^The\ following\ tests|^Errors\ while\ running|^Label\ Time\ Summary|\ sec\*proc\b
     |^\[\ \ (?:FAILED|SKIPPED)\ |destroy_process_group"""
 
 # Processes
@@ -118,6 +118,7 @@ SHELLS = frozenset(("sh", "bash", "dash", "ash", "zsh", "ksh", "ci-matrix-sh"))
 REMOTE_CLIENTS = r"""(?x)(?:docker(?:-compose|-buildx)?|podman(?:-remote)?|nerdctl|ctr|crictl|buildctl|kubectl|oc|helm
     |ssh|pdsh|mosh|srun|salloc|sbatch|qsub|qrsh|bsub|jsrun|flux|ray|sky|modal|gcloud|systemd-run
     |bazel|bazelisk|buck2|gradlew?|sccache|distcc|icecc|nix|nix-build|adb)"""
+FILTERS = frozenset(("tee", "cat", "ts"))  # they write what another process said
 PYTHONS = r"(?:lib)?(?:python|pypy)[\d.]*[a-z]?(?:\.so[\d.]*)?"
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 

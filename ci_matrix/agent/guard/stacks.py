@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import patterns
 
@@ -110,6 +110,18 @@ def parse_faulthandler(pid: int, text: str) -> Stack | None:
         for number, frames in enumerate(filter(None, reversed(blocks)))
     )
     return Stack(pid, threads) if threads else None
+
+
+def with_ranks(stacks: Sequence[Stack], ranks: Mapping[int, int], parents: Mapping[int, int]) -> list[Stack]:
+    """torch.multiprocessing sets no variable, but starts its ranks in order."""
+    spawned = {
+        stack.pid
+        for stack in stacks
+        if any(f.matches(patterns.RANK_SPAWNERS) for f in stack.threads[0].frames)
+    }
+    in_order = sorted(pid for pid in spawned if parents.get(pid) not in spawned)
+    known = ranks if len(ranks) > 1 else {**ranks, **{pid: rank for rank, pid in enumerate(in_order)}}
+    return [stack._replace(rank=known.get(stack.pid)) for stack in stacks]
 
 
 def group(stacks: Sequence[Stack]) -> list[list[Stack]]:

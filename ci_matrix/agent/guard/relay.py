@@ -1,0 +1,181 @@
+"""Passes the command's bytes on untouched, and keeps the latest for the judge. A thread for each stream."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import select
+import threading
+import time
+from collections import deque
+from typing import Callable
+
+_CHUNK = 1 << 18
+_MOST_UNREAD = 1 << 21  # bytes
+_TAIL = 1 << 16
+_BLOCKED_SECONDS = 0.2
+_F_SETPIPE_SZ = 1031
+_MASK = b"::add-mask::"
+_LONGEST_MASK, _MOST_MASKS = 1 << 14, 1000
+# In a flood of small writes, waking for each one slows the writer. A pause lets them gather.
+_GATHER_SECONDS, _GATHER_AFTER = 0.002, 50
+
+
+class Stream:
+    def __init__(self, destination: int, output: Output) -> None:
+        self.destination = destination
+        self.source, self.inlet = os.pipe()
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self.source, _F_SETPIPE_SZ, _CHUNK)
+        self.inode = os.fstat(self.source).st_ino
+        self.last_write_at = 0.0
+        self._is_writing = False
+        self.is_open = True
+        self.ends_in_newline = True
+        self.thread = threading.Thread(target=self._relay, daemon=True)
+        self._output = output
+        self._unread: deque[bytes] = deque()
+        self._unread_bytes = 0
+        self._has_gap = False
+        self._open_line = b""
+
+    @property
+    def is_blocked(self) -> bool:
+        """Nobody reads the guard's own output, so the command cannot be heard."""
+        return self._is_writing and time.monotonic() - self.last_write_at > _BLOCKED_SECONDS
+
+    def take(self) -> tuple[list[bytes], bool]:
+        """What came since the last call, and whether older bytes had to be dropped before it."""
+        with self._output.lock:
+            taken = list(self._unread), self._has_gap
+            self._unread.clear()
+            self._unread_bytes, self._has_gap = 0, False
+        return taken
+
+    def _relay(self) -> None:
+        waiter = select.poll()
+        for descriptor in (self.source, self._output.closing):
+            waiter.register(descriptor, select.POLLIN)
+        while self.is_open and all(descriptor == self.source for descriptor, _ in waiter.poll()):
+            if self._pass_on() < _CHUNK // 16 and len(self._unread) > _GATHER_AFTER:
+                time.sleep(_GATHER_SECONDS)
+        # One read empties the pipe of all that the command wrote, and a second finds its end. A server
+        # that it left behind may write for ever.
+        for _ in range(2):
+            if self.is_open and any(descriptor == self.source for descriptor, _ in waiter.poll(0)):
+                self._pass_on(4 * _CHUNK)
+
+    def _pass_on(self, most: int = _CHUNK) -> int:
+        data = os.read(self.source, most)
+        if data and self._output.diverted is not None:
+            self._output.diverted.append(data)
+            return len(data)
+        self._keep(data)
+        self._is_writing = True
+        if not data or not write_out(self.destination, data):
+            self.is_open = False
+            os.close(self.source)  # with the reader gone, the command gets the SIGPIPE that it would have
+        self._is_writing = False
+        return len(data)
+
+    def _keep(self, data: bytes) -> None:
+        if not data:
+            return
+        self.last_write_at, self.ends_in_newline = time.monotonic(), data.endswith(b"\n")
+        text = self._open_line + data
+        end = text.rfind(b"\n") + 1
+        self._open_line = text[end:][-_LONGEST_MASK:]
+        with self._output.lock:
+            if _MASK in text and len(self._output.masks) < _MOST_MASKS:
+                self._output.masks.update(re.findall(_MASK + rb"([^\r\n]+)", text[:end])[:_MOST_MASKS])
+            self._output.keep(data)
+            self._unread.append(data)
+            self._unread_bytes += len(data)
+            while self._unread_bytes > _MOST_UNREAD:
+                self._unread_bytes -= len(self._unread.popleft())
+                self._has_gap = True
+
+
+class Output:
+    """The command's stdout and stderr."""
+
+    def __init__(self, copy: Callable[[bytes], object] | None = None) -> None:
+        self.lock = threading.Lock()
+        self.size = 0
+        self.masks: set[bytes] = set()
+        self.diverted: list[bytes] | None = None  # while set, bytes go here and no further
+        self.closing, self._close = os.pipe()
+        self._copy = copy
+        self._tail = bytearray()
+        # Two streams that end in one place keep their order only if they share a pipe.
+        self.streams = [Stream(1, self)] if _is_same_file(1, 2) else [Stream(1, self), Stream(2, self)]
+
+    @property
+    def inodes(self) -> set[int]:
+        return {stream.inode for stream in self.streams}
+
+    def start(self) -> None:
+        for stream in self.streams:
+            os.close(stream.inlet)
+            stream.thread.start()
+
+    def keep(self, data: bytes) -> None:
+        self.size += len(data)
+        self._tail += data[-_TAIL:]
+        del self._tail[:-_TAIL]
+        if self._copy:
+            self._copy(data)
+
+    def tail(self) -> str:
+        with self.lock:
+            text = self._tail.decode(errors="replace")
+        # A secret that was cut in two could not be recognised.
+        return text if self.size <= _TAIL else re.sub(r"\A\S*", "", text)
+
+    def close(self, seconds: float | None = None) -> None:
+        """Passes on what is left. With no limit, it waits for a slow reader as the command itself would have."""
+        os.close(self._close)
+        for stream in self.streams:
+            stream.thread.join(seconds)
+
+    def hand_over(self) -> None:
+        """A server left in the background would die of a closed pipe, so a detached process relays for it."""
+        for stream in self.streams:
+            with contextlib.suppress(OSError):
+                if stream.is_open and os.fork() == 0:
+                    _relay_detached(stream)
+
+
+def write_out(descriptor: int, data: bytes) -> bool:
+    """False if the reader has gone. A full disk only loses the bytes."""
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(descriptor, view) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+        except OSError as error:
+            return not isinstance(error, BrokenPipeError)
+    return True
+
+
+def _relay_detached(stream: Stream) -> None:
+    try:
+        os.setsid()
+        os.chdir("/")
+        os.dup2(stream.source, 0)
+        os.dup2(stream.destination, 1)
+        os.closerange(2, 1 << 12)
+        for data in iter(lambda: os.read(0, _CHUNK), b""):
+            write_out(1, data)
+    finally:
+        os._exit(0)
+
+
+def _is_same_file(one: int, other: int) -> bool:
+    try:
+        return os.path.sameopenfile(one, other)
+    except OSError:
+        return False

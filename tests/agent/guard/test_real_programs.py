@@ -1,0 +1,185 @@
+"""The guard around real processes. Mostly they wait, so several run at once."""
+
+import os
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support.machines import hl_table, path_with
+from tests.support.programs import (
+    HEALTHY,
+    HUNG,
+    environment,
+    evidence_text,
+    guard_command,
+    guarded,
+    python,
+    without_py_spy,
+)
+
+
+def run_all(tmp_path, programs):
+    def run(name):
+        folder = tmp_path / str(list(programs).index(name))
+        return guarded(folder, python(folder, programs[name]))
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(programs, pool.map(run, programs)))
+
+
+def is_alive(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and ") Z" not in stat.read_text()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_every_hang_is_stopped_by_the_right_limit(tmp_path):
+    reasons = {"spin": "keeps using the CPU", "no exit after the summary": "hang at exit"}
+    for name, run in run_all(tmp_path, HUNG).items():
+        assert run.code == 124 and reasons.get(name, "idle or only polling") in run.err, (name, run.err)
+
+
+def test_no_healthy_run_is_killed(tmp_path):
+    assert {name: run.err for name, run in run_all(tmp_path, HEALTHY).items() if run.code} == {}
+
+
+def test_a_progress_pattern_replaces_the_judgement(tmp_path):
+    beats = python(tmp_path, "for i in ticks(16): print('alive')", "beats.py")
+    steps = python(tmp_path, "for i in ticks(): print('step', i)", "steps.py")
+    assert [guarded(tmp_path, command, "--progress", "^alive$").code for command in (beats, steps)] == [
+        0,
+        124,
+    ]
+
+
+def test_bytes_streams_stdin_and_the_exit_code_pass_through(tmp_path):
+    data = os.urandom(3_000_000)
+    command = guard_command(["sh", "-c", "cat; printf 'no newline' >&2; exit 7"])
+    done = subprocess.run(
+        command, input=data, capture_output=True, env=environment(), cwd=tmp_path, timeout=60
+    )
+    assert (done.returncode, done.stdout == data, done.stderr) == (7, True, b"no newline")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "code"), [(["sh", "-c", "kill -TERM $$"], -15), (["no-such-program"], 127), (["/"], 126)]
+)
+def test_other_endings(tmp_path, command, code):
+    assert guarded(tmp_path, command).code == code
+
+
+def test_the_locale_is_not_changed(tmp_path):
+    assert (
+        guarded(tmp_path, ["sh", "-c", "echo ${LC_CTYPE-none}"], env={"LANG": "C", "LC_ALL": ""}).out
+        == "none\n"
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_signals_are_forwarded(tmp_path, number):
+    program = python(
+        tmp_path,
+        f"import signal; signal.signal({int(number)}, lambda *_: os._exit(42)); print(); time.sleep(99)",
+    )
+    with subprocess.Popen(
+        guard_command(program), env=environment(), cwd=tmp_path, stdout=subprocess.PIPE
+    ) as guard:
+        guard.stdout.readline()
+        guard.send_signal(number)
+        assert guard.wait(30) == 42
+
+
+def test_a_server_in_the_background_neither_blocks_the_guard_nor_dies_with_it(tmp_path):
+    server = "(until test -e go; do sleep 0.05; done; echo later; touch lived) &"
+    with (tmp_path / "log").open("w") as log:
+        command = guard_command(["sh", "-c", server])
+        assert (
+            subprocess.run(
+                command, stdout=log, stderr=log, env=environment(), cwd=tmp_path, timeout=30
+            ).returncode
+            == 0
+        )
+    (tmp_path / "go").touch()
+    wait_for(lambda: (tmp_path / "lived").exists() and (tmp_path / "log").read_text() == "later\n")
+
+
+def test_a_full_disk_does_not_fail_a_healthy_command(tmp_path):
+    with Path("/dev/full").open("w") as full:
+        command = guard_command(["seq", "100000"], "--profile", "/dev/full/profile")
+        assert (
+            subprocess.run(command, stdout=full, stderr=full, env=environment(), timeout=30).returncode == 0
+        )
+
+
+def test_a_fault_in_sampling_does_not_fail_a_healthy_command(tmp_path):
+    broken = """
+        from ci_matrix.agent.guard import main, procfs
+        procfs.Tree.sample = lambda self: 1 / 0
+        sys.exit(main.main(['--stall-timeout', '0.5s', '--', 'sleep', '2']))
+    """
+    assert subprocess.run(python(tmp_path, broken), env=environment(), timeout=30).returncode == 0
+
+
+def test_a_slow_reader_is_not_the_commands_hang(tmp_path):
+    with subprocess.Popen(
+        guard_command(["seq", "900000"]), stdout=subprocess.PIPE, env=environment(), cwd=tmp_path
+    ) as guard:
+        time.sleep(4)
+        assert guard.stdout.read().endswith(b"\n900000\n") and guard.wait(30) == 0
+
+
+def test_the_whole_tree_is_stopped_and_nothing_else(tmp_path):
+    script = "trap '' TERM; (setsid sh -c 'echo $$ >escaped; exec sleep 1000' &); echo $$ >deaf; sleep 1000"
+    # The bystander is even the guard's own child, and in its process group.
+    wrapper = ["sh", "-c", 'sleep 1000 >/dev/null 2>&1 & echo $! >bystander; exec "$@"', "sh"]
+    done = subprocess.run(
+        [*wrapper, *guard_command(["sh", "-c", script])], env=environment(), cwd=tmp_path, timeout=60
+    )
+    pids = {name: int((tmp_path / name).read_text()) for name in ("escaped", "deaf", "bystander")}
+    alive = [name for name, pid in pids.items() if is_alive(pid)]
+    os.kill(pids["bystander"], signal.SIGKILL)
+    assert (done.returncode, alive) == (124, ["bystander"])
+
+
+@pytest.mark.parametrize("redirection", ["", "2>errors.log", "2>&1 | tee log"])
+def test_stacks_are_had_without_py_spy(tmp_path, redirection):
+    program = python(tmp_path, "def wait_for_ever(): time.sleep(1000)\nwait_for_ever()")
+    run = guarded(
+        tmp_path, ["sh", "-c", f"{' '.join(program)} {redirection}; touch next"], env=without_py_spy(tmp_path)
+    )
+    assert run.code == 124 and "in wait_for_ever" in run.err and "S sleeping" in evidence_text(tmp_path)
+    assert not (tmp_path / "next").exists() and not list(tmp_path.glob("core*"))
+
+
+@pytest.mark.parametrize(("before", "is_fault"), [(768, True), (90000, False)])
+def test_memory_still_held_is_a_fault_unless_it_was_held_before(tmp_path, before, is_fault):
+    (tmp_path / "table").write_text(hl_table("1.19.1", used=before))
+    (tmp_path / "later").write_text(hl_table("1.19.1", used=90000))
+    env = {"PATH": path_with(tmp_path, {"hl-smi": "#!/bin/sh\ncat table\n"})}
+    run = guarded(tmp_path, ["sh", "-c", "cp later table; sleep 1000"], env=env)
+    assert (run.code, "runner-fault: after the command was stopped, memory" in run.err) == (124, is_fault)
+
+
+def test_a_vendors_tool_that_hangs_does_not_hold_up_the_stop(tmp_path):
+    env = {"PATH": path_with(tmp_path, {"nvidia-smi": "#!/bin/sh\nsleep 1000\n"})}
+    run = guarded(tmp_path, ["sleep", "1000"], "--timeout", "1s", env=env)
+    assert run.code == 124 and "nvidia-smi did not answer" in evidence_text(tmp_path)
+
+
+def test_flight_recorder_dumps_of_this_run_are_kept(tmp_path):
+    (tmp_path / "trace_7").write_text("of last night")
+    os.utime(tmp_path / "trace_7", (0, 0))
+    program = python(tmp_path, "open('trace_0', 'w').write('pickle'); time.sleep(1000)")
+    guarded(tmp_path, program, env={"TORCH_NCCL_DEBUG_INFO_TEMP_FILE": str(tmp_path / "trace_")})
+    assert [path.name for path in tmp_path.glob("evidence/flight-recorder/*")] == ["trace_0"]

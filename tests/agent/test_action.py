@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from tests.support.action import Job
+from tests.support.machines import GAUDI_IMAGE, gaudi, nvidia_csv, script
+
+NEXT = GAUDI_IMAGE.format("1.20.0")
+
+
+def plan(**runner):
+    return json.dumps({"runners": [{"names": ["runner-x"], "kind": "gaudi", **runner}]})
+
+
+@pytest.mark.parametrize(
+    ("tools", "inputs", "verdict", "code"),
+    [
+        (gaudi("1.19.1"), {}, "ok", 0),
+        (gaudi("1.18.0"), {}, "mismatch", 1),
+        (gaudi("1.18.0"), {"preflight": "warn"}, "mismatch", 0),
+        (gaudi("1.18.0"), {"preflight": "off"}, "unknown", 0),
+        (gaudi("1.19.1", devices=2), {"devices": "4"}, "mismatch", 1),
+        (gaudi("1.19.1"), {"model": "gaudi3"}, "mismatch", 1),
+        (gaudi("1.19.1", used=90000), {}, "warn", 0),
+        (gaudi("1.20.0"), {"plan": plan(driver="1.19.1")}, "drift", 0),
+        (gaudi("1.19.1", devices=7), {"plan": plan(devices=8)}, "runner-fault", 1),
+        (gaudi("1.19.1"), {"plan": plan(maintenance="new fans")}, "runner-fault", 1),
+        (
+            {"hl-smi": script("habanalabs driver is not loaded or no AIPs available\n", 1)},
+            {},
+            "runner-fault",
+            1,
+        ),
+        ({}, {}, "unknown", 0),
+    ],
+)
+def test_preflight_stops_a_job_only_on_a_mismatch_or_a_fault(tmp_path, tools, inputs, verdict, code):
+    job = Job(tmp_path, tools)
+    done = job.preflight(image=NEXT, **inputs)
+    assert (done.returncode, job.record().verdict) == (code, verdict), done.stdout
+    assert f"verdict={verdict}\n" in job.read("GITHUB_OUTPUT") and verdict in job.read("GITHUB_STEP_SUMMARY")
+    step = job.step("echo the tests ran")
+    assert (step.returncode, "the tests ran" in step.stdout) == (code, not code)
+
+
+def test_what_is_installed_wins_over_the_images_name(tmp_path):
+    tools = {"nvidia-smi": script(nvidia_csv("570.86.15", ["NVIDIA GeForce RTX 4090"]))}
+    job = Job(tmp_path, tools, CI_MATRIX_CONTAINER_ID="1", CUDA_VERSION="13.0.1")
+    assert job.preflight(image="acme/ci:cuda12.4").returncode == 1
+    assert job.record().software == "cuda 13.0.1"
+
+
+def test_bad_inputs_are_all_named(tmp_path):
+    done = Job(tmp_path).preflight(devices="many", stall_timeout="15")
+    assert done.returncode == 1 and "input devices" in done.stdout and "has no unit" in done.stdout
+
+
+def test_the_jobs_own_modules_do_not_shadow_the_agents(tmp_path):
+    (tmp_path / "json.py").write_text("raise SystemExit(9)")
+    job = Job(tmp_path, gaudi("1.19.1"), PYTHONPATH=str(tmp_path))
+    assert job.preflight(image=NEXT).returncode == 0 and job.record().verdict == "ok"
+
+
+def test_the_final_record_has_named_facts_and_no_environment(tmp_path):
+    job = Job(tmp_path, gaudi("1.19.1"), GITHUB_SHA="c0ffee", UNRELATED="not-a-fact")
+    job.preflight(image=NEXT)
+    job.step("sleep 0.6; exit 3", CI_MATRIX_STEP="pytest")
+    record = job.finish("failure")
+    (step,) = record.steps
+    assert (record.verdict, record.host.firmware, record.job.commit, record.image) == (
+        "failed",
+        "1.19.1",
+        "c0ffee",
+        NEXT,
+    )
+    assert (step.name, step.exit_code, step.verdict) == (
+        "pytest",
+        3,
+        "failed",
+    ) and step.longest_gap_seconds >= 0.5
+    assert record.kernel and record.python and "not-a-fact" not in job.uploaded()
+
+
+def test_a_hang_gives_one_annotation_a_summary_and_evidence_without_secrets(tmp_path):
+    job = Job(tmp_path, gaudi("1.19.1"), CI_MATRIX_SECRETS="LICENCE", LICENCE="first-hidden")
+    job.preflight(image=NEXT, stall_timeout="1s")
+    job.step("echo ::add-mask::second-hidden", CI_MATRIX_STEP="log in")
+    said = "echo $LICENCE second-hidden third-hidden ghp_hiddenhiddenhiddenhidden visible; sleep 1000"
+    done = job.step(said, CI_MATRIX_SECRET_1="third-hidden")
+    record = job.finish("failure")
+    assert (done.returncode, record.verdict, record.steps[1].evidence) == (124, "hung", "evidence/step-2")
+    assert done.stdout.count("::error") == 1 and "### Hung" in job.read("GITHUB_STEP_SUMMARY")
+    assert "visible" in job.uploaded() and "HL-225" in job.uploaded()
+    assert "hidden" not in job.uploaded() + job.read("GITHUB_STEP_SUMMARY")
+
+
+def test_a_step_ends_before_githubs_limit(tmp_path):
+    job = Job(tmp_path, gaudi("1.19.1"))
+    job.preflight(image=NEXT)
+    done = job.step("i=0; while sleep 0.1; do echo step $((i+=1)); done", CI_MATRIX_STEP_MINUTES="0.04")
+    assert done.returncode == 124 and "the overall limit" in done.stdout

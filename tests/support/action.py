@@ -1,0 +1,50 @@
+"""Runs the action's own script as a runner would, without act. Runs on Python 3.8."""
+
+import subprocess
+
+from ci_matrix.agent.record import read_record
+from tests.support.machines import path_with
+from tests.support.programs import CHECKOUT, environment
+
+
+class Job:
+    def __init__(self, folder, tools=None, **variables):
+        self.folder = folder
+        files = {
+            name: str(folder / name)
+            for name in ("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")
+        }
+        (folder / "temp").mkdir()
+        self.env = environment(PATH=path_with(folder, tools), RUNNER_TEMP=str(folder / "temp"), **files)
+        self.env.update({"RUNNER_NAME": "runner-x", "GITHUB_ACTIONS": "true", "PYTHONPATH": "", **variables})
+
+    def preflight(self, **inputs):
+        variables = {f"CI_MATRIX_INPUT_{name.upper()}": text for name, text in inputs.items()}
+        done = self.run("sh", CHECKOUT / "ci_matrix/agent/setup.sh", **variables)
+        self.env.update(line.split("=", 1) for line in self.read("GITHUB_ENV").splitlines())
+        self.env["PATH"] = f"{self.read('GITHUB_PATH').strip()}:{self.env['PATH']}"
+        return done
+
+    def step(self, script, **variables):
+        return self.run("ci-matrix", "guard", "--", "sh", "-ec", script, **variables)
+
+    def finish(self, status="success"):
+        self.finished = self.run("ci-matrix", "finish", CI_MATRIX_JOB_STATUS=status)
+        return self.record()
+
+    def record(self):
+        return read_record((self.folder / "temp/ci-matrix/artifact/record.json").read_bytes())
+
+    def uploaded(self):
+        files = [
+            *self.folder.glob("temp/ci-matrix/artifact/**/*"),
+            *self.folder.glob("temp/ci-matrix/profile/**/*"),
+        ]
+        return "\n".join(path.read_text(errors="replace") for path in files if path.is_file())
+
+    def read(self, name):
+        return (self.folder / name).read_text()
+
+    def run(self, *command, **variables):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 120}
+        return subprocess.run(command, cwd=self.folder, env={**self.env, **variables}, **options)
