@@ -65,8 +65,15 @@ def show_error(error: CiMatrixError, output_format: str) -> None:
     for problem in error.problems:
         say(str(problem), err=True)
     if output_format != "text":
-        findings = [
-            Finding(error.rule, Level.ERROR, Verdict.UNKNOWN, p.cause, p.fix, file=p.file, line=p.line)
-            for p in error.problems
-        ]
-        show_findings(findings, output_format)
+        show_findings(error_findings(error), output_format)
+
+
+def error_findings(error: CiMatrixError) -> list[Finding]:
+    return [
+        Finding(error.rule, Level.ERROR, Verdict.UNKNOWN, p.cause, p.fix, file=p.file, line=p.line)
+        for p in error.problems
+    ]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -12,10 +12,12 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from ci_matrix.core.durations import parse_duration
+from ci_matrix.core.errors import Problem
 from ci_matrix.core.versions import Bound
+from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.registry import VENDORS, parse_software
 
-MAX_STEP_MINUTES = 360  # GitHub's limit, also on self-hosted runners
+_MAX_STEP_MINUTES = 360  # GitHub's limit, also on self-hosted runners
 
 _CRON_FIELD = re.compile(r"(?:[0-9*,/-]|[A-Za-z]{3}(?![A-Za-z]))+")
 _CRON_FIX = "write five fields (minute, hour, day, month, weekday), like '23 0 * * *'"
@@ -73,6 +75,21 @@ def parse_count(text: str) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,5}", text):
         raise ValueError(f"{text!r} is not a number of devices; write a whole number, 1 or more")
     return int(text)
+
+
+def step_minutes_problem(step: Node) -> Problem | None:
+    node = step.get("timeout-minutes")
+    text = (node.text if node else None) or ""
+    if (
+        not node
+        or is_computed(text)
+        or (re.fullmatch(r"[0-9]{1,9}", text) and 0 < int(text) <= _MAX_STEP_MINUTES)
+    ):
+        return None
+    cause = (
+        f"a step's timeout-minutes is a whole number from 1 to {_MAX_STEP_MINUTES} on GitHub, not {text!r}"
+    )
+    return node.problem(cause, "correct it, or remove it and set the job's, which can be longer")
 
 
 def _bounds(value: object) -> tuple[Bound, ...]:

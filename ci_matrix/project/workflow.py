@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection, Iterator
 
 from ci_matrix.core.errors import Problem
-from ci_matrix.project.fields import check_cron, choose_from, is_computed
+from ci_matrix.project.fields import check_cron, choose_from, is_computed, step_minutes_problem
 from ci_matrix.project.model import Job, Target, Workflow
 from ci_matrix.project.schema import AcceleratorKeys, Limits, StepKeys, TargetKeys
 from ci_matrix.project.validate import key_names, validate
@@ -94,6 +94,7 @@ def _job(name: str, key: Node, node: Node, problems: list[Problem]) -> Job:
     targets = tuple(_targets(block_key, block, problems)) if block_key and block else ()
     step_keys = {}
     for index, step in enumerate(node.items_at("steps")):
+        problems += filter(None, [step_minutes_problem(step)])
         if keys := _step_keys(step, block is not None, problems):
             step_keys[index] = keys
     job = Job(name, key, node, targets, step_keys)

@@ -22,6 +22,7 @@ MAX_BYTES = 2_000_000
 MAX_DEPTH = 64
 MAX_EXPANDED = 8_000_000  # characters, with every alias written out
 
+_TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH}"
 _NODE_OVERHEAD = 8  # so that a bomb of empty values has a size too
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _NO_ENTRIES: Mapping[str, tuple[Node, Node]] = MappingProxyType({})
@@ -245,7 +246,7 @@ class _Composer:
     def _descend(self, event: Any, depth: int) -> None:
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            self._refuse(event, f"nesting is deeper than the limit of {MAX_DEPTH}", "flatten it")
+            self._refuse(event, _TOO_DEEP, "flatten it")
 
     def _refuse(self, event: Any, cause: str, fix: str) -> NoReturn:
         raise BadInputError(Problem(cause, fix, self.source.name, event.start_mark.line + 1))
@@ -257,6 +258,8 @@ def _syntax_problem(error: yaml.YAMLError, source: Source) -> Problem:
         cause = f"YAML does not allow the character U+{error.character:04X}"
         return Problem(cause, "remove it, and save the file as UTF-8", source.name, line)
     assert isinstance(error, yaml.MarkedYAMLError) and error.problem_mark
+    if "nesting depth" in str(error.problem):  # a newer libyaml scans ahead, and notices first
+        return Problem(_TOO_DEEP, "flatten it", source.name, error.problem_mark.line + 1)
     lines = source.text.rstrip("\n").split("\n")
     mark = error.problem_mark
     if error.context_mark and (mark.line >= len(lines) or "simple key" in str(error.context)):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ci_matrix.plan.cells import Cell
 from ci_matrix.plan.routing import Route
-from ci_matrix.project.fields import MAX_STEP_MINUTES, is_computed
 from ci_matrix.project.model import Job, Target, Workflow
 from ci_matrix.render.conditions import aggregate, condition_of, jobs_after_skips, wants_aggregate
 from ci_matrix.render.job import target_job
@@ -29,7 +27,6 @@ def workflow_text(
     after_skips = jobs_after_skips(workflow)
     jobs: Entries = {}
     for job in workflow.jobs:
-        _check_step_timeouts(job, notes)
         placed = Placed(job.node, job.key, job.node)
         if not job.targets or job.calls_workflow:
             jobs[job.id] = _passed_through(job, placed, job.id in after_skips)
@@ -57,13 +54,3 @@ def _passed_through(job: Job, placed: Placed, follows_skips: bool) -> Placed:
         put(tree, "if", condition, before=_AFTER_IF)
     comments = comments_of(*job.node.entries["accelerator"]) if tree.pop("accelerator", None) else []
     return replace(placed, value=tree, above=comments)
-
-
-def _check_step_timeouts(job: Job, notes: Notes) -> None:
-    for step in job.node.items_at("steps"):
-        node = step.get("timeout-minutes")
-        text = (node.text if node else None) or ""
-        is_valid = re.fullmatch(r"[0-9]{1,9}", text) and 0 < int(text) <= MAX_STEP_MINUTES
-        if node and not is_valid and not is_computed(text):
-            cause = f"a step's timeout-minutes is a whole number from 1 to {MAX_STEP_MINUTES} on GitHub, not {text!r}"
-            notes.refuse(node, cause, "lower it, or remove it and set the job's, which can be longer")

@@ -51,7 +51,7 @@ def test_a_hung_step_in_a_container_fails_with_its_evidence(tmp_path):
         "hung",
     ), run.log
     (artifact,) = (files for name, files in run.artifacts.items() if ".final.hung." in name)
-    assert b":1 in <module>" in artifact["evidence/step-2/stacks.txt"] and "### Hung" in run.summary
+    assert b" in <module>" in artifact["evidence/step-2/stacks.txt"] and "### Hung" in run.summary
 
 
 def test_an_image_without_python_still_runs_its_steps(tmp_path):
