@@ -56,7 +56,7 @@ def audit(
 
 
 def _lines(source: Source) -> list[str]:
-    return re.split("[\n\x85\u2028\u2029]", source.text) + [""]
+    return re.split("[\n\x85\u2028\u2029]", f"{source.text}\n")
 
 
 def _audit_job(job: FoundJob, fit: _Fit) -> Iterator[_Said]:

@@ -21,6 +21,7 @@ _SWITCHES = re.compile(
     r"-[dfiPqt]*[diPqt]|--(?:rm|privileged|init|detach|interactive|tty|read-only|publish-all|quiet|no-healthcheck"
     r"|oom-kill-disable|replace|sig-proxy|no-cache|load|push|force-rm|squash|disable-content-trust)"
 )
+_STDIN = "-"
 _LONGEST_VALUE = 2000
 
 
@@ -36,11 +37,21 @@ class DockerBuild:
     tags: tuple[str, ...]
     file: str
     arguments: Mapping[str, str]
-    inline: str | None = None  # a Dockerfile that the script itself holds
 
 
-def docker_commands(script: str, environment: Mapping[str, str]) -> Iterator[DockerRun | DockerBuild]:
+@dataclass(frozen=True)
+class WrittenDockerfile:
+    """One that a script holds in a here-document."""
+
+    file: str
+    text: str
+
+
+def docker_commands(
+    script: str, environment: Mapping[str, str]
+) -> Iterator[DockerRun | DockerBuild | WrittenDockerfile]:
     variables = dict(environment)
+    yield from _written_dockerfiles(script, variables)
     for words in _commands(script):
         start = next((index + 1 for index, word in enumerate(words) if word in _ENGINES), None)
         if start is None or words[0] == "echo":
@@ -54,7 +65,7 @@ def docker_commands(script: str, environment: Mapping[str, str]) -> Iterator[Doc
         if verb in ("run", "create") and (run := _run(rest, variables)):
             yield run
         elif verb == "build":
-            yield _build([_expanded(word, variables) for word in rest], script, variables)
+            yield _build([_expanded(word, variables) for word in rest])
 
 
 def _commands(script: str) -> Iterator[list[str]]:
@@ -97,7 +108,7 @@ def _is_the_image(unknown: str, following: list[str]) -> bool:
     )
 
 
-def _build(words: list[str], script: str, variables: Mapping[str, str]) -> DockerBuild:
+def _build(words: list[str]) -> DockerBuild:
     options: dict[str, list[str]] = {}
     context, pending = ".", None
     for word in words:
@@ -113,14 +124,18 @@ def _build(words: list[str], script: str, variables: Mapping[str, str]) -> Docke
             context = word
     arguments = dict(text.partition("=")[::2] for text in options.get("--build-arg", ()))
     file = [*options.get("-f", ()), *options.get("--file", ()), f"{context}/Dockerfile"][0]
-    inline = next((body for body in _heredocs(script) if re.search(r"(?m)^ *FROM ", body)), None)
-    inline = inline and _VARIABLE.sub(lambda match: variables.get(match[1] or match[2]) or match[0], inline)
-    return DockerBuild((*options.get("-t", ()), *options.get("--tag", ())), file, arguments, inline)
+    return DockerBuild(
+        (*options.get("-t", ()), *options.get("--tag", ())), _STDIN if context == _STDIN else file, arguments
+    )
 
 
-def _heredocs(script: str) -> Iterator[str]:
+def _written_dockerfiles(script: str, variables: Mapping[str, str]) -> Iterator[WrittenDockerfile]:
     position = 0
     while opening := _HEREDOC.search(script, position):
         closing = re.compile(rf"(?m)^[ \t]{{0,40}}{opening[1]}$").search(script, opening.end())
         position = closing.start() if closing else len(script)
-        yield script[opening.end() : position]
+        line = script[script.rfind("\n", 0, opening.start()) + 1 : opening.end()]
+        file, body = re.search(r"> ?['\"]?([\w./-]+)", line[-1000:]), script[opening.end() : position]
+        if re.search(r"(?m)^ {0,40}FROM ", body):
+            text = _VARIABLE.sub(lambda match: variables.get(match[1] or match[2]) or match[0], body)
+            yield WrittenDockerfile(file[1] if file else _STDIN, text)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from ci_matrix.adopt.docker_commands import DockerBuild, DockerRun, docker_commands
+from ci_matrix.adopt.docker_commands import DockerBuild, DockerRun, WrittenDockerfile, docker_commands
 from ci_matrix.plan.expressions import Partial, is_known, substitute, to_text, value_of
 from ci_matrix.project.model import Images
 from ci_matrix.project.yaml_nodes import Node
@@ -18,7 +18,7 @@ from ci_matrix.vendors.model import Software
 ReadFile = Callable[[str], str | None]  # by its path from the repository's root
 Contexts = Mapping[str, Any]
 
-_ENGINE = re.compile("docker|podman|nerdctl")
+_ENGINE = re.compile("docker|podman|nerdctl|FROM ")
 _REFERENCE = re.compile(r"[\w.-]+(?::\d+)?(?:/[\w.-]+)+(?::[\w.-]+)?(?:@sha256:\w+)?", re.ASCII)
 
 
@@ -46,6 +46,7 @@ class ImageUse:
     options: str = ""
     is_container: bool = False
     is_built: bool = False
+    is_run: bool = True  # False where the job is only seen to build it
 
     @property
     def is_resolved(self) -> bool:
@@ -60,10 +61,13 @@ class ImageFinder:
     ) -> None:
         self._workflow, self._images, self._read_file, self._callers = workflow, images, read_file, callers
         self._bases: dict[str, str | None] = {}  # by tag
+        self._written: dict[PurePosixPath, str] = {}
 
     def learn_builds(self, job: Node, contexts: Contexts) -> None:
         for _, command in self._commands(job, contexts):
-            if isinstance(command, DockerBuild):
+            if isinstance(command, WrittenDockerfile):
+                self._written[PurePosixPath(command.file)] = command.text
+            elif isinstance(command, DockerBuild):
                 self._bases |= dict.fromkeys(map(_tag_key, command.tags), self._base_of(command))
 
     def uses(self, job: Node, contexts: Contexts) -> list[ImageUse]:
@@ -81,7 +85,8 @@ class ImageFinder:
         value = value_of(node, contexts)
         options = substitute(container.text_at("options") or "", contexts)
         if isinstance(value, dict):
-            value, options = value.get("image"), to_text(value.get("options")) if is_known(value) else ""
+            options = to_text(value.get("options")) if is_known(value) else ""
+            value = value.get("image")
         if reference := (to_text(value) if is_known(value) else substitute(node.text, contexts)).strip():
             yield self._use(reference, Place(node, node.line), job, options, is_container=True)
 
@@ -95,7 +100,11 @@ class ImageFinder:
         for node, command in self._commands(job, contexts):
             if isinstance(command, DockerBuild) and (base := self._base_of(command)):
                 yield ImageUse(
-                    base, self._images.resolve(base).software, Place.of("build", node), is_built=True
+                    base,
+                    self._images.resolve(base).software,
+                    Place.of("build", node),
+                    is_built=True,
+                    is_run=False,
                 )
         values = [*self._environment(job, None, contexts).values(), *contexts["matrix"].values()]
         for step in job.items_at("steps"):
@@ -130,7 +139,9 @@ class ImageFinder:
                     return Place.of(reference, node)
         return typed
 
-    def _commands(self, job: Node, contexts: Contexts) -> Iterator[tuple[Node, DockerRun | DockerBuild]]:
+    def _commands(
+        self, job: Node, contexts: Contexts
+    ) -> Iterator[tuple[Node, DockerRun | DockerBuild | WrittenDockerfile]]:
         for step in job.items_at("steps"):
             script, uses = step.get("run"), step.text_at("uses") or ""
             if script and script.text and _ENGINE.search(script.text):
@@ -167,7 +178,7 @@ class ImageFinder:
             re.sub(r"^(?:\$\{\{ *github.workspace *\}\}|\$\{?GITHUB_WORKSPACE\}?)/", "", build.file)
         )
         is_inside = not path.is_absolute() and ".." not in path.parts
-        text = build.inline or (self._read_file(str(path)) if is_inside else None)
+        text = self._written.get(path) or (self._read_file(str(path)) if is_inside else None)
         return base_image(text, build.arguments) if text else None
 
 

@@ -130,7 +130,11 @@ class Survey:
             kind_hinted("command", scripts),
         ]
         # A vendor's image alone may only be compiling.
-        by_image = [use.software.kind for use in uses if use.software and not _NO_ACCELERATOR.search(labels)]
+        by_image = [
+            use.software.kind
+            for use in uses
+            if use.software and use.is_run and not _NO_ACCELERATOR.search(labels)
+        ]
         kind = next(filter(None, [*sure, *by_image]), None)
         is_tracked = (
             tracked

@@ -10,6 +10,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e
 _MARKDOWN_PUNCTUATION = re.compile(r"[\\`*_\[\]<>|~&!$]|^[-+=#]")
 # GitHub links mentions, references and addresses after it has undone backslashes; only code stops it.
 _AUTOLINKED = re.compile(r"@|#\d|://|www\.|GH-\d", re.IGNORECASE)
+_WEB_ADDRESS = re.compile(r"https?://[A-Za-z0-9.-]+(?::[0-9]+)?(?:/[A-Za-z0-9._-]+)*")
 _ANNOTATION_LIMIT = 4096
 
 
@@ -55,6 +56,15 @@ def markdown_code(text: str) -> str:
     fence = _fence(line, 1)
     padding = " " if "`" in line else ""
     return f"{fence}{padding}{line}{padding}{fence}"
+
+
+def markdown_link(text: str, address: str) -> str:
+    return f"[{markdown_code(text)}]({address})" if web_address(address) else markdown_code(text)
+
+
+def web_address(text: str) -> str | None:
+    """None for anything that is not plainly a page, such as `javascript:`."""
+    return text if _WEB_ADDRESS.fullmatch(text) else None
 
 
 def markdown_block(text: str) -> str:

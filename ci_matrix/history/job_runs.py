@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,15 +9,13 @@ from datetime import datetime, timezone
 from pathlib import PurePosixPath
 
 from ci_matrix.agent.record import FINAL, JobFacts, Record
+from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Level, Verdict
 from ci_matrix.github import model
 from ci_matrix.watchdog.judge import Evidence, Ruling, judge_job
 
-TRUSTED_EVENTS = ("schedule", "push", "workflow_dispatch")
-
 _LONG_AGO = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _CONCLUSIONS = {Verdict.PASSED: "success", Verdict.CANCELLED: "cancelled"}
-_WEB_ADDRESS = re.compile(r"https?://[A-Za-z0-9.-]+(?::[0-9]+)?(?:/[A-Za-z0-9._-]+)*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +106,7 @@ def trusted(runs: Iterable[JobRun]) -> list[JobRun]:
 
     A schedule runs only on the default branch, which is how that is known with no network.
     """
-    runs = [run for run in runs if run.record.job.event in (None, *TRUSTED_EVENTS)]
+    runs = [run for run in runs if run.record.job.event in (None, *model.TRUSTED_EVENTS)]
     jobs = [run.record.job for run in runs]
     defaults = Counter((job.repository, job.branch) for job in jobs if job.event == "schedule" and job.branch)
     known = {repository for repository, _ in defaults}
@@ -118,11 +115,6 @@ def trusted(runs: Iterable[JobRun]) -> list[JobRun]:
         for run, job in zip(runs, jobs, strict=True)
         if not job.branch or job.repository not in known or (job.repository, job.branch) in defaults
     ]
-
-
-def web_address(text: str) -> str | None:
-    """None for anything that is not plainly a page, such as `javascript:`."""
-    return text if _WEB_ADDRESS.fullmatch(text) else None
 
 
 def _job_url(job: JobFacts) -> str | None:

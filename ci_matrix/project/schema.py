@@ -95,6 +95,26 @@ _PinnedAction = Annotated[
 ]
 
 
+def _address(text: str) -> str:
+    if not re.fullmatch(r"https?://[\w.-]+(?::\d+)?(?:/[\w./~%+=@:-]*)?", text, re.ASCII):
+        raise ValueError(
+            f"{text!r} is not a plain web address; write it like https://traces.acme.com/ci, with no query"
+        )
+    return text.rstrip("/")
+
+
+class TracesKeys(Keys):
+    url_prefix: Annotated[str, AfterValidator(_address)] | None = Field(
+        None, description="Where the team's storage serves the traces."
+    )
+    path_prefix: fields.Text | None = Field(
+        None, description="The folder that url-prefix stands for. Default: DIR."
+    )
+    perfetto: Annotated[str, AfterValidator(_address)] = Field(
+        "https://ui.perfetto.dev", description="The Perfetto that links open."
+    )
+
+
 class Settings(Keys):
     """ci-matrix.yaml"""
 
@@ -107,6 +127,7 @@ class Settings(Keys):
     watchdog: WatchdogKeys = Field(
         default_factory=WatchdogKeys.model_construct, description="The watchdog's workflow."
     )
+    traces: TracesKeys = Field(default_factory=TracesKeys.model_construct, description="Links to traces.")
     pins: dict[_PinnedAction, Annotated[str, AfterValidator(_pin)]] = Field(
         {}, description="Other commits for the actions that render adds; render --pull-pins keeps them."
     )

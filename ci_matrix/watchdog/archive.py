@@ -58,6 +58,15 @@ class Archive:
             self._keep(run for run in listed if not event or run.id not in known)
             self._asked.add((workflow_id, event))
 
+    def confirm_runs_since(self, workflow_id: int, since: datetime) -> bool:
+        """Reads the list with no filter, which alone is sure to be fresh. False if it does not reach that far."""
+        count = 0
+        for count, run in enumerate(self.github.runs(workflow_id, pages=_PAGES), 1):
+            self._keep([run])
+            if run.created_at < since and count % 100 == 0:
+                return True
+        return count < _PAGES * 100
+
     def runs_of(self, workflow_id: int, event: str) -> list[Run]:
         """The workflow's scheduled runs, and those of `event` on the default branch, newest first."""
         self.ask_for_runs(workflow_id, "schedule")

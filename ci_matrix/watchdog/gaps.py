@@ -22,12 +22,14 @@ class Gaps:
         self._things.setdefault((rule, fix), (cause, {}))[1][thing] = None
 
     @contextmanager
-    def attempt(self, thing: str, *, optional: bool = False) -> Iterator[None]:
+    def attempt(self, thing: str, *, optional: bool = False, is_write: bool = False) -> Iterator[None]:
         """`thing` completes "could not ...". Nobody need hear that something `optional` does not exist."""
         try:
             yield
         except RefusedError as error:
-            if error.status == 403 and optional:
+            if is_write and error.status != 403:
+                self.add("refused", thing, error.cause, error.fix)
+            elif error.status == 403 and (optional or is_write):
                 self.add("missing-permission", thing, error.cause, error.fix)
             elif not optional:
                 self._unanswered("not-reached", thing, error)

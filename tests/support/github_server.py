@@ -6,10 +6,8 @@ with GitHubServer() as hub:
 """
 
 import base64
-import io
 import json
 import re
-import tarfile
 import threading
 import time
 from dataclasses import dataclass
@@ -242,16 +240,6 @@ class GitHubServer(Repository):
         text = self.files_at.get(request.query.get("ref"), self.files)[path]
         file = {"type": "file", "encoding": "base64", "content": base64.encodebytes(text.encode()).decode()}
         return 200, {}, self._reply("content-file", {**file, "path": path})
-
-    @_route("GET", "/tarball/{ref}")
-    def _tarball(self, request, ref):
-        buffer = io.BytesIO()
-        with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
-            for path, text in sorted(self.files.items()):
-                member = tarfile.TarInfo(f"{self.name.replace('/', '-')}-0123abc/{path}")
-                member.size = len(text.encode())
-                archive.addfile(member, io.BytesIO(text.encode()))
-        return self._redirect("tarball", buffer.getvalue())
 
     @_route("GET", "/commits")
     def _commits(self, request):
