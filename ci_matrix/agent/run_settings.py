@@ -60,6 +60,7 @@ _WORDS = {
     "offload_param": ("zero_optimization.offload_param.device",),
     "precision": ("training.mixed_precision_param", "training.dtype"),
 }
+SETTING_NAMES = (*_NUMBERS, *_WORDS)
 _OFFLOAD_SWITCHES = {
     "offload_optimizer": ("zero_optimization.cpu_offload", "training.enable_cpu_offload"),
     "offload_param": (
@@ -105,9 +106,9 @@ def read_settings(
             continue
         settings.update(settings_of(document))
         if path == additions:
-            added, ignored = _additions(document)
+            added, ignored = named_settings(document)
             settings.update(added)
-            fix = f"use the names {', '.join([*_NUMBERS, *_WORDS])}"
+            fix = f"use the names {', '.join(SETTING_NAMES)}"
             problems += (
                 [Problem(f"{len(ignored)} of its keys or values are not settings", fix, path)]
                 if ignored
@@ -162,13 +163,14 @@ def _data_parallel_size(settings: Mapping[str, Any]) -> int | None:
     )
 
 
-def _additions(document: Mapping[str, Any]) -> tuple[dict[str, Scalar], list[str]]:
+def named_settings(document: Mapping[str, Any]) -> tuple[dict[str, Scalar], list[str]]:
+    """Those that are given under their own names, and the keys that were passed over."""
     added: dict[str, Scalar] = {}
     ignored = []
     for key, value in document.items():
         short = _SHORT_NAMES.get(re.sub(r"_(?:size|degree)$", "", key.lower()))
         name = f"{short}_parallel_size" if short else key
-        checked = _checked(name, value) if name in _NUMBERS or name in _WORDS else None
+        checked = _checked(name, value) if name in SETTING_NAMES else None
         if checked is not None:
             added[name] = checked
         elif value not in (None, "auto") and not settings_of({key: value}):

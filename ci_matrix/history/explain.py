@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ci_matrix.core.findings import Finding, Verdict, level_of
+from ci_matrix.core.findings import Finding, Level, Verdict, level_of
 from ci_matrix.history.job_runs import JobRun, doubts, trusted
 from ci_matrix.history.machines import failures_follow
 from ci_matrix.watchdog.changes import Difference, differences, headline
@@ -47,7 +47,8 @@ class Explanation:
         message = "; ".join(filter(None, (reason, self.changed, self.machine)))
         return Finding(
             ruling.rule,
-            level_of(ruling.verdict),
+            # An ordinary failure is the tests' own, and no finding against the machine.
+            Level.WARNING if ruling.verdict is Verdict.FAILED else level_of(ruling.verdict),
             ruling.verdict,
             message,
             ruling.fix,

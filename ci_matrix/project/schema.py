@@ -95,7 +95,7 @@ _PinnedAction = Annotated[
 ]
 
 
-def _address(text: str) -> str:
+def web_prefix(text: str) -> str:
     if not re.fullmatch(r"https?://[\w.-]+(?::\d+)?(?:/[\w./~%+=@:-]*)?", text, re.ASCII):
         raise ValueError(
             f"{text!r} is not a plain web address; write it like https://traces.acme.com/ci, with no query"
@@ -104,13 +104,13 @@ def _address(text: str) -> str:
 
 
 class TracesKeys(Keys):
-    url_prefix: Annotated[str, AfterValidator(_address)] | None = Field(
+    url_prefix: Annotated[str, AfterValidator(web_prefix)] | None = Field(
         None, description="Where the team's storage serves the traces."
     )
     path_prefix: fields.Text | None = Field(
         None, description="The folder that url-prefix stands for. Default: DIR."
     )
-    perfetto: Annotated[str, AfterValidator(_address)] = Field(
+    perfetto: Annotated[str, AfterValidator(web_prefix)] = Field(
         "https://ui.perfetto.dev", description="The Perfetto that links open."
     )
 

@@ -57,6 +57,14 @@ def differences(good: Record, bad: Record) -> list[Difference]:
     return sorted(found, key=lambda difference: order.index(difference.kind))
 
 
+def version_changes(before: Record, after: Record) -> list[Difference]:
+    return [
+        found
+        for found in _facts_that_differ(before, after)
+        if found.kind in ("software", "driver", "firmware")
+    ]
+
+
 def headline(good: Record, bad: Record) -> str:
     """The likeliest difference, beside the half of the pair of image and host that stood still."""
     found = differences(good, bad)

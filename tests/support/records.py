@@ -63,3 +63,58 @@ def save(folder, *records):
         path.parent.mkdir(parents=True)
         path.write_bytes(dump_record(record))
     return paths
+
+
+def example_month():
+    """Thirty made-up nights of three cells, for the README's picture and the page's tests."""
+    hang = Finding(
+        "stall-timeout",
+        Level.ERROR,
+        Verdict.HUNG,
+        "no progress for 15m, and the stacks stay in a known wait",
+        "look at where it waits",
+    )
+    h100 = {
+        "runner": "h100-1",
+        "image": "pytorch/pytorch:2.6.0-cuda12.4-cudnn9-devel",
+        "software": "cuda 12.4",
+    }
+    for number in range(30):
+        wobble = number * 7 % 5
+        is_bumped = number >= 28
+        yield night(
+            number,
+            "mismatch" if is_bumped else "failed" if number == 9 else "passed",
+            release="1.20.0" if is_bumped else "1.18.0",
+            minutes=1 if is_bumped else 39 + wobble,
+        )
+        host = Host("cuda", "NVIDIA H100 80GB HBM3", 8, "550.90.07" if number < 17 else "570.124.06")
+        metrics = {
+            "loss": 7.5 + wobble / 100,
+            "tokens_per_second": (7280 if number < 17 else 7710) + 9 * wobble,
+        }
+        steps = (
+            [Step("Train", Verdict.HUNG, findings=[hang])]
+            if number == 12
+            else [Step("Train", Verdict.PASSED, None, 1500, 0, 500, 600, 2400)]
+        )
+        job = {"workflow": "profiling", "id": "deepseek-v3"}
+        yield night(
+            number,
+            steps[0].verdict,
+            minutes=26 + wobble,
+            job=job,
+            host=host,
+            steps=steps,
+            metrics={} if number == 12 else metrics,
+            **h100,
+        )
+        if number != 21:
+            yield night(
+                number,
+                release="1.20.0",
+                driver="1.19.1",
+                minutes=41 + wobble,
+                job={"id": "unit-tests--gaudi-next"},
+                runner="runner-y",
+            )

@@ -10,6 +10,7 @@ on: # zizmor: ignore[dangerous-triggers]
     types: [completed]
     workflows:
       - "nightly"
+      - "profiling"
 
 permissions: {}
 
