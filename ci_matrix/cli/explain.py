@@ -121,7 +121,7 @@ def _lines(each: Explanation) -> Iterator[str]:
     yield from (f"  {label}: {text}" for label, text in labelled if text)
     yield from (f"  | {line}" for line in ruling.lines)
     yield from (f"  note: {note}" for note in each.notes)
-    if good:
+    if good and (each.differences or not (run and run.passed)):
         when = f"{good.started:%Y-%m-%d}" if good.started else "an unknown day"
         yield f"  last good run: {when} {good.url or ''}".rstrip()
         yield (

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ci_matrix.agent.profile import METRIC_TITLES
 from ci_matrix.agent.record import Record, Scalar
@@ -56,7 +57,7 @@ def export_of(record: Record, out: Path | None, project: str | None, join: str |
         "run_id": job.run_id,
         "attempt": job.attempt,
         "commit": job.commit,
-        "started_at": record.started_at and record.started_at.isoformat(),
+        "started_at": record.started_at.isoformat() if record.started_at else None,
         "verdict": record.verdict.value,
         "runner": record.runner,
         "accelerator": host.kind or None,
@@ -147,8 +148,7 @@ def _to_wandb(export: Export) -> str:
     folder = _folder(export, ".")
     folder.mkdir(parents=True, exist_ok=True)
     project = export.project or os.environ.get("WANDB_PROJECT") or "ci-matrix"
-    identity = (
-        {"id": export.join, "resume": "must"}
+    identity: dict[str, Any] = {"id": export.join, "resume": "must"}
         if export.join
         else {"id": export.key, "resume": "allow", "name": export.name}
     )

@@ -73,7 +73,7 @@ def run_workflow(
     actions: {"owner/repo@ref": folder} for remote actions. ACTION, checkout and upload-artifact are there.
     args: more of act's own, such as ["--job", "unit-tests"].
     """
-    _commit(project)
+    commit(project)
     with tempfile.TemporaryDirectory(prefix="act") as scratch, contextlib.ExitStack() as stack:
         environ = {**os.environ, "PATH": f"{install_tools(Path(scratch, 'bin'), tools)}:{os.environ['PATH']}"}
         environ |= {"HOME": scratch, "XDG_CONFIG_HOME": scratch, "XDG_CACHE_HOME": scratch}
@@ -115,7 +115,7 @@ def copy_action(folder):
     return folder
 
 
-def _commit(project):
+def commit(project):
     git = ["git", "-C", project, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
     if not (project / ".git").exists():
         run(*git, "init", "--initial-branch", "main")
