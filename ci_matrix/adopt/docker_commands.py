@@ -119,7 +119,7 @@ def _build(words: list[str]) -> DockerBuild:
         elif word.startswith("-") and has_value:
             options.setdefault(name, []).append(value)
         elif word.startswith("-") and word != "-":
-            pending = None if _SWITCHES.fullmatch(word) or word == "--pull" else word
+            pending = None if word == "--pull" or (_SWITCHES.fullmatch(word) and word != "-t") else word
         elif not re.match("[0-9]?[<>]", word):
             context = word
     arguments = dict(text.partition("=")[::2] for text in options.get("--build-arg", ()))

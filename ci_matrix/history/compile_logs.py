@@ -23,6 +23,7 @@ _LONGEST_LINE = 1 << 20
 _LARGEST_GRAPH, _MOST_LINES = 8 << 20, 50_000
 _MOST_PENDING = 100_000
 _TLPARSE_SECONDS = 1800
+_POST_GRAD = b"inductor_post_grad_graph"  # the one `after` that PyTorch names otherwise
 _PASS = re.compile(r"(before|after)_(.{1,200})")
 
 
@@ -100,7 +101,9 @@ def _dumps(file: IO[bytes], warnings: list[str]) -> Iterator[tuple[str, str, str
             if opened:
                 yield (*opened[:3], _Dump(opened[3], position, opened[4]))
             opened = (
-                _opening(line, position + len(line)) if b'"before_' in line or b'"after_' in line else None
+                _opening(line, position + len(line))
+                if b'"before_' in line or b'"after_' in line or _POST_GRAD in line
+                else None
             )
         position, is_line_start = position + len(line), line.endswith(b"\n")
     last = opened and _Dump(opened[3], position, opened[4])
@@ -115,7 +118,8 @@ def _opening(line: bytes, start: int) -> tuple[str, str, str, int, str] | None:
         record = json.loads(line.partition(b"] ")[2])
     except (ValueError, RecursionError):
         return None
-    found = _PASS.fullmatch(str(dig(record, "artifact", "name")))
+    name = str(dig(record, "artifact", "name"))
+    found = _PASS.fullmatch("after_post_grad_graph" if name.encode() == _POST_GRAD else name)
     compilation = repr([dig(record, key) for key in ("rank", "frame_id", "frame_compile_id", "attempt")])[
         :200
     ]

@@ -148,10 +148,8 @@ def _to_wandb(export: Export) -> str:
     folder = _folder(export, ".")
     folder.mkdir(parents=True, exist_ok=True)
     project = export.project or os.environ.get("WANDB_PROJECT") or "ci-matrix"
-    identity: dict[str, Any] = {"id": export.join, "resume": "must"}
-        if export.join
-        else {"id": export.key, "resume": "allow", "name": export.name}
-    )
+    own = {"id": export.key, "resume": "allow", "name": export.name}
+    identity: dict[str, Any] = {"id": export.join, "resume": "must"} if export.join else own
     with wandb.init(project=project, dir=str(folder), settings=settings, **identity) as run:
         run.config.update(_beside_the_runs_own(export, export.known), allow_val_change=True)
         run.summary.update(_beside_the_runs_own(export, export.metrics))

@@ -112,6 +112,7 @@ def _check_sizes(members: Sequence[zipfile.ZipInfo], packed: int) -> None:
     size = sum(member.file_size for member in members)
     if size > _UNPACKED_LIMIT:
         raise zipfile.BadZipFile(f"it unpacks to {size:,} bytes, over the limit of {_UNPACKED_LIMIT:,}")
+    packed = min(packed, sum(member.compress_size for member in members))  # members can overlap
     if size > max(_SMALL, _RATIO_LIMIT * packed):
         raise zipfile.BadZipFile(
             f"it unpacks to {size:,} bytes, over the limit of {_RATIO_LIMIT} times its size"

@@ -101,7 +101,7 @@ def test_bombs_are_refused_by_name_under_a_memory_cap(tmp_path):
     with zipfile.ZipFile(tmp_path / "bomb.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for member in ("0_job.txt", "record.json"):
             with archive.open(member, "w") as file:
-                file.writelines(bytes(1 << 20) for _ in range(300))
+                file.writelines(bytes(1 << 20) for _ in range(100))
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(5 << 30)
     commands = [

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _REMEMBERED = 10_000  # lines
 # What ends a line, or sends the cursor back to draw over it.
-_BREAKS = r"(\r*\n|\r|\x08+|\x1b\[[0-9;]{0,12}[AFGH])"
+_BREAKS = r"(\r{0,8}\n|\r|\x08+|\x1b\[[0-9;]{0,12}[AFGH])"
 
 
 class _Recent(Generic[T]):
