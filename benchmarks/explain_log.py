@@ -5,17 +5,14 @@ import os
 import random
 import re
 import string
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from measuring import CI_MATRIX, figure, finish, run
 
 from ci_matrix.watchdog import messages
 
 SIZE = 500_000_000
-MEMORY_TARGET_MB = 100
-RATIO_TARGET = 10
 LAST_WORDS = b"RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
 # Much of it has the messages' own words, as the log of an accelerator job does.
 LINES = [
@@ -44,18 +41,6 @@ def write(path, block):
         file.write(LAST_WORDS)
 
 
-def run(*command):
-    """Output, CPU seconds and peak megabytes."""
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "LC_ALL": "C"})
-    peak = 0
-    while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
-        # The kernel's own count for a child starts from the size of this process.
-        status = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
-        peak = int(status[1]) if status else peak
-        time.sleep(0.02)
-    return child.stdout.read(), ended[2].ru_utime + ended[2].ru_stime, peak / 1000
-
-
 def grep_pattern():
     data = json.loads(Path(messages.__file__).with_suffix(".json").read_bytes())
     phrases = [phrase for entry in data["tools"] + data["endings"] for phrase in entry["phrases"]]
@@ -64,25 +49,23 @@ def grep_pattern():
 
 
 def explain(path):
-    out, seconds, peak = run(sys.executable, "-m", "ci_matrix", "explain", "--log", path, "--format", "json")
-    assert json.loads(out)["verdict"] == "runner-fault", out
-    return seconds, peak
+    with tempfile.TemporaryFile() as out:
+        done = run(*CI_MATRIX, "explain", "--log", path, "--format", "json", stdout=out)
+        out.seek(0)
+        assert json.load(out)["verdict"] == "runner-fault"
+    return done
 
 
-def main():
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "job.log")
-        write(path, job_log())
-        count, floor, _ = run("grep", "-Eic", grep_pattern(), path)
-        assert count == b"1\n", count
-        seconds, peak = explain(path)
-        write(path, b"." * 1_000_000)
-        endless_seconds, endless_peak = explain(path)
-    print(f"grep -Ei          {floor:5.1f} s of CPU")
-    print(f"explain --log     {seconds:5.1f} s, {seconds / floor:.1f} times grep, {peak:.0f} MB")
-    print(f"one endless line  {endless_seconds:5.1f} s, {endless_peak:.0f} MB")
-    return int(seconds > RATIO_TARGET * floor or max(peak, endless_peak) > MEMORY_TARGET_MB)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as count:
+    path = Path(folder, "job.log")
+    write(path, job_log())
+    floor = run("grep", "-Eic", grep_pattern(), path, stdout=count, env={**os.environ, "LC_ALL": "C"})
+    assert floor.code == 0
+    done = explain(path)
+    figure(
+        "a log of 500 MB, times `grep -Ei`", done.cpu / floor.cpu, 10, f"{done.cpu:.1f} s, {floor.cpu:.1f} s"
+    )
+    figure("a log of 500 MB, MB", done.megabytes, 100)
+    write(path, b"." * 1_000_000)
+    figure("one line of 500 MB, MB", explain(path).megabytes, 100)
+finish()

@@ -17,8 +17,13 @@ def read(folder): return {path.name: yaml.load(path.read_bytes(), yaml.CSafeLoad
 runners, workflows, out = read("runners"), read("workflows"), pathlib.Path(".github/workflows")
 out.mkdir(parents=True)
 """
-LIBYAML = READ + "for name, workflow in workflows.items(): (out / name).write_text(yaml.dump(workflow, Dumper=yaml.CSafeDumper))"
-GHAGEN = READ + """
+LIBYAML = (
+    READ
+    + "for name, workflow in workflows.items(): (out / name).write_text(yaml.dump(workflow, Dumper=yaml.CSafeDumper))"
+)
+GHAGEN = (
+    READ
+    + """
 from ghagen import App, Job, On, ScheduleTrigger, Step, Workflow
 app = App(lockfile=None)
 for name, source in workflows.items():
@@ -30,7 +35,12 @@ for name, source in workflows.items():
     app.add_workflow(Workflow(name=source["name"], on=On(schedule=[ScheduleTrigger(**source[True]["schedule"][0])]), jobs=jobs), name)
 app.synth()
 """
-COMMANDS = {"libyaml": [sys.executable, "-c", LIBYAML], "render": [*CI_MATRIX, "render"], "ghagen": [sys.executable, "-c", GHAGEN]}
+)
+COMMANDS = {
+    "libyaml": [sys.executable, "-c", LIBYAML],
+    "render": [*CI_MATRIX, "render"],
+    "ghagen": [sys.executable, "-c", GHAGEN],
+}
 
 with tempfile.TemporaryDirectory() as name:
     folder, times = write_fleet(Path(name), 1000), {name: [] for name in COMMANDS}
@@ -42,5 +52,10 @@ with tempfile.TemporaryDirectory() as name:
             shutil.rmtree(folder / ".github")
 floor = min(times.pop("libyaml"))
 for name, seconds in times.items():
-    figure(f"{name}, times libyaml alone", min(seconds) / floor, 5 if name == "render" else None, f"{min(seconds):.2f} s, {floor:.2f} s")
+    figure(
+        f"{name}, times libyaml alone",
+        min(seconds) / floor,
+        5 if name == "render" else None,
+        f"{min(seconds):.2f} s, {floor:.2f} s",
+    )
 finish()

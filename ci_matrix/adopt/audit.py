@@ -106,7 +106,7 @@ def _hang_protection(job: FoundJob) -> Iterator[_Said]:
     is_windows = "windows" in f"{job.workflow.source.name} {[site.selector for site in job.sites]}".lower()
     if steps and not is_windows and not any(re.search("ci.matrix guard", text or "") for text in texts):
         reason = f"nothing in {job.id} notices a hang before a time limit does, or saves its stacks"
-        fix = f"run `ci-matrix import {job.workflow.source.name}`, or add the action and `shell: ci-matrix guard -- bash -e {{0}}`"
+        fix = "`ci-matrix import` this file, or add ci-matrix's action and `shell: ci-matrix guard -- bash -e {0}`"
         yield _warning(job.key, "no-hang-protection", reason, fix)
 
 

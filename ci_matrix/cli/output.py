@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from ci_matrix.core.formats import as_annotation, as_json, as_text
 
 T = TypeVar("T")
 
+_LONG_LIST = 20
 _WIDEST_COLUMN = 70
 _COLOURS = {Level.NOTE: "green", Level.WARNING: "yellow", Level.ERROR: "red"}
 
@@ -31,12 +33,18 @@ def show_findings(findings: Sequence[Finding], output_format: str, **extra_json:
     if output_format == "json":
         click.echo(as_json(findings, **extra_json))
         return
+    explained: set[tuple[str | None, str]] = set()
     for finding in findings:
+        details = finding.evidence, finding.fix
         if output_format == "github":
             click.echo(as_annotation(finding))
-        else:
-            paint = partial(click.style, fg=_COLOURS[finding.level], bold=True)
-            click.echo(as_text(finding, paint), color=False if os.environ.get("NO_COLOR") else None)
+            continue
+        # In a long list, the same reason and fix are given once.
+        is_repeat = len(findings) > _LONG_LIST and details in explained
+        explained.add(details)
+        paint = partial(click.style, fg=_COLOURS[finding.level], bold=True)
+        text = as_text(replace(finding, evidence=None, fix="") if is_repeat else finding, paint)
+        click.echo(text, color=False if os.environ.get("NO_COLOR") else None)
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -13,10 +13,10 @@ from collections import deque
 from typing import Callable
 
 _CHUNK = 1 << 18
-_MOST_UNREAD = 1 << 21  # bytes
+_MOST_UNREAD = 1 << 20  # bytes
 _TAIL = 1 << 16
 _BLOCKED_SECONDS = 0.2
-_F_SETPIPE_SZ = 1031
+_F_SETPIPE_SZ, _F_GETPIPE_SZ = 1031, 1032
 _MASK = b"::add-mask::"
 _LONGEST_MASK, _MOST_MASKS = 1 << 14, 1000
 # In a flood of small writes, waking for each one slows the writer. A pause lets them gather.
@@ -39,6 +39,7 @@ class Stream:
         self._unread: deque[bytes] = deque()
         self._unread_bytes = 0
         self._has_gap = False
+        self._buffer = memoryview(bytearray(max(_CHUNK, _pipe_size(self.source))))
         self._open_line = b""
 
     @property
@@ -65,10 +66,11 @@ class Stream:
         # that it left behind may write for ever.
         for _ in range(2):
             if self.is_open and any(descriptor == self.source for descriptor, _ in waiter.poll(0)):
-                self._pass_on(4 * _CHUNK)
+                self._pass_on()
 
-    def _pass_on(self, most: int = _CHUNK) -> int:
-        data = os.read(self.source, most)
+    def _pass_on(self) -> int:
+        # Not os.read, whose large allocations for small reads leave the heap in pieces.
+        data = bytes(self._buffer[: os.readv(self.source, [self._buffer])])
         if data and self._output.diverted is not None:
             self._output.diverted.append(data)
             return len(data)
@@ -172,6 +174,13 @@ def _relay_detached(stream: Stream) -> None:
             write_out(1, data)
     finally:
         os._exit(0)
+
+
+def _pipe_size(descriptor: int) -> int:
+    try:
+        return fcntl.fcntl(descriptor, _F_GETPIPE_SZ)
+    except OSError:
+        return 0
 
 
 def _is_same_file(one: int, other: int) -> bool:
