@@ -62,9 +62,7 @@ with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as count:
     floor = run("grep", "-Eic", grep_pattern(), path, stdout=count, env={**os.environ, "LC_ALL": "C"})
     assert floor.code == 0
     done = explain(path)
-    figure(
-        "a log of 500 MB, times `grep -Ei`", done.cpu / floor.cpu, 10, f"{done.cpu:.1f} s, {floor.cpu:.1f} s"
-    )
+    figure("a log of 500 MB, times `grep -Ei`", done.cpu / floor.cpu, 10, f"{done.cpu:.1f} s, {floor.cpu:.1f} s")
     figure("a log of 500 MB, MB", done.megabytes, 100)
     write(path, b"." * 1_000_000)
     figure("one line of 500 MB, MB", explain(path).megabytes, 100)

@@ -7,12 +7,30 @@ from tests.support.machines import GAUDI_IMAGE
 from tests.support.projects import runner
 
 _STEPS = "".join(
-    f"      - name: Part {number}\n        env:\n          PART: '{number}'\n        run: |\n          cd tests\n          pytest part{number}\n"
+    f"      - name: Part {number}\n        env:\n          PART: '{number}'\n"
+    f"        run: |\n          cd tests\n          pytest part{number}\n"
     for number in range(6)
 )
-_HEAD = "name: nightly-{n}\non:\n  schedule:\n    - cron: '{minute} 1 * * *'\n  workflow_dispatch:\npermissions:\n  contents: read\njobs:\n"
-_JOB = "  tests:\n    runs-on: [self-hosted, pool-{pool}]\n    timeout-minutes: 300\n{what}    steps:\n      - uses: actions/checkout@v4\n"
-_TARGETS = "    accelerator:\n      stall-timeout: 15m\n      targets:\n        - image: stable\n        - image: next\n"
+_HEAD = """\
+name: nightly-{n}
+on:
+  schedule:
+    - cron: '{minute} 1 * * *'
+  workflow_dispatch:
+permissions:
+  contents: read
+jobs:
+"""
+_JOB = """\
+  tests:
+    runs-on: [self-hosted, pool-{pool}]
+    timeout-minutes: 300
+{what}    steps:
+      - uses: actions/checkout@v4
+"""
+_TARGETS = (
+    "    accelerator:\n      stall-timeout: 15m\n      targets:\n        - image: stable\n        - image: next\n"
+)
 
 
 def write_fleet(folder, runners, hand_written=False):
@@ -22,9 +40,7 @@ def write_fleet(folder, runners, hand_written=False):
     }
     for n in range(runners):
         version = "1.19.1" if n % 2 else "1.18.0"
-        files[f"runners/runner-{n}.yaml"] = runner(
-            version, f"self-hosted, gaudi2, pool-{n // 50}, gaudi-{version}"
-        )
+        files[f"runners/runner-{n}.yaml"] = runner(version, f"self-hosted, gaudi2, pool-{n // 50}, gaudi-{version}")
     what = f"    container: {GAUDI_IMAGE.format('1.20.0')}\n" if hand_written else _TARGETS
     for n in range(runners // 5):
         text = _HEAD.format(n=n, minute=n % 60) + _JOB.format(pool=n // 10, what=what) + _STEPS

@@ -18,10 +18,7 @@ def beside_cat(what, program, target, unbuffered):
     floor = best(3, "sh", "-c", '"$@" | cat', "sh", sys.executable, "-c", program, env=env)
     guard = best(3, *GUARD, sys.executable, "-c", program, env=env)
     figure(
-        f"{what}, times `| cat`",
-        guard.seconds / floor.seconds,
-        target,
-        f"{guard.seconds:.2f} s, {floor.seconds:.2f} s",
+        f"{what}, times `| cat`", guard.seconds / floor.seconds, target, f"{guard.seconds:.2f} s, {floor.seconds:.2f} s"
     )
     figure(f"{what}, MB", guard.megabytes, 40)
     return guard, floor
@@ -30,15 +27,11 @@ def beside_cat(what, program, target, unbuffered):
 unbuffered, _ = beside_cat("two million lines, unbuffered", LINES, 1.3, "1")
 _, buffered = beside_cat("two million lines, buffered", LINES, 1.3, "")
 beside_cat("one endless line", ENDLESS, 1.3, "1")
-figure(
-    "the guard's unbuffered Python, times a buffered one under `| cat`", unbuffered.seconds / buffered.seconds
-)
+figure("the guard's unbuffered Python, times a buffered one under `| cat`", unbuffered.seconds / buffered.seconds)
 
 
 def cpu_seconds(pid):
-    return (
-        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
 with subprocess.Popen([*GUARD, "sh", "-c", "for i in $(seq 63); do sleep 65 & done; wait"]) as quiet:

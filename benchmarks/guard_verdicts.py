@@ -48,9 +48,7 @@ def by_silence(folder, body):
 
 def by_pytest_timeout(seconds):
     def stops(folder, body):
-        (folder / "test_it.py").write_text(
-            f"{PRELUDE}def test_it():\n{textwrap.indent(textwrap.dedent(body), '    ')}"
-        )
+        (folder / "test_it.py").write_text(f"{PRELUDE}def test_it():\n{textwrap.indent(textwrap.dedent(body), '    ')}")
         command = [sys.executable, "-m", "pytest", "-p", "pytest_timeout", f"--timeout={seconds}"]
         with started(command, folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1") as process:
             try:

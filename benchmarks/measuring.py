@@ -34,9 +34,7 @@ def run(*command, stdout=subprocess.DEVNULL, **options):
         peak = int(status[1]) if status else peak
         time.sleep(min(0.02, 0.001 + (time.perf_counter() - began) / 100))
     child.returncode = os.waitstatus_to_exitcode(ended[1])
-    return Run(
-        child.returncode, time.perf_counter() - began, ended[2].ru_utime + ended[2].ru_stime, peak / 1000
-    )
+    return Run(child.returncode, time.perf_counter() - began, ended[2].ru_utime + ended[2].ru_stime, peak / 1000)
 
 
 def best(times, *command, **options):

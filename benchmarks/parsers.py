@@ -1,4 +1,4 @@
-"""Whether any parser takes more than linear time: each of its worst pieces, repeated to one size and to 8 times that."""
+"""Whether any parser takes more than linear time: its worst pieces, repeated to one size and to 8 times that."""
 
 import contextlib
 import sys

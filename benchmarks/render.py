@@ -13,7 +13,8 @@ from measuring import CI_MATRIX, figure, finish, run
 
 READ = """
 import pathlib, yaml
-def read(folder): return {path.name: yaml.load(path.read_bytes(), yaml.CSafeLoader) for path in pathlib.Path(folder).iterdir()}
+def read(folder):
+    return {path.name: yaml.load(path.read_bytes(), yaml.CSafeLoader) for path in pathlib.Path(folder).iterdir()}
 runners, workflows, out = read("runners"), read("workflows"), pathlib.Path(".github/workflows")
 out.mkdir(parents=True)
 """
@@ -28,11 +29,13 @@ from ghagen import App, Job, On, ScheduleTrigger, Step, Workflow
 app = App(lockfile=None)
 for name, source in workflows.items():
     job = source["jobs"]["tests"]
+    steps = [Step(**step) for step in job["steps"]]
+    on = On(schedule=[ScheduleTrigger(**source[True]["schedule"][0])])
     jobs = {
-        f"tests--{target['image']}": Job(runs_on=job["runs-on"], container=target["image"], steps=[Step(**step) for step in job["steps"]])
+        f"tests--{target['image']}": Job(runs_on=job["runs-on"], container=target["image"], steps=steps)
         for target in job["accelerator"]["targets"]
     }
-    app.add_workflow(Workflow(name=source["name"], on=On(schedule=[ScheduleTrigger(**source[True]["schedule"][0])]), jobs=jobs), name)
+    app.add_workflow(Workflow(name=source["name"], on=on, jobs=jobs), name)
 app.synth()
 """
 )

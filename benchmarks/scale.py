@@ -13,15 +13,12 @@ from tests.support.records import night
 
 def write_records(folder, cells):
     records = (
-        night(
-            n, "mismatch" if (n + cell) % 17 == 0 else "passed", job={"id": f"job{cell}"}, runner=f"r{cell}"
-        )
+        night(n, "mismatch" if (n + cell) % 17 == 0 else "passed", job={"id": f"job{cell}"}, runner=f"r{cell}")
         for cell in range(cells)
         for n in range(30)
     )
     return write_files(
-        folder,
-        {f"records/{number}/record.json": dump_record(record) for number, record in enumerate(records)},
+        folder, {f"records/{number}/record.json": dump_record(record) for number, record in enumerate(records)}
     )
 
 

@@ -28,9 +28,7 @@ def traces(folder):
 
 def record(name, graph):
     head = json.dumps({"artifact": {"name": name}, "has_payload": hashlib.md5(graph.encode()).hexdigest()})
-    return f"V0524 12:48:48.170000 1234 file.py:689] {head}\n" + "".join(
-        f"\t{line}\n" for line in graph.split("\n")
-    )
+    return f"V0524 12:48:48.170000 1234 file.py:689] {head}\n" + "".join(f"\t{line}\n" for line in graph.split("\n"))
 
 
 with tempfile.TemporaryDirectory() as name:
@@ -58,10 +56,5 @@ with tempfile.TemporaryDirectory() as name:
     floor = run("grep", "-c", "before_", log, stdout=tempfile.TemporaryFile())  # noqa: SIM115
     done, out = traces(name)
     assert out.count("changed the graph") == 10**9 // len(block) + 1
-    figure(
-        "a compile log of 1 GB, MB",
-        done.megabytes,
-        200,
-        f"{done.seconds:.1f} s; grep takes {floor.seconds:.1f} s",
-    )
+    figure("a compile log of 1 GB, MB", done.megabytes, 200, f"{done.seconds:.1f} s; grep takes {floor.seconds:.1f} s")
 finish()

@@ -28,9 +28,7 @@ def requests(wrong, with_checkout):
                 job.record(night(0))
             run = workflow.run(sha=f"{number:040}")
             WRONG[number % len(WRONG)](run) if number < wrong else run.job().record(night(1))
-        result = ci_matrix(
-            write_files(Path(folder), hub.files if with_checkout else {}), "watchdog", env=hub.env
-        )
+        result = ci_matrix(write_files(Path(folder), hub.files if with_checkout else {}), "watchdog", env=hub.env)
         assert result.code == 0 and len(hub.issues) == wrong, result.out + result.err
         return len(hub.requests) + len(hub.downloads)
 

@@ -36,13 +36,7 @@ values = st.recursive(
 
 
 def with_one_value_replaced(data, document):
-    keys = (
-        list(document)
-        if isinstance(document, dict)
-        else range(len(document))
-        if isinstance(document, list)
-        else ()
-    )
+    keys = list(document) if isinstance(document, dict) else range(len(document)) if isinstance(document, list) else ()
     if not keys or data.draw(st.integers(0, 5)) == 0:
         return data.draw(values)
     key, changed = data.draw(st.sampled_from(keys)), document.copy()
@@ -57,9 +51,7 @@ def test_a_parser_answers_or_names_the_fault(name, data):
     pieces = st.sampled_from([*parser.pieces, parser.sample]) | st.text(max_size=3)
     cut = data.draw(st.integers(0, len(parser.sample)))
     with contextlib.suppress(*parser.errors):
-        parser.parse(
-            parser.sample[:cut] + "".join(data.draw(st.lists(pieces, max_size=8))) + parser.sample[cut:]
-        )
+        parser.parse(parser.sample[:cut] + "".join(data.draw(st.lists(pieces, max_size=8))) + parser.sample[cut:])
 
 
 @pytest.mark.parametrize("name", PARSERS)
@@ -71,11 +63,9 @@ def test_a_parser_reads_its_own_sample(name):
 def test_any_record_that_is_read_can_be_explained_and_shown(data):
     plain = {"schema": 1, **to_plain(night(1, "mismatch", metrics={"loss": 1.0}))}
     with contextlib.suppress(BadInputError):
-        runs = from_records(
-            [night(0), read_record(json.dumps(with_one_value_replaced(data, plain)).encode())]
-        )
+        runs = from_records([night(0), read_record(json.dumps(with_one_value_replaced(data, plain)).encode())])
         assert all(each.to_json() for each in explain_latest(runs, runs))
-        assert fleet_page(runs, load_project(CHECKOUT / "docs"), "", []).endswith("</html>")
+        assert fleet_page(runs, load_project(CHECKOUT / "tests"), "", []).endswith("</html>")
 
 
 WORKFLOW = {
@@ -86,9 +76,7 @@ WORKFLOW = {
             "strategy": {"matrix": {"a": ["x"]}},
             "container": {"image": "a/b:cuda12.4"},
             "env": {"A": "b"},
-            "accelerator": {
-                "targets": [{"name": "a", "devices": 1}, {"image": "a/b:c", "events": ["schedule"]}]
-            },
+            "accelerator": {"targets": [{"name": "a", "devices": 1}, {"image": "a/b:c", "events": ["schedule"]}]},
             "steps": [{"run": "docker run a/b", "env": {"A": "b"}, "shell": "sh"}],
         },
         "b": {"needs": "a", "if": "x", "uses": "./.github/workflows/a.yml", "with": {"runner": "gpu"}},
@@ -96,9 +84,7 @@ WORKFLOW = {
 }
 
 
-@pytest.mark.parametrize(
-    "command", ["render", "audit workflows", "import workflows/a.yml", "check-firmware --all"]
-)
+@pytest.mark.parametrize("command", ["render", "audit workflows", "import workflows/a.yml", "check-firmware --all"])
 @given(st.data())
 def test_no_workflow_gives_a_traceback(tmp_path_factory, command, data):
     text = json.dumps(with_one_value_replaced(data, WORKFLOW))
@@ -108,9 +94,4 @@ def test_no_workflow_gives_a_traceback(tmp_path_factory, command, data):
         "runners/a.yaml": "{kind: cuda, labels: h100}",
         "ci-matrix.yaml": "{action: ./, output: out}",
     }
-    assert ci_matrix(write_files(tmp_path_factory.mktemp("fuzz"), files), *command.split()).code in (
-        0,
-        1,
-        2,
-        3,
-    )
+    assert ci_matrix(write_files(tmp_path_factory.mktemp("fuzz"), files), *command.split()).code in (0, 1, 2, 3)

@@ -33,10 +33,7 @@ class _Said:
 
 
 def audit(
-    jobs: Sequence[FoundJob],
-    fleet: Fleet,
-    team_rules: Sequence[TeamRule],
-    inspected: Mapping[str, Inspection],
+    jobs: Sequence[FoundJob], fleet: Fleet, team_rules: Sequence[TeamRule], inspected: Mapping[str, Inspection]
 ) -> list[Finding]:
     fit, lines = _Fit(fleet, team_rules, inspected), cache(_lines)
     findings: dict[object, Finding] = {}
@@ -64,9 +61,7 @@ def _audit_job(job: FoundJob, fit: _Fit) -> Iterator[_Said]:
         return
     if job.calls_workflow:
         uses = job.node.entries["uses"][1]
-        yield _unresolved(
-            _at(uses), f"the workflow {uses.text}", "audit that file, with this project's runners/"
-        )
+        yield _unresolved(_at(uses), f"the workflow {uses.text}", "audit that file, with this project's runners/")
         return
     yield from _timeouts(job)
     yield from _hang_protection(job)
@@ -74,9 +69,7 @@ def _audit_job(job: FoundJob, fit: _Fit) -> Iterator[_Said]:
         if not site.selector:
             runs_on = job.node.entries["runs-on"][1]
             typed = " ".join(node.text for node in runs_on.walk() if node.text and is_computed(node.text))
-            yield _unresolved(
-                _at(runs_on), f"the runs-on {typed}", "let preflight check the machine at run time"
-            )
+            yield _unresolved(_at(runs_on), f"the runs-on {typed}", "let preflight check the machine at run time")
         for use in site.images:
             yield from fit.of(site, use)
 
@@ -87,9 +80,7 @@ def _timeouts(job: FoundJob) -> Iterator[_Said]:
     scripts = [step for step in steps if "run" in step.entries]
     if not node and not (scripts and all("timeout-minutes" in step.entries for step in scripts)):
         reason = f"{job.id} has no timeout-minutes, so a hang can hold its runner for 6 hours"
-        yield _warning(
-            job.key, "no-timeout", reason, "add timeout-minutes, at about twice the job's usual time"
-        )
+        yield _warning(job.key, "no-timeout", reason, "add timeout-minutes, at about twice the job's usual time")
     is_valid = re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", text) and 0 < float(text) <= _MAX_JOB_MINUTES
     if node and not is_valid and not is_computed(text):
         reason = f"a job's timeout-minutes is a number from 1 to {_MAX_JOB_MINUTES} on GitHub, not {text!r}"
@@ -111,9 +102,7 @@ def _hang_protection(job: FoundJob) -> Iterator[_Said]:
 
 
 class _Fit:
-    def __init__(
-        self, fleet: Fleet, team_rules: Sequence[TeamRule], inspected: Mapping[str, Inspection]
-    ) -> None:
+    def __init__(self, fleet: Fleet, team_rules: Sequence[TeamRule], inspected: Mapping[str, Inspection]) -> None:
         self._fleet, self._team_rules, self._inspected = fleet, team_rules, inspected
         self._judged = cache(self._judge)
         self._hosts = cache(self._by_host)
@@ -138,9 +127,7 @@ class _Fit:
             for judgement in want.judge(host, self._team_rules):
                 if judgement.verdict is not Verdict.OK and judgement.rule != "unknown-software":
                     found.setdefault(judgement, []).extend(runners)
-        return sorted(found.items(), key=lambda pair: pair[0].verdict is not Verdict.MISMATCH)[
-            :_MOST_JUDGEMENTS
-        ]
+        return sorted(found.items(), key=lambda pair: pair[0].verdict is not Verdict.MISMATCH)[:_MOST_JUDGEMENTS]
 
     def _by_host(self, selector: Selector) -> dict[Host, list[Runner]]:
         hosts: dict[Host, list[Runner]] = {}
@@ -158,10 +145,7 @@ def _untold(use: ImageUse) -> _Said:
     reason = f"the {kind} release in {use.reference} cannot be told from its name"
     fix = "run `ci-matrix audit --inspect`, or record its `software:` under `images:` in ci-matrix.yaml"
     return _Said(
-        use.place,
-        Judgement("unknown-release", Verdict.UNKNOWN, reason, fix=fix),
-        use.reference,
-        image=use.reference,
+        use.place, Judgement("unknown-release", Verdict.UNKNOWN, reason, fix=fix), use.reference, image=use.reference
     )
 
 

@@ -103,9 +103,7 @@ def _is_the_image(unknown: str, following: list[str]) -> bool:
     """A variable here may just as well hold options."""
     if re.search("image|container|tag|[/:]", re.sub(r"\$\(.*\)", "", unknown), re.IGNORECASE):
         return True
-    return not following or not (
-        following[0].startswith(("-", "$")) or re.match(r"\w[\w.-]*[/:]", following[0])
-    )
+    return not following or not (following[0].startswith(("-", "$")) or re.match(r"\w[\w.-]*[/:]", following[0]))
 
 
 def _build(words: list[str]) -> DockerBuild:

@@ -33,9 +33,7 @@ def saved_credentials(host: str) -> Credentials | None:
             Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json").read_bytes()
         )
         helper = dig(config, "credHelpers", key) or dig(config, "credsStore")
-        entries = (
-            entry for name, entry in (dig(config, "auths") or {}).items() if _host_of(name) == _host_of(key)
-        )
+        entries = (entry for name, entry in (dig(config, "auths") or {}).items() if _host_of(name) == _host_of(key))
         return (_from_helper(helper, key) if helper else None) or next(map(_from_entry, entries), None)
     except (OSError, ValueError, AttributeError, TypeError, RecursionError):
         return None
@@ -47,8 +45,7 @@ def _host_of(key: str) -> str:
 
 def _from_entry(entry: Any) -> Credentials:
     pair = (
-        base64.b64decode(entry.get("auth", ""))
-        or f"{entry.get('username', '')}:{entry.get('password', '')}".encode()
+        base64.b64decode(entry.get("auth", "")) or f"{entry.get('username', '')}:{entry.get('password', '')}".encode()
     )
     return Credentials(_basic(pair) if pair != b":" else None, entry.get("identitytoken"))
 
@@ -64,11 +61,7 @@ def _from_helper(name: str, key: str) -> Credentials | None:
         user, secret = answer["Username"], answer["Secret"]
     except (OSError, ValueError, KeyError, subprocess.TimeoutExpired):
         return None
-    return (
-        Credentials(identity_token=secret)
-        if user == "<token>"
-        else Credentials(_basic(f"{user}:{secret}".encode()))
-    )
+    return Credentials(identity_token=secret) if user == "<token>" else Credentials(_basic(f"{user}:{secret}".encode()))
 
 
 def _basic(pair: bytes) -> str:

@@ -63,19 +63,12 @@ class Inspection:
         if self.failure:
             fix = "check the name and the network, `docker login` to its registry, or record its `software:` by hand"
             return Judgement(
-                "inspect",
-                Verdict.UNKNOWN,
-                f"{self.reference} could not be inspected: {self.failure}",
-                fix=fix,
+                "inspect", Verdict.UNKNOWN, f"{self.reference} could not be inspected: {self.failure}", fix=fix
             )
         if not found or not found.release:
             reason = f"the configuration of {self.reference} names no release either"
             fix = "look inside the image, and record its `software:` under `images:` in ci-matrix.yaml"
-            return (
-                None
-                if known and known.release
-                else Judgement("unknown-release", Verdict.UNKNOWN, reason, fix=fix)
-            )
+            return None if known and known.release else Judgement("unknown-release", Verdict.UNKNOWN, reason, fix=fix)
         if known and known.kind == found.kind and f"{found.release}.".startswith(f"{known.release}."):
             return None
         line = f"{{image: {scalar(self.reference, in_flow=True)}, software: {found}}}"
@@ -97,9 +90,7 @@ def inspect_image(reference: str) -> Inspection:
         return Inspection(reference, failure=f"its registry could not be reached ({type(error).__name__})")
     labels, variables = dig(config, "config", "Labels"), dig(config, "config", "Env")
     settings = {name: str(text) for name, text in labels.items()} if isinstance(labels, dict) else {}
-    settings.update(
-        str(entry).partition("=")[::2] for entry in (variables if isinstance(variables, list) else ())
-    )
+    settings.update(str(entry).partition("=")[::2] for entry in (variables if isinstance(variables, list) else ()))
     return Inspection(reference, settings)
 
 
@@ -183,9 +174,7 @@ class _Repository:
             request.headers.update({"Authorization": authorization} if authorization else {})
             return request
 
-        return self._session.request(
-            verb, url, auth=authorize, stream=True, timeout=_SECONDS_PER_READ, **options
-        )
+        return self._session.request(verb, url, auth=authorize, stream=True, timeout=_SECONDS_PER_READ, **options)
 
     def _body(self, reply: requests.Response, who: str) -> bytes:
         causes = {

@@ -17,7 +17,8 @@ from ci_matrix.render.yaml_text import Entries, Placed, write
 
 _DURATION = r"(\d{1,9}(?:\.\d{1,9})?)([smhd]?)"
 _TIMEOUT = re.compile(
-    rf"(?<![\w.-])timeout((?: {{1,9}}(?:(?:-[sk]|--signal|--kill-after) {{1,9}}\S{{1,20}}|-\S{{1,40}})){{0,6}}) {{1,9}}{_DURATION}(?!\S)"
+    rf"(?<![\w.-])timeout((?: {{1,9}}(?:(?:-[sk]|--signal|--kill-after) {{1,9}}\S{{1,20}}|-\S{{1,40}})){{0,6}})"
+    rf" {{1,9}}{_DURATION}(?!\S)"
 )
 _KILL_AFTER = re.compile(rf"(?:-k|--kill-after)[= ]*{_DURATION}")
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -33,9 +34,7 @@ def import_job_list(name: str, listed: Sequence[ListedJob], project: Project) ->
         stem = stem if re.match("[A-Za-z_]", stem) else f"job-{stem}"
         taken = {other.lower() for other in jobs}
         job_id = next(
-            each
-            for n in range(len(jobs) + 1)
-            if (each := f"{stem}-{n + 1}" if n else stem).lower() not in taken
+            each for n in range(len(jobs) + 1) if (each := f"{stem}-{n + 1}" if n else stem).lower() not in taken
         )
         jobs[job_id] = Placed(_job(job, job_id, project, fleet, notes), above=[""] if jobs else [])
     tree = {
@@ -51,26 +50,15 @@ def _job(job: ListedJob, job_id: str, project: Project, fleet: Fleet, notes: lis
     steps: list[Entries] = [{"name": "Run", "run": _as_text(job.command)}]
     if job.artifacts:
         paths = "".join(f"{_as_text(_artifact_path(job, path, notes))}\n" for path in job.artifacts)
-        inputs = {
-            "name": f"{job_id}-${{{{ github.run_attempt }}}}",
-            "path": paths,
-            "include-hidden-files": True,
-        }
+        inputs = {"name": f"{job_id}-${{{{ github.run_attempt }}}}", "path": paths, "include-hidden-files": True}
         steps.append(
-            {
-                "name": "Upload the artifacts",
-                "if": "always()",
-                "uses": pin_of(project, UPLOAD).placed,
-                "with": inputs,
-            }
+            {"name": "Upload the artifacts", "if": "always()", "uses": pin_of(project, UPLOAD).placed, "with": inputs}
         )
     tree = {
         "name": _as_text(job.name) if job.name != job_id else None,
         "runs-on": _labels(job.hosts, fleet, notes),
         "timeout-minutes": _minutes(job, notes),
-        "accelerator": {
-            key: value for key, value in (("devices", job.gpus), ("model", job.gpu_model)) if value
-        },
+        "accelerator": {key: value for key, value in (("devices", job.gpus), ("model", job.gpu_model)) if value},
         "env": {name: _as_text(text) for name, text in job.env.items()} or None,
         "steps": steps,
     }
@@ -82,13 +70,9 @@ def _labels(hosts: Sequence[str], fleet: Fleet, notes: list[str]) -> tuple[str, 
     if not hosts:
         return ("self-hosted",)
     named = [runner for runner in fleet.runners if any(map(runner.answers_to, hosts))]
-    shared = tuple(
-        label for label in (named[0].labels if named else ()) if all(label in r.labels for r in named)
-    )
+    shared = tuple(label for label in (named[0].labels if named else ()) if all(label in r.labels for r in named))
     if shared and len(named) >= len(set(hosts)) and set(fleet.matching(Selector(shared))) == set(named):
-        notes.append(
-            f"the labels [{', '.join(shared)}] select exactly the hosts {', '.join(hosts)} in runners/"
-        )
+        notes.append(f"the labels [{', '.join(shared)}] select exactly the hosts {', '.join(hosts)} in runners/")
         return shared
     label = "-or-".join(dict.fromkeys(hosts))
     notes.append(
@@ -99,17 +83,13 @@ def _labels(hosts: Sequence[str], fleet: Fleet, notes: list[str]) -> tuple[str, 
 
 def _minutes(job: ListedJob, notes: list[str]) -> int | None:
     timeouts = _TIMEOUT.findall(job.command.replace("\\\n", " "))
-    durations = [
-        (count, unit) for options, *own in timeouts for count, unit in (own, *_KILL_AFTER.findall(options))
-    ]
+    durations = [(count, unit) for options, *own in timeouts for count, unit in (own, *_KILL_AFTER.findall(options))]
     seconds = sum(float(count) * _SECONDS[unit] for count, unit in durations)
     if not seconds or any(float(count) == 0 for _, count, _ in timeouts):
         notes.append(f"{job.name} has no `timeout` in its command, so GitHub's 360 minutes hold")
         return None
     minutes = math.ceil(seconds / 60) + _MARGIN_MINUTES
-    notes.append(
-        f"a command whose own `timeout` is {seconds:g} s, with its kill-after, got timeout-minutes: {minutes}"
-    )
+    notes.append(f"a command whose own `timeout` is {seconds:g} s, with its kill-after, got timeout-minutes: {minutes}")
     return minutes
 
 

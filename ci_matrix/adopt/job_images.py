@@ -32,9 +32,7 @@ class Place:
         """The line within a node, such as a script, on which the text stands."""
         node = node.origin or node
         typed = node.source.text[node.start : node.end].split("\n")
-        lines = (
-            number for number, line in enumerate(typed) if text in line and not line.lstrip().startswith("#")
-        )
+        lines = (number for number, line in enumerate(typed) if text in line and not line.lstrip().startswith("#"))
         return cls(node, node.line + next(lines, 0))
 
 
@@ -56,9 +54,7 @@ class ImageUse:
 class ImageFinder:
     """For one workflow, whose jobs may run what another of them has built."""
 
-    def __init__(
-        self, workflow: Node, images: Images, read_file: ReadFile, callers: Sequence[Node] = ()
-    ) -> None:
+    def __init__(self, workflow: Node, images: Images, read_file: ReadFile, callers: Sequence[Node] = ()) -> None:
         self._workflow, self._images, self._read_file, self._callers = workflow, images, read_file, callers
         self._bases: dict[str, str | None] = {}  # by tag
         self._written: dict[PurePosixPath, str] = {}
@@ -100,11 +96,7 @@ class ImageFinder:
         for node, command in self._commands(job, contexts):
             if isinstance(command, DockerBuild) and (base := self._base_of(command)):
                 yield ImageUse(
-                    base,
-                    self._images.resolve(base).software,
-                    Place.of("build", node),
-                    is_built=True,
-                    is_run=False,
+                    base, self._images.resolve(base).software, Place.of("build", node), is_built=True, is_run=False
                 )
         values = [*self._environment(job, None, contexts).values(), *contexts["matrix"].values()]
         for step in job.items_at("steps"):
@@ -118,9 +110,7 @@ class ImageFinder:
             if is_image and (":" in value or "." in value.partition("/")[0].strip(".")):
                 yield self._use(value, Place(job, job.line), job)
 
-    def _use(
-        self, reference: str, typed: Place, job: Node, options: str = "", is_container: bool = False
-    ) -> ImageUse:
+    def _use(self, reference: str, typed: Place, job: Node, options: str = "", is_container: bool = False) -> ImageUse:
         reference = reference.removeprefix("docker://")
         is_built = _tag_key(reference) in self._bases
         reference = self._bases.get(_tag_key(reference)) or reference
@@ -151,32 +141,23 @@ class ImageFinder:
             elif uses.startswith("docker/build-push-action"):
                 scope = {**contexts, "env": Partial(self._environment(job, step, contexts))}
                 inputs = {
-                    name: substitute(node.text or "", scope)
-                    for name, (_, node) in step.entries_at("with").items()
+                    name: substitute(node.text or "", scope) for name, (_, node) in step.entries_at("with").items()
                 }
-                arguments = dict(
-                    line.strip().partition("=")[::2] for line in inputs.get("build-args", "").split("\n")
-                )
+                arguments = dict(line.strip().partition("=")[::2] for line in inputs.get("build-args", "").split("\n"))
                 file = inputs.get("file") or f"{inputs.get('context', '.')}/Dockerfile"
-                yield (
-                    step,
-                    DockerBuild(tuple(re.split("[,\n]", inputs.get("tags", "").strip())), file, arguments),
-                )
+                yield (step, DockerBuild(tuple(re.split("[,\n]", inputs.get("tags", "").strip())), file, arguments))
 
     def _environment(self, job: Node, step: Node | None, contexts: Contexts) -> dict[str, str]:
         values: dict[str, str] = {}
         for owner in filter(None, (self._workflow, job, step)):
             scope = {**contexts, "env": Partial(values)}
             values |= {
-                name: substitute(node.text or "", scope)[:2000]
-                for name, (_, node) in owner.entries_at("env").items()
+                name: substitute(node.text or "", scope)[:2000] for name, (_, node) in owner.entries_at("env").items()
             }
         return values
 
     def _base_of(self, build: DockerBuild) -> str | None:
-        path = PurePosixPath(
-            re.sub(r"^(?:\$\{\{ *github.workspace *\}\}|\$\{?GITHUB_WORKSPACE\}?)/", "", build.file)
-        )
+        path = PurePosixPath(re.sub(r"^(?:\$\{\{ *github.workspace *\}\}|\$\{?GITHUB_WORKSPACE\}?)/", "", build.file))
         is_inside = not path.is_absolute() and ".." not in path.parts
         text = self._written.get(path) or (self._read_file(str(path)) if is_inside else None)
         return base_image(text, build.arguments) if text else None
@@ -184,6 +165,4 @@ class ImageFinder:
 
 def _tag_key(tag: str) -> str:
     """Jobs spell one tag with different expressions: a step's output here, and the job's there."""
-    return (
-        re.sub(r"\$\{\{.{0,1000}?\}\}", "*", tag.strip()).removesuffix(":latest") if tag[:1] != "$" else tag
-    )
+    return re.sub(r"\$\{\{.{0,1000}?\}\}", "*", tag.strip()).removesuffix(":latest") if tag[:1] != "$" else tag

@@ -49,12 +49,7 @@ def read_job_list(text: str, file: str) -> list[ListedJob]:
     tables = document.get("jobs")
     if document.get("version", 1) != 1:
         raise BadInputError(
-            Problem(
-                "only `version = 1` of a job list is known",
-                "check the file",
-                file,
-                _line_of("version", lines, 0),
-            )
+            Problem("only `version = 1` of a job list is known", "check the file", file, _line_of("version", lines, 0))
         )
     if (
         not isinstance(tables, list)
@@ -66,19 +61,12 @@ def read_job_list(text: str, file: str) -> list[ListedJob]:
         )
     starts = [number for number, line in enumerate(lines) if re.match(r"\s*\[\[\s*jobs\s*\]\]", line)]
     problems = [
-        Problem(
-            f"unknown key {key!r}",
-            "a job list has only `version` and [[jobs]]",
-            file,
-            _line_of(key, lines, 0),
-        )
+        Problem(f"unknown key {key!r}", "a job list has only `version` and [[jobs]]", file, _line_of(key, lines, 0))
         for key in document
         if key not in ("version", "jobs")
     ]
     for table, start in zip(tables, [*starts, *[0] * len(tables)], strict=False):
-        problems += [
-            Problem(cause, fix, file, _line_of(key, lines, start)) for key, cause, fix in _faults(table)
-        ]
+        problems += [Problem(cause, fix, file, _line_of(key, lines, start)) for key, cause, fix in _faults(table)]
     if problems:
         raise BadInputError(*problems)
     return [
@@ -115,18 +103,14 @@ def _parsed(text: str, file: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text, parse_float=_TypedNumber)
     except RecursionError:
-        raise BadInputError(
-            Problem("it is nested too deeply to be a job list", "flatten it", file, 1)
-        ) from None
+        raise BadInputError(Problem("it is nested too deeply to be a job list", "flatten it", file, 1)) from None
     except ValueError as error:
         lines = text.rstrip("\n").split("\n")
         found = re.search(r"at line (\d+)", str(error))
         number = min(int(found[1]), len(lines)) if found else len(lines)
         if _DEBRIS.fullmatch(lines[number - 1][:200]):
             cause = f"{lines[number - 1].strip()[:40]!r} is not TOML, and looks like debris from a web page"
-            raise BadInputError(
-                Problem(cause, "download the raw file, or delete such lines", file, number)
-            ) from None
+            raise BadInputError(Problem(cause, "download the raw file, or delete such lines", file, number)) from None
         cause = f"not valid TOML: {str(error).partition(' (at ')[0]}"
         raise BadInputError(Problem(cause, "check the quotes and brackets here", file, number)) from None
 
@@ -145,9 +129,7 @@ def _faults(table: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
 
 def _is_sound(key: str, value: Any) -> bool:
     if key == "env":
-        return all(
-            re.fullmatch(r"[^\s=$]+", name) and isinstance(text, str | int) for name, text in value.items()
-        )
+        return all(re.fullmatch(r"[^\s=$]+", name) and isinstance(text, str | int) for name, text in value.items())
     if key == "gpus":
         return bool(0 <= value < 10**6)
     if key == "command":
@@ -155,13 +137,10 @@ def _is_sound(key: str, value: Any) -> bool:
     texts = value if isinstance(value, list) else [value]
     is_label = key in ("hosts", "gpu_model")
     return all(
-        isinstance(t, str) and t.strip() and t.isprintable() and not (is_label and re.search("[$,]", t))
-        for t in texts
+        isinstance(t, str) and t.strip() and t.isprintable() and not (is_label and re.search("[$,]", t)) for t in texts
     )
 
 
 def _line_of(key: str, lines: list[str], start: int) -> int:
     pattern = re.compile(rf"\s*(?:\[(?:jobs\.)?)?[\"']?{re.escape(key)}[\"']?\s*[=\]]")
-    return 1 + next(
-        (number for number in range(start, len(lines)) if key and pattern.match(lines[number])), start
-    )
+    return 1 + next((number for number in range(start, len(lines)) if key and pattern.match(lines[number])), start)

@@ -46,15 +46,11 @@ def runner_stub(selector: Selector, kind: str, taken: Collection[str]) -> tuple[
     words = [selector.group or "", *(label for label in selector.labels if label.lower() != "self-hosted")]
     telling = [word for word in words if kind_hinted("label", word) and word.lower() != "nvidia"] or words
     stem = re.sub(r"[^a-z0-9._]+", "-", "-".join(telling).lower()).strip("-.")[:60] or kind
-    name = next(
-        name for n in range(len(taken) + 1) if (name := f"{stem}-{n + 1}" if n else stem) not in taken
-    )
+    name = next(name for n in range(len(taken) + 1) if (name := f"{stem}-{n + 1}" if n else stem) not in taken)
     text = _RUNNER_STUB.format(kind=kind)
     text += f"group: {scalar(selector.group)}\n" if selector.group else ""
     text += (
-        f"labels: [{', '.join(scalar(label, in_flow=True) for label in selector.labels)}]\n"
-        if selector.labels
-        else ""
+        f"labels: [{', '.join(scalar(label, in_flow=True) for label in selector.labels)}]\n" if selector.labels else ""
     )
     return name, text
 

@@ -19,8 +19,7 @@ from ci_matrix.project.yaml_nodes import Node, parse_yaml
 from ci_matrix.vendors.registry import kind_hinted, parse_software
 
 _HOSTED = re.compile(
-    r"(?:ubuntu|windows|macos)-(?:latest|slim|[\d.]+)(?:-(?:arm|intel|x?large|vs\d+|\d+-?cores?))?",
-    re.IGNORECASE,
+    r"(?:ubuntu|windows|macos)-(?:latest|slim|[\d.]+)(?:-(?:arm|intel|x?large|vs\d+|\d+-?cores?))?", re.IGNORECASE
 )
 _ANY_ACCELERATOR = re.compile(
     r"(?<![a-z])(?<!no-)(?<!non-)(?:multi)?gpus?(?![a-z])|(?<![a-z])accelerator", re.IGNORECASE
@@ -73,10 +72,7 @@ class Survey:
     def _jobs(self, workflow: Node, inputs: Any, callers: Sequence[Node]) -> Iterator[FoundJob]:
         finder = ImageFinder(workflow, self._images, self._read_file, callers)
         jobs = {name: job for name, (_, job) in workflow.entries_at("jobs").items()}
-        rows = {
-            name: [{"inputs": inputs, "matrix": row} for row in _rows(job, inputs)]
-            for name, job in jobs.items()
-        }
+        rows = {name: [{"inputs": inputs, "matrix": row} for row in _rows(job, inputs)] for name, job in jobs.items()}
         for name, job in jobs.items():
             finder.learn_builds(job, rows[name][0])
         for name, job in jobs.items():
@@ -92,9 +88,7 @@ class Survey:
             if sites := tuple(filter(None, found)):
                 yield FoundJob(workflow, name, sites)
 
-    def _call(
-        self, called: Node, job: Node, contexts: Contexts, callers: Sequence[Node]
-    ) -> Iterator[FoundJob]:
+    def _call(self, called: Node, job: Node, contexts: Contexts, callers: Sequence[Node]) -> Iterator[FoundJob]:
         inputs = _defaults(called, "workflow_call") | {
             name: value_of(node, contexts) for name, (_, node) in job.entries_at("with").items()
         }
@@ -131,17 +125,14 @@ class Survey:
         ]
         # A vendor's image alone may only be compiling.
         by_image = [
-            use.software.kind
-            for use in uses
-            if use.software and use.is_run and not _NO_ACCELERATOR.search(labels)
+            use.software.kind for use in uses if use.software and use.is_run and not _NO_ACCELERATOR.search(labels)
         ]
         kind = next(filter(None, [*sure, *by_image]), None)
         is_tracked = (
             tracked
             and selector
             and (
-                selector.group
-                or any(label.lower() not in ("self-hosted", "linux", "x64") for label in selector.labels)
+                selector.group or any(label.lower() not in ("self-hosted", "linux", "x64") for label in selector.labels)
             )
         )
         if not (kind or is_tracked or _ANY_ACCELERATOR.search(labels)):
@@ -158,9 +149,7 @@ class Survey:
 
 def _call_site(job: Node, contexts: Contexts) -> Site | None:
     """Of a workflow that cannot be read, only the inputs tell."""
-    inputs = {
-        name: substitute(node.text or "", contexts) for name, (_, node) in job.entries_at("with").items()
-    }
+    inputs = {name: substitute(node.text or "", contexts) for name, (_, node) in job.entries_at("with").items()}
     labels = " ".join(text for name, text in inputs.items() if _RUNNER_INPUT.search(name))
     kind = kind_hinted("label", labels)
     return Site(None, (), kind, contexts["matrix"]) if kind or _ANY_ACCELERATOR.search(labels) else None
@@ -187,11 +176,7 @@ def _defaults(workflow: Node, trigger: str) -> dict[str, Any]:
 
 def _own_inputs(workflow: Node) -> Any:
     """As on a run that nobody has given any. What only callers give is unknown."""
-    return (
-        Partial()
-        if set(triggers_of(workflow)) == {"workflow_call"}
-        else _defaults(workflow, "workflow_dispatch")
-    )
+    return Partial() if set(triggers_of(workflow)) == {"workflow_call"} else _defaults(workflow, "workflow_dispatch")
 
 
 def _possible_labels(workflow: Node, runs_on: Node, contexts: Contexts) -> str:
@@ -199,14 +184,7 @@ def _possible_labels(workflow: Node, runs_on: Node, contexts: Contexts) -> str:
     typed = " ".join(substitute(node.text, contexts) for node in runs_on.walk() if node.text)
     defaults = _defaults(workflow, "workflow_call") | _defaults(workflow, "workflow_dispatch")
     return " ".join(
-        [
-            typed,
-            *(
-                value
-                for name, value in defaults.items()
-                if isinstance(value, str) and f"inputs.{name}" in typed
-            ),
-        ]
+        [typed, *(value for name, value in defaults.items() if isinstance(value, str) and f"inputs.{name}" in typed)]
     )
 
 

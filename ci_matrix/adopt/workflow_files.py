@@ -46,9 +46,7 @@ class Surveyor:
     def all_jobs(self, workflows: Iterable[Node]) -> list[FoundJob]:
         """A reusable workflow's jobs are taken as its callers run them, where it has any here."""
         found = [(workflow, job) for workflow in workflows for job in self.jobs(workflow)]
-        called = {
-            (job.workflow.source.name, job.id) for workflow, job in found if job.workflow is not workflow
-        }
+        called = {(job.workflow.source.name, job.id) for workflow, job in found if job.workflow is not workflow}
         return [
             job
             for workflow, job in found

@@ -84,10 +84,7 @@ def python_facts(workspace: Path | None = None) -> tuple[str | None, dict[str, s
         return None, {}
     try:
         done = subprocess.run(
-            [python, "-B", "-c", _ASK_PYTHON],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PYTHON_LIMIT,
+            [python, "-B", "-c", _ASK_PYTHON], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PYTHON_LIMIT
         )
         _, version, *folders = os.fsdecode(done.stdout).split("\0")
     except (OSError, ValueError, subprocess.TimeoutExpired):
@@ -96,8 +93,6 @@ def python_facts(workspace: Path | None = None) -> tuple[str | None, dict[str, s
     packages: dict[str, str] = {}
     for folder in folders:
         with contextlib.suppress(OSError):
-            for match in filter(
-                None, (_DISTRIBUTION.fullmatch(entry.name) for entry in Path(folder).iterdir())
-            ):
+            for match in filter(None, (_DISTRIBUTION.fullmatch(entry.name) for entry in Path(folder).iterdir())):
                 packages.setdefault(re.sub(r"[-_.]+", "-", match[1]).lower(), match[2])
     return version, dict(sorted(packages.items()))

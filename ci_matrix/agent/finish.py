@@ -74,9 +74,7 @@ def _final_record(job: Job) -> Record:
 
 def _metrics(job: Job) -> dict[str, float]:
     try:
-        return from_plain(
-            Record, {"metrics": json.loads((job.profile_folder / METRICS_FILE).read_bytes())}
-        ).metrics
+        return from_plain(Record, {"metrics": json.loads((job.profile_folder / METRICS_FILE).read_bytes())}).metrics
     except (OSError, ValueError):
         return {}
 

@@ -57,9 +57,7 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
     read("finish", _one_of("false", "true"))  # action.yml acts on it; a misspelling would end up here
     plan = read("plan", _plan) or _Plan()
     image = read("image", str) or (None if plan.image_on_host else container_image)
-    software = declared_software(
-        read("software", parse_software), software_of_image(image) if image else None
-    )
+    software = declared_software(read("software", parse_software), software_of_image(image) if image else None)
     needs = Needs(software, read("devices", _count), read("model", str), plan.driver, plan.firmware)
     in_image = bool(environ.get("CI_MATRIX_IN_CONTAINER")) and not plan.image_on_host
     limits = {name: read(name, _pattern if name == "progress" else _duration) for name in LIMIT_NAMES}
@@ -85,9 +83,7 @@ def _count(text: str) -> int:
 
 def _minutes(text: str) -> float | None:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", text):
-        raise ValueError(
-            f"{text!r} is not a number of minutes; repeat the job's timeout-minutes, such as 300"
-        )
+        raise ValueError(f"{text!r} is not a number of minutes; repeat the job's timeout-minutes, such as 300")
     return float(text) or None
 
 
@@ -100,9 +96,7 @@ def _pattern(text: str) -> str:
     try:
         re.compile(text)
     except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(
-            f"it is not a regular expression ({error}); escape what is meant literally"
-        ) from None
+        raise ValueError(f"it is not a regular expression ({error}); escape what is meant literally") from None
     return text
 
 

@@ -69,9 +69,7 @@ class Job:
     def add_masks(self, masks: Iterable[bytes]) -> None:
         lines = b"".join(mask + b"\n" for mask in masks)
         if lines:
-            with os.fdopen(
-                os.open(self._masks_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab"
-            ) as file:
+            with os.fdopen(os.open(self._masks_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
                 file.write(lines)
 
     def masks(self) -> List[bytes]:

@@ -79,9 +79,7 @@ def check(request: Request) -> Outcome:
     return judge(request, reading, installed, os.environ)
 
 
-def judge(
-    request: Request, reading: Reading | None, installed: Software | None, environ: Mapping[str, str]
-) -> Outcome:
+def judge(request: Request, reading: Reading | None, installed: Software | None, environ: Mapping[str, str]) -> Outcome:
     software, judgements = _settle_software(request.needs.software, installed)
     entries = _entries(request)
     if entries and all(entry.maintenance for entry in entries):
@@ -127,9 +125,7 @@ def _entries(request: Request) -> list[Tracked]:
     )
 
 
-def _settle_software(
-    declared: Software | None, installed: Software | None
-) -> tuple[Software | None, list[Judgement]]:
+def _settle_software(declared: Software | None, installed: Software | None) -> tuple[Software | None, list[Judgement]]:
     """What is installed wins, since a tag can move and a name can be wrong."""
     if not installed or not installed.release:
         return declared or installed, []
@@ -146,9 +142,7 @@ def _doubt_host_software(judgement: Judgement, software: Software) -> Judgement:
     if judgement.verdict is not Verdict.MISMATCH or software.kind not in _BUNDLED_IN_WHEELS:
         return judgement
     reason = f"{judgement.reason} (it is installed on this host, but the job's packages may bring their own)"
-    return replace(
-        judgement, verdict=Verdict.WARN, reason=reason, fix="say what the job uses with `software`"
-    )
+    return replace(judgement, verdict=Verdict.WARN, reason=reason, fix="say what the job uses with `software`")
 
 
 def _drift(entries: Sequence[Tracked], live: Host, environ: Mapping[str, str]) -> list[Judgement]:
@@ -168,6 +162,4 @@ def _held_at_start(reading: Reading, needed: int | None, environ: Mapping[str, s
     held = held_devices(reading, environ)
     if held and not (needed and len(reading.devices) - len(held) >= needed and not shares_machine(environ)):
         fix = "unless the machine is shared on purpose, end the process or container that an earlier job left"
-        yield Judgement(
-            "memory-held", Verdict.WARN, f"memory is already in use on {name_held(held)}", fix=fix
-        )
+        yield Judgement("memory-held", Verdict.WARN, f"memory is already in use on {name_held(held)}", fix=fix)

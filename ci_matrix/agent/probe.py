@@ -140,21 +140,11 @@ def _run_over_ssh(destination: str, command: Sequence[str], seconds: float) -> E
         f"command -v {command[0]} >/dev/null || exit {_NOT_FOUND}; "
         f"exec $(command -v timeout >/dev/null && echo timeout -s KILL {limit}) {shlex.join(command)} 2>&1"
     )
-    options = [
-        "-T",
-        "-o",
-        "BatchMode=yes",
-        "-o",
-        f"ConnectTimeout={_SSH_CONNECT_LIMIT}",
-        "-o",
-        "LogLevel=ERROR",
-    ]
+    options = ["-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_SSH_CONNECT_LIMIT}", "-o", "LogLevel=ERROR"]
     ended = run_bounded(["ssh", *options, "--", destination, f"sh -c {shlex.quote(script)}"], seconds)
     before, connected, output = ended.output.partition(_CONNECTED)
     if not connected:
-        said = (
-            before.strip().splitlines() or ["no answer" if ended.code is None else "ssh could not be run"]
-        )[-1]
+        said = (before.strip().splitlines() or ["no answer" if ended.code is None else "ssh could not be run"])[-1]
         fix = f"make `ssh {destination} true` work without a prompt, or use --from or --github"
         raise CannotTellError(Problem(f"could not reach {destination} over SSH: {said[:300]}", fix))
     return Ended(ended.code, output)

@@ -35,12 +35,7 @@ SNAPSHOT = re.compile(r"memory_snapshot.{0,500}\.pickle$")
 COMPILE_LOG = re.compile(r"(?:^|/)dedicated_log_torch_trace_(?:rank_(\d{1,9})_)?[^/]{0,200}\.log$")
 
 _FLIGHT_DUMP = re.compile(r"(?:^|/)comm_traces?/")
-_NAMES = {
-    "memory": "memory_gib",
-    "tps": "tokens_per_second",
-    "wps": "tokens_per_second",
-    "mfu": "mfu_percent",
-}
+_NAMES = {"memory": "memory_gib", "tps": "tokens_per_second", "wps": "tokens_per_second", "mfu": "mfu_percent"}
 _STEP_LINE = re.compile(r"(?<!validate )\bstep: {0,9}\d{1,12} {1,9}loss:")
 _FIELD = re.compile(r"(\w{1,20}): {0,12}(-?(?:\d[\d,]{0,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?|nan|inf))")
 _SKIPPED_FOLDERS = ("node_modules", "site-packages", "__pycache__")
@@ -57,8 +52,7 @@ def step_metrics(line: str) -> dict[str, float] | None:
     if not found:
         return None
     fields = (
-        (_NAMES.get(name, name), float(text.replace(",", "")))
-        for name, text in _FIELD.findall(line, found.start())
+        (_NAMES.get(name, name), float(text.replace(",", ""))) for name, text in _FIELD.findall(line, found.start())
     )
     return {
         name: int(value) if name == "step" else value
@@ -125,12 +119,7 @@ class Profile:
                     is_wanted = any(
                         kind.search(name.as_posix()) for kind in (TRACE, SNAPSHOT, COMPILE_LOG, _FLIGHT_DUMP)
                     )
-                    if (
-                        is_wanted
-                        and not path.is_symlink()
-                        and path.is_file()
-                        and path.stat().st_mtime >= self._since
-                    ):
+                    if is_wanted and not path.is_symlink() and path.is_file() and path.stat().st_mtime >= self._since:
                         yield path, name
                 if time.monotonic() > deadline:
                     return

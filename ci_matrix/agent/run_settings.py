@@ -23,18 +23,11 @@ _LARGEST_FILE = 1_000_000
 _NUMBERS = {
     "zero_stage": ("zero_optimization.stage",),
     "train_batch_size": ("train_batch_size", "training.global_batch_size"),
-    "micro_batch_size": (
-        "train_micro_batch_size_per_gpu",
-        "training.local_batch_size",
-        "training.batch_size",
-    ),
+    "micro_batch_size": ("train_micro_batch_size_per_gpu", "training.local_batch_size", "training.batch_size"),
     "gradient_accumulation_steps": ("gradient_accumulation_steps",),
     "sequence_length": ("training.seq_len",),
     "data_parallel_size": ("data_parallel_size",),
-    "data_parallel_shard_size": (
-        "parallelism.data_parallel_shard_degree",
-        "training.data_parallel_shard_degree",
-    ),
+    "data_parallel_shard_size": ("parallelism.data_parallel_shard_degree", "training.data_parallel_shard_degree"),
     "data_parallel_replicate_size": (
         "parallelism.data_parallel_replicate_degree",
         "training.data_parallel_replicate_degree",
@@ -69,32 +62,17 @@ _OFFLOAD_SWITCHES = {
         "training.enable_cpu_offload",
     ),
 }
-_PRECISION_SECTIONS = {
-    "fp16": "fp16",
-    "bf16": "bf16",
-    "bfloat16": "bf16",
-    "amp": "amp",
-    "torch_autocast": "autocast",
-}
+_PRECISION_SECTIONS = {"fp16": "fp16", "bf16": "bf16", "bfloat16": "bf16", "amp": "amp", "torch_autocast": "autocast"}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 # Only words that are known to be no secret.
 _WORD = re.compile(r"cpu|nvme|none|amp|autocast|(?:bf|fp|tf|int|b?float|mxfp|nvfp)\d{1,2}(?:_e\dm\d\w{0,4})?")
-_SHORT_NAMES = {
-    "dp": "data",
-    "tp": "tensor",
-    "pp": "pipeline",
-    "sp": "sequence",
-    "cp": "context",
-    "ep": "expert",
-}
+_SHORT_NAMES = {"dp": "data", "tp": "tensor", "pp": "pipeline", "sp": "sequence", "cp": "context", "ep": "expert"}
 
 _TOML_TABLE = re.compile(r"\[\[? *([^\]]{1,200}?) *\]\]? *(?:#.*)?")
 _TOML_PAIR = re.compile(r"""([\w.-]{1,200}) *= *(?:"([^"]*)"|'([^']*)'|([\w+-]+)) *(?:#.*)?""")
 
 
-def read_settings(
-    configuration: str | None, additions: str | None
-) -> tuple[dict[str, Scalar], list[Problem]]:
+def read_settings(configuration: str | None, additions: str | None) -> tuple[dict[str, Scalar], list[Problem]]:
     """From the configuration, and then from the JSON file in which a job adds what only its code knows."""
     settings: dict[str, Scalar] = {}
     problems: list[Problem] = []
@@ -110,18 +88,14 @@ def read_settings(
             settings.update(added)
             fix = f"use the names {', '.join(SETTING_NAMES)}"
             problems += (
-                [Problem(f"{len(ignored)} of its keys or values are not settings", fix, path)]
-                if ignored
-                else []
+                [Problem(f"{len(ignored)} of its keys or values are not settings", fix, path)] if ignored else []
             )
     return settings, problems
 
 
 def settings_of(configuration: Mapping[str, Any]) -> dict[str, Scalar]:
     def first(paths: tuple[str, ...]) -> Any:
-        return next(
-            (found for found in (dig(configuration, *p.split(".")) for p in paths) if found is not None), None
-        )
+        return next((found for found in (dig(configuration, *p.split(".")) for p in paths) if found is not None), None)
 
     settings = {name: _checked(name, first(paths)) for name, paths in {**_NUMBERS, **_WORDS}.items()}
     for name, paths in _OFFLOAD_SWITCHES.items():
@@ -158,9 +132,7 @@ def _data_parallel_size(settings: Mapping[str, Any]) -> int | None:
     total, micro, steps = (
         settings[name] for name in ("train_batch_size", "micro_batch_size", "gradient_accumulation_steps")
     )
-    return (
-        int(total // (micro * steps)) if total and micro and steps and total % (micro * steps) == 0 else None
-    )
+    return int(total // (micro * steps)) if total and micro and steps and total % (micro * steps) == 0 else None
 
 
 def named_settings(document: Mapping[str, Any]) -> tuple[dict[str, Scalar], list[str]]:
@@ -198,9 +170,7 @@ def _toml_scalars(text: str) -> dict[str, Any]:
     """Python 3.8 has no TOML parser, and the runner installs nothing. All named keys are one-line scalars."""
     document: dict[str, Any] = {}
     table = ""
-    for line in map(
-        str.strip, re.sub(r'(?s)""".*?(?:"""|\Z)|\'\'\'.*?(?:\'\'\'|\Z)', "[]", text).splitlines()
-    ):
+    for line in map(str.strip, re.sub(r'(?s)""".*?(?:"""|\Z)|\'\'\'.*?(?:\'\'\'|\Z)', "[]", text).splitlines()):
         heading, pair = _TOML_TABLE.fullmatch(line[:500]), _TOML_PAIR.fullmatch(line[:500].replace("\t", " "))
         if heading:
             table = heading[1]

@@ -61,9 +61,7 @@ def _outcome(inputs: Inputs) -> Outcome:
         print(*map(log_line, traceback.format_exc().splitlines()), sep="\n")
         message = f"preflight itself failed ({type(error).__name__}), so the machine was not checked"
         fix = "report this to ci-matrix, with the step's log"
-        return Outcome(
-            [Finding("internal-error", Level.WARNING, Verdict.UNKNOWN, message, fix)], None, software
-        )
+        return Outcome([Finding("internal-error", Level.WARNING, Verdict.UNKNOWN, message, fix)], None, software)
     if inputs.mode == ENFORCE:
         return outcome
     lowered = [replace(f, level=Level.WARNING) if f.level is Level.ERROR else f for f in outcome.findings]

@@ -50,7 +50,8 @@ def command(paths: tuple[Path, ...], inspect: bool, output_format: str, strict: 
     show_findings([*unread, *findings], output_format, accelerator_jobs=found)
     if output_format != "json":
         say(
-            f"{count(len(listed), 'accelerator job')} in {count(len(workflows), 'workflow')}: {count(len(findings), 'finding')}."
+            f"{count(len(listed), 'accelerator job')} in {count(len(workflows), 'workflow')}: "
+            f"{count(len(findings), 'finding')}."
         )
         if listed and not project.runners:
             say("To compare their images with your machines too, run `ci-matrix init`.")

@@ -57,9 +57,7 @@ def command(
     if bool(names) == every_runner:
         raise click.UsageError("name the runners to check, or give --all")
     if sources > 1 or (update and not sources):
-        raise click.UsageError(
-            "give one of --probe, --from and --github, to say where live versions come from"
-        )
+        raise click.UsageError("give one of --probe, --from and --github, to say where live versions come from")
     project = load_project(Path(), workflows=not (images or software))
     runners = _named(project, names) if names else _all(project)
     if output and len(runners) > 1:
@@ -79,26 +77,18 @@ def command(
     checked = check_runners(sightings, wants, project.team_rules)
     findings = [*checked.findings, *notes]
     listed = [
-        {
-            "name": one.runner.name,
-            "verdict": checked.verdicts[one.runner],
-            "source": one.source,
-            **vars(one.host),
-        }
+        {"name": one.runner.name, "verdict": checked.verdicts[one.runner], "source": one.source, **vars(one.host)}
         for one in sightings
     ]
     show_findings(findings, output_format, runners=listed)
     sys.exit(
-        exit_code(findings)
-        or (exit_code(findings, strict=strict) if checked.could_tell else CannotTellError.exit_code)
+        exit_code(findings) or (exit_code(findings, strict=strict) if checked.could_tell else CannotTellError.exit_code)
     )
 
 
 def _all(project: Project) -> list[Runner]:
     if not project.runners:
-        raise CannotTellError(
-            Problem(f"there is no runner in {RUNNERS}/", "run `ci-matrix init`, or give -C DIR")
-        )
+        raise CannotTellError(Problem(f"there is no runner in {RUNNERS}/", "run `ci-matrix init`, or give -C DIR"))
     return list(project.runners)
 
 
@@ -148,14 +138,7 @@ def _record(sightings: list[Sighting]) -> tuple[list[Sighting], list[Finding]]:
         level = Level.NOTE if verdict is Verdict.OK else Level.WARNING
         findings.append(
             Finding(
-                "update",
-                level,
-                verdict,
-                f"{runner.name}: {message}",
-                fix,
-                file=runner.file,
-                line=1,
-                runner=runner.name,
+                "update", level, verdict, f"{runner.name}: {message}", fix, file=runner.file, line=1, runner=runner.name
             )
         )
 

@@ -22,16 +22,12 @@ _DIFFERENCES_SHOWN, _PASSES_SHOWN = 12, 5
 
 @click.command("explain")
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
-@click.option(
-    "--log", metavar="FILE", help="A job's log or GitHub's zip of logs; - is stdin. Needs no network."
-)
+@click.option("--log", metavar="FILE", help="A job's log or GitHub's zip of logs; - is stdin. Needs no network.")
 @repo_option
 @directory_option
 @format_option
 @strict_option
-def command(
-    runs: tuple[str, ...], log: str | None, repo: str | None, output_format: str, strict: bool
-) -> None:
+def command(runs: tuple[str, ...], log: str | None, repo: str | None, output_format: str, strict: bool) -> None:
     """Say why a run ended as it did, and what changed since the last good one.
 
     RUN is a run's id or URL, a job's URL, or downloaded records: files, zips or folders. The latest
@@ -55,9 +51,7 @@ def command(
     if output_format == "text":
         _show(explanations)
     show_findings(
-        gaps if output_format == "text" else findings,
-        output_format,
-        jobs=[each.to_json() for each in explanations],
+        gaps if output_format == "text" else findings, output_format, jobs=[each.to_json() for each in explanations]
     )
     is_cut_short = any(gap.rule in ("not-reached", "rate-limit") for gap in gaps)
     sys.exit(exit_code(findings, strict=strict) or (CannotTellError.exit_code if is_cut_short else 0))
@@ -74,9 +68,7 @@ def _from_github(text: str, repository: str | None) -> tuple[list[Explanation], 
 
     name = RunName.parse(text)
     if not name:
-        raise BadInputError(
-            Problem(f"{text!r} names no run", "give its id, or an address with /actions/runs/ID")
-        )
+        raise BadInputError(Problem(f"{text!r} names no run", "give its id, or an address with /actions/runs/ID"))
     github, gaps, project = connect(name.repository or repository), Gaps(), None
     with contextlib.suppress(BadInputError):  # runner files only add to what can be told
         project = load_project(Path(), workflows=False)

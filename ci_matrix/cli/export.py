@@ -37,20 +37,14 @@ from ci_matrix.project.fields import choose_from
 )
 @click.option("--project", help="The tracker's project.")
 @click.option(
-    "--join",
-    metavar="ID",
-    help="An existing run: W&B's id, Comet's key, or a folder under --out for TensorBoard.",
+    "--join", metavar="ID", help="An existing run: W&B's id, Comet's key, or a folder under --out for TensorBoard."
 )
 @directory_option
-def command(
-    record: Path, wanted: tuple[str, ...], out: Path | None, project: str | None, join: str | None
-) -> None:
+def command(record: Path, wanted: tuple[str, ...], out: Path | None, project: str | None, join: str | None) -> None:
     """Send a run record's settings, versions and verdict to a tracker."""
     names = list(dict.fromkeys(name.strip().lower() for text in wanted for name in text.split(",")))
     if unknown := [name for name in names if name not in BACK_ENDS]:
-        raise BadInputError(
-            *(Problem(f"{name!r} is not a back end", choose_from(name, BACK_ENDS)) for name in unknown)
-        )
+        raise BadInputError(*(Problem(f"{name!r} is not a back end", choose_from(name, BACK_ENDS)) for name in unknown))
     export = export_of(read_saved(record), out, project, join)
     problems, missing = [], 0
     for name in names:

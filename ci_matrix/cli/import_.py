@@ -32,13 +32,9 @@ def command(files: tuple[Path, ...]) -> None:
     for file in dict.fromkeys(files):
         try:
             destination, imported, data = _imported(file, project, surveyor)
-            if destination in results or (
-                destination.exists() and read_text(destination, MAX_BYTES) != imported.text
-            ):
+            if destination in results or (destination.exists() and read_text(destination, MAX_BYTES) != imported.text):
                 raise BadInputError(
-                    Problem(
-                        f"{destination} is taken by another workflow", "move one of them away", str(file), 1
-                    )
+                    Problem(f"{destination} is taken by another workflow", "move one of them away", str(file), 1)
                 )
             results[destination] = imported, data
         except BadInputError as error:
@@ -56,9 +52,7 @@ def command(files: tuple[Path, ...]) -> None:
         for note in imported.notes:
             say(f"  inferred: {note}")
     replaces = any(Path(project.settings.output, destination.name).exists() for destination in results)
-    say(
-        f"Next: ci-matrix render{' --force    # it replaces the originals with rendered files' if replaces else ''}"
-    )
+    say(f"Next: ci-matrix render{' --force    # it replaces the originals with rendered files' if replaces else ''}")
 
 
 def _imported(file: Path, project: Project, surveyor: Surveyor) -> tuple[Path, Imported, bytes]:

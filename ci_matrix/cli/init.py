@@ -33,9 +33,7 @@ def command() -> None:
     taken = {runner.name.lower() for runner in project.runners}
     for selector, kind in untracked_selectors(jobs, surveyor.fleet).items():
         if not kind:
-            notes.append(
-                f"The vendor of {selector} cannot be told; describe its runner in {stub_path('NAME')}."
-            )
+            notes.append(f"The vendor of {selector} cannot be told; describe its runner in {stub_path('NAME')}.")
             continue
         name, text = runner_stub(selector, kind, taken)
         taken.add(name)
@@ -53,19 +51,14 @@ def command() -> None:
 def _say_what_is_next(unknown: list[str], has_runners: bool, workflows: list[str]) -> None:
     say("Next:")
     if not has_runners:
-        say(
-            f"  Describe a runner in {stub_path('NAME')}, with `kind: cuda` and `labels: [self-hosted, h100]`, say."
-        )
+        say(f"  Describe a runner in {stub_path('NAME')}, with `kind: cuda` and `labels: [self-hosted, h100]`, say.")
     if unknown or not has_runners:
         name = shlex.quote(unknown[0]) if unknown else "NAME"
-        say(
-            f"  ci-matrix check-firmware {name} --probe --update    # on the runner, or with `ssh:` in its file"
-        )
-        say(
-            f"  ci-matrix check-firmware {name} --from FILE --update    # or from its tool's output, or a job's log"
-        )
+        say(f"  ci-matrix check-firmware {name} --probe --update    # on the runner, or with `ssh:` in its file")
+        say(f"  ci-matrix check-firmware {name} --from FILE --update    # or from its tool's output, or a job's log")
     say("  ci-matrix audit")
     if workflows:
         say(
-            f"  ci-matrix import {shlex.join(workflows[:_FILES_NAMED])}    # if you want preflight and the guard rendered in"
+            f"  ci-matrix import {shlex.join(workflows[:_FILES_NAMED])}"
+            f"    # if you want preflight and the guard rendered in"
         )

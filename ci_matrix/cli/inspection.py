@@ -17,15 +17,10 @@ _AT_ONCE = 8
 def inspect_all(references: Iterable[str | None]) -> dict[str, Inspection]:
     wanted = sorted({reference for reference in references if reference and "$" not in reference})
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return {
-            one.reference: one
-            for one in with_progress(pool.map(inspect_image, wanted), len(wanted), "Inspecting")
-        }
+        return {one.reference: one for one in with_progress(pool.map(inspect_image, wanted), len(wanted), "Inspecting")}
 
 
-def inspected_wants(
-    wants: Mapping[Runner, tuple[Want, ...]],
-) -> tuple[dict[Runner, tuple[Want, ...]], list[Finding]]:
+def inspected_wants(wants: Mapping[Runner, tuple[Want, ...]]) -> tuple[dict[Runner, tuple[Want, ...]], list[Finding]]:
     distinct = {id(own): own for own in wants.values()}  # like runners go on sharing one tuple
     every = dict.fromkeys(want for own in distinct.values() for want in own)
     inspected = inspect_all(want.image for want in every)

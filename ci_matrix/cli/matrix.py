@@ -46,11 +46,7 @@ def _show_cells(plan: Plan) -> None:
         return
     runners = {route: _runners(route) for route in set(plan.routes.values())}
     rows = [
-        (
-            f"{Path(cell.workflow.file).stem}: {cell.title}",
-            str(cell.needs.software or "unknown"),
-            runners[route],
-        )
+        (f"{Path(cell.workflow.file).stem}: {cell.title}", str(cell.needs.software or "unknown"), runners[route])
         for cell, route in plan.routes.items()
     ]
     show_table(("Cell", "Software", "Runners"), rows)

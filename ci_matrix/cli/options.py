@@ -48,10 +48,7 @@ format_option = click.option(
     help="Text, one JSON object, or GitHub's annotations.",
 )
 software_option = click.option(
-    "--software",
-    metavar="S",
-    callback=_software,
-    help='A release, such as "cuda 12.4", where no image name tells.',
+    "--software", metavar="S", callback=_software, help='A release, such as "cuda 12.4", where no image name tells.'
 )
 repo_option = click.option("--repo", metavar="OWNER/NAME", help="Default: GITHUB_REPOSITORY.")
 strict_option = click.option("--strict", is_flag=True, help="Exit 1 on warnings and unknowns too.")

@@ -50,9 +50,7 @@ def show_findings(findings: Sequence[Finding], output_format: str, **extra_json:
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """A cell may have several lines. Not rich's table, which takes seconds for a large fleet's cells."""
     lines = [
-        line
-        for row in (headings, *rows)
-        for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")
+        line for row in (headings, *rows) for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")
     ]
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -47,9 +47,7 @@ def command(check: bool, force: bool, pull_pins: bool, output_format: str, stric
     else:
         if not force:
             refuse_to_overwrite(changes)
-        apply_changes(
-            project.root, changes, {name: saved_like(Path(name), text) for name, text in sources.items()}
-        )
+        apply_changes(project.root, changes, {name: saved_like(Path(name), text) for name, text in sources.items()})
     if output_format != "json":
         _show_changes(changes, list(sources), check)
     show_findings(findings, output_format, changed=[*sources, *(change.path for change in changes)])
@@ -77,16 +75,9 @@ def _stale_findings(project: Project, changes: list[Change]) -> list[Finding]:
         elif change.new is None:
             message, path = "its source has gone", change.path
         else:
-            message, path = (
-                "it is missing" if change.old is None else "it is not what render writes",
-                change.path,
-            )
-        advice = (
-            fix if change.is_ours else "render did not write it; run `ci-matrix render --force` to replace it"
-        )
-        findings.append(
-            Finding("stale-output", Level.ERROR, Verdict.STALE, message, advice, file=path, line=1)
-        )
+            message, path = ("it is missing" if change.old is None else "it is not what render writes", change.path)
+        advice = fix if change.is_ours else "render did not write it; run `ci-matrix render --force` to replace it"
+        findings.append(Finding("stale-output", Level.ERROR, Verdict.STALE, message, advice, file=path, line=1))
     return list(dict.fromkeys(findings))
 
 
@@ -107,10 +98,6 @@ def _show_changes(changes: list[Change], sources: list[str], check: bool) -> Non
                 say(line)
     if not check and (copied := [change for change in changes if change.is_in_action_copy]):
         is_kept = any(change.new is not None for change in copied)
-        say(
-            f"wrote {ACTION_COPY}/ (the action; commit it too)"
-            if is_kept
-            else f"removed files in {ACTION_COPY}/"
-        )
+        say(f"wrote {ACTION_COPY}/ (the action; commit it too)" if is_kept else f"removed files in {ACTION_COPY}/")
     if not changes and not sources:
         say("The rendered workflows are up to date.")

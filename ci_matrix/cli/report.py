@@ -41,14 +41,8 @@ def command(out: Path, records: Path | None, repo: str | None) -> None:
     title, runs, gaps = _from_folder(records) if records else _from_github(repo)
     show_findings(gaps, "text")
     if not any(run.started for run in runs):
-        cause = (
-            f"{records} holds no run record of the default branch"
-            if records
-            else "no scheduled run was found"
-        )
-        raise CannotTellError(
-            Problem(cause, "let a nightly run first; `gh run download` fetches its records")
-        )
+        cause = f"{records} holds no run record of the default branch" if records else "no scheduled run was found"
+        raise CannotTellError(Problem(cause, "let a nightly run first; `gh run download` fetches its records"))
     write_all({out / "index.html": fleet_page(runs, project, title, gaps).encode()})
     say(f"wrote {out / 'index.html'}, from {count(len(runs), 'job')}")
 

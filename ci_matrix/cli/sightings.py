@@ -68,22 +68,15 @@ def from_github(runners: Sequence[Runner], repository: str | None) -> list[Sight
         found = preflights.last(runner.name, runner.match)
         if not found or not (host := found.record.host) or host.kind not in VENDORS:
             cause = "GitHub has no preflight of it from a schedule, push or dispatch on the default branch"
-            return Sighting(
-                runner, failure=Problem(cause, "run a rendered workflow on it, or use --probe or --from")
-            )
+            return Sighting(runner, failure=Problem(cause, "run a rendered workflow on it, or use --probe or --from"))
         rules = VENDORS[host.kind].RULES  # a record is untrusted, and --update writes these down
-        driver, firmware = (
-            rules.comparable("driver", host.driver),
-            rules.comparable("firmware", host.firmware),
-        )
+        driver, firmware = (rules.comparable("driver", host.driver), rules.comparable("firmware", host.firmware))
         host = replace(host, driver=driver, firmware=firmware)
         faults = tuple(
             Judgement(finding.rule, finding.verdict, finding.message.partition(": ")[2], fix=finding.fix)
             for finding in found.record.findings
             if finding.verdict is Verdict.RUNNER_FAULT and finding.rule != "maintenance"
         )
-        return Sighting(
-            runner, f"the preflight of run {found.run.id}, on {found.run.began:%Y-%m-%d}", host, faults
-        )
+        return Sighting(runner, f"the preflight of run {found.run.id}, on {found.run.began:%Y-%m-%d}", host, faults)
 
     return list(with_progress(map(look, runners), len(runners), "Reading GitHub"))

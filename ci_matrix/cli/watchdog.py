@@ -48,17 +48,11 @@ def command(repo: str | None, dry_run: bool, cancel: bool, output_format: str) -
         dry_run=dry_run,
     )
     gaps, entries = [*unread, *outcome.gaps], outcome.entries
-    add_summary(
-        summary([(e.verdict, e.workflow, e.name, e.url, e.reason) for e in entries], gaps, outcome.done)
-    )
+    add_summary(summary([(e.verdict, e.workflow, e.name, e.url, e.reason) for e in entries], gaps, outcome.done))
     if output_format != "json":
-        show_table(
-            ("Verdict", "Job", "Why"), [(e.verdict, f"{e.workflow} / {e.name}", e.reason) for e in entries]
-        )
+        show_table(("Verdict", "Job", "Why"), [(e.verdict, f"{e.workflow} / {e.name}", e.reason) for e in entries])
         for deed in outcome.done if entries or outcome.done else ["No scheduled run was found."]:
             say(deed)
     jobs = list(map(asdict, entries))
-    show_findings(
-        [*outcome.problems, *gaps], output_format, verdict=outcome.verdict, jobs=jobs, actions=outcome.done
-    )
+    show_findings([*outcome.problems, *gaps], output_format, verdict=outcome.verdict, jobs=jobs, actions=outcome.done)
     sys.exit(0 if outcome.is_complete else CannotTellError.exit_code)

@@ -149,14 +149,7 @@ class GitHub:
         return _parse(kind, self.transport.read(self._root + path, permission, query).json())
 
     def _list(
-        self,
-        kind: type[_Reply],
-        path: str,
-        permission: str,
-        key: str | None = None,
-        pages: int = 1,
-        /,
-        **query: Any,
+        self, kind: type[_Reply], path: str, permission: str, key: str | None = None, pages: int = 1, /, **query: Any
     ) -> Iterator[_Reply]:
         items = self._items(kind, self._root + path, permission, key, {"per_page": 100, **query})
         return (_parse(kind, item) for item in islice(items, pages * 100))

@@ -112,9 +112,7 @@ class Transport:
         except requests.RequestException as error:  # its text would show the signed address
             raise UnreachableError(f"the download of {url} failed ({_kind(error)})", _TRY_LATER) from None
 
-    def _request(
-        self, verb: str, url: str, permission: str, pauses: tuple[float, ...], **arguments: Any
-    ) -> Response:
+    def _request(self, verb: str, url: str, permission: str, pauses: tuple[float, ...], **arguments: Any) -> Response:
         what = f"{verb} {url.removeprefix(self._api_url).partition('?')[0]}"
         if self._limited:
             raise self._limited
@@ -164,8 +162,7 @@ class Transport:
 
 def _is_rate_limit(response: Response) -> bool:
     return response.status == 429 or (
-        response.status == 403
-        and ("retry-after" in response.headers or "rate limit" in response.message.lower())
+        response.status == 403 and ("retry-after" in response.headers or "rate limit" in response.message.lower())
     )
 
 

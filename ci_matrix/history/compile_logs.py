@@ -60,9 +60,7 @@ def diff_passes(log: Path, folder: Path) -> Passes:
                 if not waiting:
                     del pending[name, compilation]
     except OSError as error:
-        raise BadInputError(
-            Problem(f"cannot read it: {error.strerror}", "check its permissions", str(log))
-        ) from None
+        raise BadInputError(Problem(f"cannot read it: {error.strerror}", "check its permissions", str(log))) from None
     if pending:
         names = ", ".join(list(dict.fromkeys(name for name, _ in pending))[:5])
         passes.warnings.append(f"it has no graph from after {names}, as when a log is cut off")
@@ -80,8 +78,7 @@ def run_tlparse(program: str, log: Path, folder: Path) -> str | None:
     except OSError as error:
         return error.strerror
     ended = run_bounded(
-        [program, str(log.absolute()), "-o", str(folder.absolute()), "--no-browser", "--overwrite"],
-        _TLPARSE_SECONDS,
+        [program, str(log.absolute()), "-o", str(folder.absolute()), "--no-browser", "--overwrite"], _TLPARSE_SECONDS
     )
     if ended.code == 0 and (folder / "index.html").is_file():
         return None
@@ -120,9 +117,7 @@ def _opening(line: bytes, start: int) -> tuple[str, str, str, int, str] | None:
         return None
     name = str(dig(record, "artifact", "name"))
     found = _PASS.fullmatch("after_post_grad_graph" if name.encode() == _POST_GRAD else name)
-    compilation = repr([dig(record, key) for key in ("rank", "frame_id", "frame_compile_id", "attempt")])[
-        :200
-    ]
+    compilation = repr([dig(record, key) for key in ("rank", "frame_id", "frame_compile_id", "attempt")])[:200]
     return found and (found[1], found[2], compilation, start, str(dig(record, "has_payload"))[:64])
 
 
@@ -137,9 +132,7 @@ def _is_whole(file: IO[bytes], dump: _Dump) -> bool:
     if dump.end - dump.start > _LARGEST_GRAPH or not re.fullmatch("[0-9a-f]{32}", dump.checksum):
         return dump.end > dump.start
     payload = "".join(_lines(file, dump))
-    return dump.checksum in (
-        md5(text.encode(), usedforsecurity=False).hexdigest() for text in (payload, payload[:-1])
-    )
+    return dump.checksum in (md5(text.encode(), usedforsecurity=False).hexdigest() for text in (payload, payload[:-1]))
 
 
 def _compare(name: str, before: _Dump, after: _Dump, file: IO[bytes], folder: Path, passes: Passes) -> None:

@@ -102,15 +102,11 @@ def explain_latest(asked: Iterable[JobRun], known: Iterable[JobRun]) -> list[Exp
     history = {(run.cell, run.order): run for run in trusted(known)}
     explanations = []
     latest = {run.cell: run for run in asked}.values()
-    for run in (
-        history | {(run.cell, run.order): run for run in latest if (run.cell, run.order) in history}
-    ).values():
+    for run in (history | {(run.cell, run.order): run for run in latest if (run.cell, run.order) in history}).values():
         by_cell[run.cell].append(run)
         by_workflow[run.workflow].append(run)
     for run in latest:
-        good = next(
-            (old for old in reversed(by_cell[run.cell]) if old.passed and old.order < run.order), None
-        )
+        good = next((old for old in reversed(by_cell[run.cell]) if old.passed and old.order < run.order), None)
         explanations.append(explain_run(run, good, by_workflow[run.workflow] if run.went_wrong else ()))
     return explanations
 

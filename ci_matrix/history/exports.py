@@ -69,15 +69,11 @@ def export_of(record: Record, out: Path | None, project: str | None, join: str |
         "software": record.software,
         **{name: settings.get(name) for name in SETTING_NAMES},
     }
-    facts = {
-        name: one_line(redact(value)) if isinstance(value, str) else value for name, value in facts.items()
-    }
+    facts = {name: one_line(redact(value)) if isinstance(value, str) else value for name, value in facts.items()}
     identity = [job.repository, record.cell, job.run_id, job.attempt, str(record.started_at)]
     metrics = {name: record.metrics[name] for name in METRIC_TITLES if name in record.metrics}
     name = f"{facts['job']}-{job.run_id or 'run'}"
-    return Export(
-        hashlib.sha256(repr(identity).encode()).hexdigest()[:32], name, facts, metrics, out, project, join
-    )
+    return Export(hashlib.sha256(repr(identity).encode()).hexdigest()[:32], name, facts, metrics, out, project, join)
 
 
 def _to_csv(export: Export) -> str:
@@ -86,11 +82,7 @@ def _to_csv(export: Export) -> str:
     rows = list(csv.DictReader(io.StringIO(read_text(path, _LARGEST_CSV)))) if path.exists() else []
     if any("key" not in row or None in row for row in rows):
         raise ValueError(f"{path} is not a file that export wrote, or has lost its commas")
-    values = {
-        "key": f"k{export.key}",
-        **export.facts,
-        **{name: export.metrics.get(name) for name in METRIC_TITLES},
-    }
+    values = {"key": f"k{export.key}", **export.facts, **{name: export.metrics.get(name) for name in METRIC_TITLES}}
     new = {
         name: f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_SIGNS) else value
         for name, value in values.items()
@@ -108,19 +100,14 @@ def _to_csv(export: Export) -> str:
 def _to_tensorboard(export: Export) -> str:
     from tensorboardX import SummaryWriter
 
-    folder, suffix = (
-        _folder(export, "runs") / (export.join or f"ci-matrix-{export.key[:12]}"),
-        f".{export.key}",
-    )
+    folder, suffix = (_folder(export, "runs") / (export.join or f"ci-matrix-{export.key[:12]}"), f".{export.key}")
     if any(folder.glob(f"*{suffix}")):
         return f"{folder}, which had it already"
     with SummaryWriter(str(folder), filename_suffix=suffix, comet_config={"disabled": True}) as writer:
         for name, value in export.known.items():
             writer.add_text(f"ci-matrix/{name}", markdown_code(str(value)))
         numbers = {
-            name: value
-            for name, value in export.known.items()
-            if name in SETTING_NAMES and not isinstance(value, str)
+            name: value for name, value in export.known.items() if name in SETTING_NAMES and not isinstance(value, str)
         }
         for name, value in {**numbers, **export.metrics}.items():
             writer.add_scalar(f"ci-matrix/{name}", value, 0)
@@ -142,9 +129,7 @@ def _to_wandb(export: Export) -> str:
         "init_timeout": _WAIT_SECONDS,
         "login_timeout": _WAIT_SECONDS,
     }
-    settings = wandb.Settings(
-        **private, **quiet, x_update_finish_state=not export.join, finish_timeout=_WAIT_SECONDS
-    )
+    settings = wandb.Settings(**private, **quiet, x_update_finish_state=not export.join, finish_timeout=_WAIT_SECONDS)
     folder = _folder(export, ".")
     folder.mkdir(parents=True, exist_ok=True)
     project = export.project or os.environ.get("WANDB_PROJECT") or "ci-matrix"
@@ -180,10 +165,7 @@ def _to_comet(export: Export) -> str:
     )
     mode = "get" if export.join else "get_or_create"
     experiment = comet_ml.start(
-        project_name=export.project,
-        experiment_key=export.join or export.key,
-        mode=mode,
-        experiment_config=config,
+        project_name=export.project, experiment_key=export.join or export.key, mode=mode, experiment_config=config
     )
     try:
         if not experiment.alive:

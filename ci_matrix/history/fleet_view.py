@@ -107,9 +107,9 @@ def _software(text: str | None) -> Software | None:
 def _grouped(machines: Sequence[Machines], by_day: bool) -> list[Machines]:
     groups: dict[object, list[Machines]] = {}
     for each in machines:
-        groups.setdefault(
-            (each.host, by_day and (each.note, each.last_seen and each.last_seen.date())), []
-        ).append(each)
+        groups.setdefault((each.host, by_day and (each.note, each.last_seen and each.last_seen.date())), []).append(
+            each
+        )
     return [
         replace(
             group[0],

@@ -38,9 +38,7 @@ class RunName:
         if re.fullmatch("[0-9]{1,18}", text):
             return cls(None, int(text))
         url = _URL.fullmatch(text)
-        return url and cls(
-            url[1], int(url[2]), int(url[3]) if url[3] else None, int(url[4]) if url[4] else None
-        )
+        return url and cls(url[1], int(url[2]), int(url[3]) if url[3] else None, int(url[4]) if url[4] else None)
 
 
 class History:
@@ -76,18 +74,14 @@ class History:
                 if run.created_at >= since
             ]
         runs = sorted(
-            (run for run in seen if "ci-matrix-watchdog" not in run.path),
-            key=lambda run: run.began,
-            reverse=True,
+            (run for run in seen if "ci-matrix-watchdog" not in run.path), key=lambda run: run.began, reverse=True
         )
         self._github.transport.reserve = _RESERVE
         found: list[JobRun] = []
         for run in show_progress(runs):
             with self._gaps.attempt(f"read the runs of {run.created_at:%Y-%m-%d}"):
                 cases = self._examiner.examine(run)
-                found += [
-                    self._with_record(from_github(run, c.job, self._now, c.ruling), c.records) for c in cases
-                ]
+                found += [self._with_record(from_github(run, c.job, self._now, c.ruling), c.records) for c in cases]
         return found
 
     def _earlier(self, run: Run) -> Iterator[Run]:
@@ -102,9 +96,7 @@ class History:
         if not any(other.conclusion == "success" for other in runs[:_EARLIER_RUNS]):
             yield from [other for other in runs if other.conclusion == "success"][:1]
 
-    def _explain_case(
-        self, case: Case, known: Sequence[tuple[Run, Job]], others: Sequence[JobRun]
-    ) -> Explanation:
+    def _explain_case(self, case: Case, known: Sequence[tuple[Run, Job]], others: Sequence[JobRun]) -> Explanation:
         own = from_github(case.run, case.job, self._now, case.ruling)
         if own.passed:
             return explain_run(own, None)

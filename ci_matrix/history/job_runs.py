@@ -95,9 +95,7 @@ def from_github(run: model.Run, job: model.Job, now: datetime, ruling: Ruling | 
 def with_record(run: JobRun, record: Record) -> JobRun:
     """Adds the record's facts to what GitHub told. GitHub's word on which run it is stands."""
     told = run.record.job
-    job = replace(
-        record.job, run_id=told.run_id, attempt=told.attempt, commit=record.job.commit or told.commit
-    )
+    job = replace(record.job, run_id=told.run_id, attempt=told.attempt, commit=record.job.commit or told.commit)
     return replace(run, record=replace(record, job=job, runner=run.record.runner or record.runner))
 
 
@@ -134,18 +132,14 @@ def _judge_record(record: Record) -> Ruling:
     """As the watchdog would judge the job that the record describes."""
     failed = [step for step in record.steps if step.verdict is Verdict.FAILED]
     steps = tuple(model.Step(name=step.name, conclusion="failure") for step in failed)
-    job = model.Job(
-        id=0, status="completed", conclusion=_CONCLUSIONS.get(record.verdict, "failure"), steps=steps
-    )
+    job = model.Job(id=0, status="completed", conclusion=_CONCLUSIONS.get(record.verdict, "failure"), steps=steps)
     ruling = judge_job(Evidence(job, record=record), record.recorded_at or _LONG_AGO)
     if ruling.verdict is not Verdict.FAILED:
         return ruling
     if record.verdict is Verdict.FAILED:
         return replace(ruling, lines=(*ruling.lines, *(failed[0].lines if failed else ())))
     if _ended(record):
-        return Ruling(
-            Verdict.UNKNOWN, "no-ending", "its record does not say how the job ended", "read its log"
-        )
+        return Ruling(Verdict.UNKNOWN, "no-ending", "its record does not say how the job ended", "read its log")
     reason = "there is only the record from its preflight, which does not show how the job ended"
     return Ruling(Verdict.UNKNOWN, "no-ending", reason, "give the run's URL to `ci-matrix explain`")
 
@@ -155,7 +149,5 @@ def doubts(run: JobRun) -> list[str]:
     told = " ".join((run.ruling.reason, *run.ruling.lines))
     warned = (finding for finding in run.record.findings if finding.level is not Level.NOTE)
     return [
-        "; ".join(filter(None, (finding.message, finding.fix)))
-        for finding in warned
-        if finding.message not in told
+        "; ".join(filter(None, (finding.message, finding.fix))) for finding in warned if finding.message not in told
     ]

@@ -114,9 +114,7 @@ def _check_sizes(members: Sequence[zipfile.ZipInfo], packed: int) -> None:
         raise zipfile.BadZipFile(f"it unpacks to {size:,} bytes, over the limit of {_UNPACKED_LIMIT:,}")
     packed = min(packed, sum(member.compress_size for member in members))  # members can overlap
     if size > max(_SMALL, _RATIO_LIMIT * packed):
-        raise zipfile.BadZipFile(
-            f"it unpacks to {size:,} bytes, over the limit of {_RATIO_LIMIT} times its size"
-        )
+        raise zipfile.BadZipFile(f"it unpacks to {size:,} bytes, over the limit of {_RATIO_LIMIT} times its size")
 
 
 def _unpacked(archive: zipfile.ZipFile, parts: Sequence[zipfile.ZipInfo]) -> Iterator[bytes]:

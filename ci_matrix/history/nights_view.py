@@ -42,9 +42,7 @@ class CellView:
 
     @property
     def bad_nights(self) -> list[Night]:
-        return [
-            night for night in reversed(self.nights) if night.run and night.run.verdict is not Verdict.PASSED
-        ]
+        return [night for night in reversed(self.nights) if night.run and night.run.verdict is not Verdict.PASSED]
 
 
 @dataclass(frozen=True)
@@ -120,10 +118,7 @@ def _plots(shown: Sequence[tuple[int, date, JobRun]]) -> Iterator[Plot]:
         ]
         if values and name != "step":
             yield plot(
-                title,
-                values,
-                NIGHTS,
-                lambda value: f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}",
+                title, values, NIGHTS, lambda value: f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}"
             )
 
 
@@ -134,11 +129,12 @@ def _suggestions(runs: Sequence[JobRun]) -> Iterator[str]:
     for step in steps:
         if step.verdict is Verdict.PASSED:
             gaps[step.name] = max(gaps.get(step.name, 0), step.longest_gap_seconds or 0)
-    for name, step in {
-        step.name: step for step in steps if step.name in gaps and step.seconds is not None
-    }.items():
+    for name, step in {step.name: step for step in steps if step.name in gaps and step.seconds is not None}.items():
         gap, stall, busy = gaps[name], step.stall_timeout_seconds, step.busy_timeout_seconds
         key, limit = ("stall-timeout", stall) if stall and gap <= stall else ("busy-timeout", busy)
         if limit and limit > 0 and gap >= _NEAR_LIMIT * limit:
             better = format_duration(math.ceil(2 * gap / 300) * 300 if gap > 150 else math.ceil(2 * gap))
-            yield f"The step “{name}” has passed after {format_duration(gap)} without progress, near its {key} of {format_duration(limit)}. Consider {key}: {better}."
+            yield (
+                f"The step “{name}” has passed after {format_duration(gap)} without progress, "
+                f"near its {key} of {format_duration(limit)}. Consider {key}: {better}."
+            )

@@ -43,7 +43,6 @@ def plot(
         return round(BOTTOM - (BOTTOM - TOP) * ((value - low) / (high - low) if high > low else 0.5), 1)
 
     points = [
-        Point(x_of(night, nights), y_of(value), f"{day}: {show(value)}", good)
-        for night, value, day, good in values
+        Point(x_of(night, nights), y_of(value), f"{day}: {show(value)}", good) for night, value, day, good in values
     ]
     return Plot(title, points, show(low), show(high))

@@ -41,9 +41,7 @@ def fleet_page(runs: Sequence[JobRun], project: Project, title: str, gaps: Seque
     days, recent = last_nights(runs)
     machines = machines_of(runs, project)
     wanted = [(image.software, image.reference) for image in project.images.by_alias.values()]
-    wanted += [
-        (cell.needs.software, cell.image.reference if cell.image else None) for cell in cells_of(project)
-    ]
+    wanted += [(cell.needs.software, cell.image.reference if cell.image else None) for cell in cells_of(project)]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
         autoescape=True,

@@ -27,9 +27,7 @@ class ProfileFile:
     iteration: int | None
 
     def __str__(self) -> str:
-        numbers = (
-            f"{name} {n}" for name, n in (("iteration", self.iteration), ("rank", self.rank)) if n is not None
-        )
+        numbers = (f"{name} {n}" for name, n in (("iteration", self.iteration), ("rank", self.rank)) if n is not None)
         return " ".join([self.kind, *numbers])
 
 
@@ -46,35 +44,25 @@ class Storage:
         if not path.is_relative_to(self.folder):
             return None
         url = f"{self.address}/{quote(os.fsencode(path.relative_to(self.folder)))}"
-        can_fetch = url.startswith(
-            ("https://", "http://{}:{}/".format(*LOCAL_ADDRESS))
-        ) or self.perfetto.startswith("http://")
-        return (
-            f"{self.perfetto}/#!/?url={quote(url, safe=':/')}"
-            if file.kind == PROFILER_TRACE and can_fetch
-            else url
+        can_fetch = url.startswith(("https://", "http://{}:{}/".format(*LOCAL_ADDRESS))) or self.perfetto.startswith(
+            "http://"
         )
+        return f"{self.perfetto}/#!/?url={quote(url, safe=':/')}" if file.kind == PROFILER_TRACE and can_fetch else url
 
 
 def profile_files(folder: Path) -> list[ProfileFile]:
     """Traces first, by iteration and rank. None is opened."""
-    return sorted(
-        _walk(folder), key=lambda f: (list(_KINDS).index(f.kind), f.iteration or 0, f.rank or 0, f.path)
-    )
+    return sorted(_walk(folder), key=lambda f: (list(_KINDS).index(f.kind), f.iteration or 0, f.rank or 0, f.path))
 
 
 def _walk(top: Path) -> Iterator[ProfileFile]:
     for folder, subfolders, names in os.walk(top):
-        subfolders[:] = [
-            name for name in subfolders if name not in (TLPARSE_FOLDER, DIFFS_FOLDER) and name[0] != "."
-        ]
+        subfolders[:] = [name for name in subfolders if name not in (TLPARSE_FOLDER, DIFFS_FOLDER) and name[0] != "."]
         for path in (Path(folder, name) for name in names):
             inside = f"{top.absolute().name}/{path.relative_to(top).as_posix()}"
             kind = next((kind for kind, pattern in _KINDS.items() if pattern.search(inside)), None)
             if kind and path.is_file():
-                yield ProfileFile(
-                    kind, path, _last_number("rank", inside), _last_number("(?:iteration|step)", inside)
-                )
+                yield ProfileFile(kind, path, _last_number("rank", inside), _last_number("(?:iteration|step)", inside))
 
 
 def _last_number(word: str, path: str) -> int | None:

@@ -145,8 +145,6 @@ def _id_problems(workflow: Workflow, cells: list[Cell]) -> Iterator[Problem]:
             cause = f"this target would be a second job with the id {cell.job_id!r}"
             yield cell.target.node.problem(cause, "give it a `name:` of its own")
         elif len(cell.job_id) >= _MAX_JOB_ID:
-            cause = (
-                f"this target's job id has {len(cell.job_id)} characters, and GitHub allows {_MAX_JOB_ID - 1}"
-            )
+            cause = f"this target's job id has {len(cell.job_id)} characters, and GitHub allows {_MAX_JOB_ID - 1}"
             yield cell.target.node.problem(cause, "give it a shorter `name:`")
         taken.add(cell.job_id.lower())

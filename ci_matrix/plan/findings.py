@@ -19,9 +19,7 @@ def routing_findings(plan: Plan) -> list[Finding]:
     for cell, route in plan.routes.items():
         alike.setdefault((cell.target, cell.image, route.outcome, cell.selector and route), []).append(cell)
     return [
-        finding
-        for cells in alike.values()
-        for finding in _Speaker(cells, plan.routes[cells[0]], plan.fleet).findings()
+        finding for cells in alike.values() for finding in _Speaker(cells, plan.routes[cells[0]], plan.fleet).findings()
     ]
 
 
@@ -93,8 +91,7 @@ class _Speaker:
         common = next(series[0][:n] for n in (2, 1, 0) if all(s[:n] == series[0][:n] for s in series))
         label = f"{hosts[0].kind}-{'.'.join(common)}"
         is_shared = any(
-            label in map(str.lower, runner.labels)
-            or (runner.host.driver or "").split(".")[: len(common)] == common
+            label in map(str.lower, runner.labels) or (runner.host.driver or "").split(".")[: len(common)] == common
             for runner in self.route.avoided
         )
         if not is_shared:
@@ -118,9 +115,7 @@ class _Speaker:
     def _judged(self, judgements: Mapping[Judgement, Sequence[Runner]], lead: str) -> Iterator[Finding]:
         for judgement, runners in list(judgements.items())[:_MOST_JUDGEMENTS]:
             message = f"{lead} {name_some(runners)}: {judgement.reason}"
-            yield self._finding(
-                judgement.rule, judgement.verdict, message, judgement.fix, judgement.evidence, runners
-            )
+            yield self._finding(judgement.rule, judgement.verdict, message, judgement.fix, judgement.evidence, runners)
 
     def _finding(
         self,

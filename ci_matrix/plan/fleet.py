@@ -23,17 +23,13 @@ class Selector:
         """From any form that `runs-on` takes; None where only the run can tell."""
         if not is_known(value):
             return None
-        labels, group = (
-            (value.get("labels"), value.get("group")) if isinstance(value, dict) else (value, None)
-        )
+        labels, group = (value.get("labels"), value.get("group")) if isinstance(value, dict) else (value, None)
         texts = tuple(filter(None, map(to_text, labels if isinstance(labels, list) else [labels])))
         return cls(texts, to_text(group) or None) if texts or group else None
 
     def to_value(self) -> Any:
         if self.group:
-            return (
-                {"group": self.group, "labels": list(self.labels)} if self.labels else {"group": self.group}
-            )
+            return {"group": self.group, "labels": list(self.labels)} if self.labels else {"group": self.group}
         return list(self.labels)
 
     def __str__(self) -> str:

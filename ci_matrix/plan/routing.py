@@ -34,9 +34,7 @@ class Route:
     label: str | None = None
     reached: tuple[Runner, ...] = ()  # those that may get the job; for INSEPARABLE, those that should
     avoided: tuple[Runner, ...] = ()  # those that match, and do not fit or are in maintenance
-    doubts: Mapping[Judgement, Sequence[Runner]] = field(
-        default_factory=dict
-    )  # warnings and unknowns, of `reached`
+    doubts: Mapping[Judgement, Sequence[Runner]] = field(default_factory=dict)  # warnings and unknowns, of `reached`
     misfits: Mapping[Judgement, Sequence[Runner]] = field(default_factory=dict)  # mismatches, of `avoided`
     resting: tuple[Runner, ...] = ()  # in maintenance, and still among `reached`
 

@@ -73,9 +73,7 @@ def wants_by_runner(project: Project) -> dict[Runner, tuple[Want, ...]]:
         if cell.selector:
             image = cell.image
             place = (image and image.node) or cell.place
-            want = Want(
-                replace(cell.needs, devices=None, model=None), image.reference if image else None, place
-            )
+            want = Want(replace(cell.needs, devices=None, model=None), image.reference if image else None, place)
             by_selector.setdefault(cell.selector, {}).setdefault(want)
     fleet = Fleet(project.runners)
     selectors: dict[Runner, list[Selector]] = {runner: [] for runner in project.runners}
@@ -153,9 +151,7 @@ def _judgements(
 def _finding(want: Want | None, judgement: Judgement, runners: Sequence[Runner]) -> Finding:
     first, image = runners[0], want.image if want else None
     file, line = (
-        (want.place.source.name, want.place.line)
-        if want and want.place
-        else (first.file, first.line_of("driver"))
+        (want.place.source.name, want.place.line) if want and want.place else (first.file, first.line_of("driver"))
     )
     return Finding(
         judgement.rule,

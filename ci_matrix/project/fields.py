@@ -80,15 +80,9 @@ def parse_count(text: str) -> int:
 def step_minutes_problem(step: Node) -> Problem | None:
     node = step.get("timeout-minutes")
     text = (node.text if node else None) or ""
-    if (
-        not node
-        or is_computed(text)
-        or (re.fullmatch(r"[0-9]{1,9}", text) and 0 < int(text) <= _MAX_STEP_MINUTES)
-    ):
+    if not node or is_computed(text) or (re.fullmatch(r"[0-9]{1,9}", text) and 0 < int(text) <= _MAX_STEP_MINUTES):
         return None
-    cause = (
-        f"a step's timeout-minutes is a whole number from 1 to {_MAX_STEP_MINUTES} on GitHub, not {text!r}"
-    )
+    cause = f"a step's timeout-minutes is a whole number from 1 to {_MAX_STEP_MINUTES} on GitHub, not {text!r}"
     return node.problem(cause, "correct it, or remove it and set the job's, which can be longer")
 
 

@@ -38,15 +38,7 @@ def _workflow() -> dict[str, Any]:
     step = {"type": "object", "properties": StepKeys.model_json_schema()["properties"]}
     job = {
         "type": "object",
-        "properties": {
-            "accelerator": {"anyOf": [block, {"type": "null"}]},
-            "steps": {"type": "array", "items": step},
-        },
+        "properties": {"accelerator": {"anyOf": [block, {"type": "null"}]}, "steps": {"type": "array", "items": step}},
     }
     jobs = {"type": "object", "additionalProperties": job}
-    return {
-        "title": "workflows/NAME.yml",
-        "type": "object",
-        "properties": {"jobs": jobs},
-        "$defs": definitions,
-    }
+    return {"title": "workflows/NAME.yml", "type": "object", "properties": {"jobs": jobs}, "$defs": definitions}

@@ -32,9 +32,7 @@ def load_project(root: Path, workflows: bool = True, unsaved: Mapping[str, str] 
     settings = validate(Settings, settings_node, problems)
     images = Images(dict(_images(settings, settings_node, files)) if settings else {})
     runners = [_runner(name, node, problems) for name, node in files.each(RUNNERS)]
-    sources = (
-        [read_workflow(node, aliases, problems) for _, node in files.each(WORKFLOWS)] if workflows else []
-    )
+    sources = [read_workflow(node, aliases, problems) for _, node in files.each(WORKFLOWS)] if workflows else []
     if problems or not settings:
         raise BadInputError(*sorted(set(problems), key=lambda p: (p.file or "", p.line or 0, p.cause)))
     return Project(
@@ -50,12 +48,7 @@ def load_project(root: Path, workflows: bool = True, unsaved: Mapping[str, str] 
 
 def require_project(root: Path) -> Project:
     project = load_project(root)
-    if not (
-        project.workflows
-        or project.runners
-        or project.settings_node.source.text
-        or (root / WORKFLOWS).is_dir()
-    ):
+    if not (project.workflows or project.runners or project.settings_node.source.text or (root / WORKFLOWS).is_dir()):
         cause = f"this folder has no {SETTINGS_FILE}, {RUNNERS}/ or {WORKFLOWS}/"
         raise BadInputError(Problem(cause, "run `ci-matrix init` to start a project, or give -C DIR"))
     return project

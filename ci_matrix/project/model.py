@@ -117,7 +117,5 @@ class Project:
 
     def runner_named(self, name: str) -> Runner | None:
         """By its name on GitHub, or its file. An exact name wins over a pool's `match`."""
-        exact = (
-            runner for runner in self.runners if name.lower() in (runner.name.lower(), runner.file.lower())
-        )
+        exact = (runner for runner in self.runners if name.lower() in (runner.name.lower(), runner.file.lower()))
         return next(exact, None) or next((runner for runner in self.runners if runner.answers_to(name)), None)

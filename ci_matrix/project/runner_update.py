@@ -12,9 +12,7 @@ from ci_matrix.vendors.model import Host
 def facts_to_record(recorded: Host, live: Host) -> dict[str, str]:
     """What is new or has changed. Fewer devices are a fault, which a person must accept by hand."""
     facts = {}
-    is_renamed = live.model and (
-        not recorded.model or same_model(live.kind, recorded.model, live.model) is False
-    )
+    is_renamed = live.model and (not recorded.model or same_model(live.kind, recorded.model, live.model) is False)
     if live.model and is_renamed and not is_vague(live.model):
         facts["model"] = one_line(live.model).replace("${{", "")[:200]
     if live.devices and (recorded.devices or 0) < live.devices < 10**6:

@@ -54,9 +54,9 @@ class CompatibilityKeys(Keys):
         description="A release or a series, such as 'gaudi 1.21'."
     )
     host: fields.Bounds = Field(description="The host's driver, as a specifier such as '==1.20.*'.")
-    verdict: Annotated[
-        str, AfterValidator(fields.one_of("a verdict", ("ok", "warn", "mismatch", "unknown")))
-    ] = Field(description="ok, warn, mismatch or unknown.")
+    verdict: Annotated[str, AfterValidator(fields.one_of("a verdict", ("ok", "warn", "mismatch", "unknown")))] = Field(
+        description="ok, warn, mismatch or unknown."
+    )
     reason: str | None = Field(None, description="What the team saw.")
 
 
@@ -83,15 +83,11 @@ def _pin(text: str) -> str:
 _Image = Annotated[
     ImageKeys,
     BeforeValidator(
-        lambda value: {"image": value} if isinstance(value, str) else value,
-        json_schema_input_type=str | ImageKeys,
+        lambda value: {"image": value} if isinstance(value, str) else value, json_schema_input_type=str | ImageKeys
     ),
 ]
 _PinnedAction = Annotated[
-    str,
-    AfterValidator(
-        fields.one_of("an action that render uses", ("actions/checkout", "actions/upload-artifact"))
-    ),
+    str, AfterValidator(fields.one_of("an action that render uses", ("actions/checkout", "actions/upload-artifact")))
 ]
 
 
@@ -107,9 +103,7 @@ class TracesKeys(Keys):
     url_prefix: Annotated[str, AfterValidator(web_prefix)] | None = Field(
         None, description="Where the team's storage serves the traces."
     )
-    path_prefix: fields.Text | None = Field(
-        None, description="The folder that url-prefix stands for. Default: DIR."
-    )
+    path_prefix: fields.Text | None = Field(None, description="The folder that url-prefix stands for. Default: DIR.")
     perfetto: Annotated[str, AfterValidator(web_prefix)] = Field(
         "https://ui.perfetto.dev", description="The Perfetto that links open."
     )
@@ -124,9 +118,7 @@ class Settings(Keys):
         None, description="Where workflows find ci-matrix: owner/repo@COMMIT, or a path."
     )
     compatibility: tuple[CompatibilityKeys, ...] = Field((), description="The team's own findings.")
-    watchdog: WatchdogKeys = Field(
-        default_factory=WatchdogKeys.model_construct, description="The watchdog's workflow."
-    )
+    watchdog: WatchdogKeys = Field(default_factory=WatchdogKeys.model_construct, description="The watchdog's workflow.")
     traces: TracesKeys = Field(default_factory=TracesKeys.model_construct, description="Links to traces.")
     pins: dict[_PinnedAction, Annotated[str, AfterValidator(_pin)]] = Field(
         {}, description="Other commits for the actions that render adds; render --pull-pins keeps them."
@@ -143,9 +135,7 @@ class RunnerKeys(Keys):
     group: fields.Text | None = Field(None, description="The runner's group on GitHub.")
     driver: fields.Number | None = Field(None, description="The driver's version.")
     firmware: fields.Number | None = Field(None, description="The firmware's version.")
-    match: fields.Text | None = Field(
-        None, description="A glob of runner names, for a pool of like machines."
-    )
+    match: fields.Text | None = Field(None, description="A glob of runner names, for a pool of like machines.")
     ssh: fields.Text | None = Field(None, description="Where to probe, such as ci@host.")
     maintenance: str | None = Field(None, description="Why jobs should keep off it.")
 
@@ -173,12 +163,8 @@ class RunnerKeys(Keys):
 
 class Limits(Keys):
     stall_timeout: fields.Duration | None = Field(None, description="No progress while idle. Default 15m.")
-    busy_timeout: fields.Duration | None = Field(
-        None, description="No progress while busy. Default 4 x stall."
-    )
-    exit_timeout: fields.Duration | None = Field(
-        None, description="No exit after a test summary. Default 2m."
-    )
+    busy_timeout: fields.Duration | None = Field(None, description="No progress while busy. Default 4 x stall.")
+    exit_timeout: fields.Duration | None = Field(None, description="No exit after a test summary. Default 2m.")
     timeout: fields.Duration | None = Field(None, description="The overall limit of a step.")
     progress: fields.Pattern | None = Field(None, description="Only output that matches this is progress.")
 

@@ -48,9 +48,7 @@ def _without_empty_keys(data: Any, keys: type[Keys]) -> Any:
     """`driver:` with nothing after it says what a missing `driver` says."""
     if not isinstance(data, dict):
         return data
-    return {
-        name: value for name, value in data.items() if value not in (None, "") or name not in key_names(keys)
-    }
+    return {name: value for name, value in data.items() if value not in (None, "") or name not in key_names(keys)}
 
 
 def _problem(details: ErrorDetails, keys: type[Keys], root: Node) -> Problem:
@@ -92,11 +90,7 @@ def _keys_at(keys: type[Keys], path: Sequence[int | str]) -> type[Keys]:
 
 
 def _keys_within(annotation: Any) -> Iterator[type[Keys]]:
-    if (
-        typing.get_origin(annotation) is None
-        and isinstance(annotation, type)
-        and issubclass(annotation, Keys)
-    ):
+    if typing.get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, Keys):
         yield annotation
     for argument in typing.get_args(annotation):
         yield from _keys_within(argument)

@@ -17,18 +17,7 @@ STEP_KEYS = key_names(StepKeys)
 _JOB_KEYS = ["accelerator"]
 _BLOCK_ONLY_KEYS = {*key_names(Limits), "targets", "software", "devices", "preflight", "requires"}
 # Any other key passes through too; these are only never taken for a slip in typing one of ours.
-_GITHUB_KEYS = {
-    "id",
-    "name",
-    "if",
-    "run",
-    "uses",
-    "with",
-    "env",
-    "shell",
-    "timeout-minutes",
-    "working-directory",
-}
+_GITHUB_KEYS = {"id", "name", "if", "run", "uses", "with", "env", "shell", "timeout-minutes", "working-directory"}
 _GITHUB_KEYS |= {"runs-on", "steps", "needs", "strategy", "container", "permissions", "continue-on-error"}
 
 
@@ -40,9 +29,7 @@ def read_workflow(node: Node, aliases: Collection[str] | None, problems: list[Pr
     if not node.entries_at("jobs"):
         problems.append(node.problem("the workflow has no jobs", "add `jobs:`, as in any GitHub workflow"))
     if "accelerator" in node.entries:
-        problems.append(
-            node.entries["accelerator"][0].problem("'accelerator' is outside a job", "move it into one")
-        )
+        problems.append(node.entries["accelerator"][0].problem("'accelerator' is outside a job", "move it into one"))
     problems += _schedule_problems(node)
     jobs = tuple(_job(name, *pair, problems) for name, pair in node.entries_at("jobs").items())
     for job in jobs:
@@ -108,18 +95,14 @@ def _targets(key: Node, block: Node, problems: list[Problem]) -> Iterator[Target
     if not shared:
         return
     if "targets" in block.entries and not shared.targets:
-        problems.append(
-            block.entries["targets"][0].problem("'targets' is empty", "list one, or remove the key")
-        )
+        problems.append(block.entries["targets"][0].problem("'targets' is empty", "list one, or remove the key"))
     for keys, node in (
         zip(shared.targets, block.items_at("targets"), strict=True) if shared.targets else [(shared, block)]
     ):
         own = {name: getattr(keys, name) for name in keys.model_fields_set}
         merged: TargetKeys = shared.model_copy(update=own)
         written = {name: value for name, (_, value) in {**block.entries, **node.entries}.items()}
-        env = {
-            name: value for name, (_, value) in {**block.entries_at("env"), **node.entries_at("env")}.items()
-        }
+        env = {name: value for name, (_, value) in {**block.entries_at("env"), **node.entries_at("env")}.items()}
         problems += [
             value.problem(f"the variable {name!r} is a {value.shape}", "write one value, in quotes")
             for name, value in env.items()
@@ -135,9 +118,7 @@ def _step_keys(step: Node, in_accelerator_job: bool, problems: list[Problem]) ->
         return None
     key = step.entries[ours[0]][0]
     if not in_accelerator_job:
-        problems.append(
-            key.problem(f"{ours[0]!r} needs an accelerator job", "add `accelerator: {}` to the job")
-        )
+        problems.append(key.problem(f"{ours[0]!r} needs an accelerator job", "add `accelerator: {}` to the job"))
     elif "run" not in step.entries and ours != ["guard"]:
         fix = "remove it, and limit this step with timeout-minutes"
         problems.append(key.problem(f"{ours[0]!r} works only on a `run:` step", fix))
@@ -156,18 +137,14 @@ def _shape_problems(job: Job) -> Iterator[Problem]:
     steps = job.node.items_at("steps")
     if not steps:
         yield job.key.problem(f"the job {job.id!r} has no list of steps", "add `steps:`")
-    yield from (
-        s.problem("this step is not a map", "write `- run: COMMAND`") for s in steps if s.shape != "map"
-    )
+    yield from (s.problem("this step is not a map", "write `- run: COMMAND`") for s in steps if s.shape != "map")
     for target in job.targets:
         runs_on = target.written["runs-on"] if target.keys.runs_on else job.node.get("runs-on")
         if not runs_on or not (runs_on.texts() or runs_on.entries):
             yield target.node.problem("this target has nowhere to run", "give it or its job `runs-on:`")
     if len(job.targets) > 1 and "outputs" in job.node.entries:
         cause = "a job with several targets cannot have outputs, since each target would set them"
-        yield job.node.entries["outputs"][0].problem(
-            cause, "keep one target, or pass the values as artifacts"
-        )
+        yield job.node.entries["outputs"][0].problem(cause, "keep one target, or pass the values as artifacts")
 
 
 def _event_problems(target: Target, triggers: tuple[str, ...]) -> Iterator[Problem]:
@@ -177,9 +154,7 @@ def _event_problems(target: Target, triggers: tuple[str, ...]) -> Iterator[Probl
             cause = f"{event!r} is not a trigger of this workflow"
             yield target.written["events"].problem(cause, choose_from(event, triggers))
         elif event == "workflow_call":
-            yield target.written["events"].problem(
-                "no run has the event 'workflow_call'", "name the caller's event"
-            )
+            yield target.written["events"].problem("no run has the event 'workflow_call'", "name the caller's event")
 
 
 def _alias_problems(block: Node | None, aliases: Collection[str]) -> Iterator[Problem]:

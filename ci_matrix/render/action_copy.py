@@ -32,9 +32,7 @@ def action_files(project: Project) -> dict[str, bytes]:
             files[path.relative_to(_PACKAGE.parent).as_posix()] = path.read_bytes()
     files |= _GIT_FILES
     listing = "".join(f"{name}\n" for name in sorted(files))
-    manifest = (
-        f"# Written by `ci-matrix render`, from ci-matrix {ci_matrix.__version__}. Do not edit.\n{listing}"
-    )
+    manifest = f"# Written by `ci-matrix render`, from ci-matrix {ci_matrix.__version__}. Do not edit.\n{listing}"
     # The manifest is first, so that it is in place before what it lists.
     return {MANIFEST: manifest.encode(), **{f"{ACTION_COPY}/{name}": data for name, data in files.items()}}
 

@@ -35,8 +35,4 @@ def undeclared_labels(plan: Plan) -> list[Finding]:
     if not missing:
         return []
     fix = f"in {_FILES[0]}, write: self-hosted-runner: {{labels: [{', '.join(missing)}]}}"
-    return [
-        Finding(
-            "actionlint-labels", Level.NOTE, Verdict.OK, "actionlint needs your runners' labels declared", fix
-        )
-    ]
+    return [Finding("actionlint-labels", Level.NOTE, Verdict.OK, "actionlint needs your runners' labels declared", fix)]

@@ -59,9 +59,7 @@ def text_on_disk(root: Path, name: str) -> str | None:
 def refuse_to_overwrite(changes: list[Change]) -> None:
     cause = "render did not write this file, and would overwrite it"
     problems = [
-        Problem(cause, "run `ci-matrix render --force` to replace it", c.path, 1)
-        for c in changes
-        if not c.is_ours
+        Problem(cause, "run `ci-matrix render --force` to replace it", c.path, 1) for c in changes if not c.is_ours
     ]
     if problems:
         raise BadInputError(*problems)
@@ -80,9 +78,7 @@ def _remove(root: Path, change: Change) -> None:
     try:
         (root / change.path).unlink()
     except OSError as error:
-        raise BadInputError(
-            Problem(f"cannot remove it: {error.strerror}", "remove it by hand", change.path)
-        ) from None
+        raise BadInputError(Problem(f"cannot remove it: {error.strerror}", "remove it by hand", change.path)) from None
     with contextlib.suppress(OSError):  # stops at the first folder that is not empty
         for folder in Path(change.path).parents:
             if folder.is_relative_to(ACTION_COPY):

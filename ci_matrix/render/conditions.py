@@ -12,14 +12,7 @@ from ci_matrix.render.yaml_text import Entries, Placed
 _STATUS_CHECK = re.compile(r"\b(?:success|failure|cancelled|always) *\( *\)", re.IGNORECASE)
 _SUCCESS = re.compile(r"\bsuccess *\( *\)", re.IGNORECASE)
 # On these, a branch rule can require the job's check, or a caller can wait for it.
-_CHECKED_EVENTS = (
-    "pull_request",
-    "pull_request_target",
-    "pull_request_review",
-    "merge_group",
-    "push",
-    "workflow_call",
-)
+_CHECKED_EVENTS = ("pull_request", "pull_request_target", "pull_request_review", "merge_group", "push", "workflow_call")
 
 
 def condition_of(job: Job, events: Sequence[str], follows_skips: bool) -> str | None:
@@ -31,9 +24,7 @@ def condition_of(job: Job, events: Sequence[str], follows_skips: bool) -> str | 
     own = (sole_expression(typed) or ("" if "${{" in typed else typed)).strip()
     parts = [own] if own else []
     if follows_skips:
-        succeeded = " && ".join(
-            ["!cancelled()", *(f"needs.{name}.result == 'success'" for name in job.needs)]
-        )
+        succeeded = " && ".join(["!cancelled()", *(f"needs.{name}.result == 'success'" for name in job.needs)])
         parts = [_SUCCESS.sub(f"({succeeded})", own)] if _STATUS_CHECK.search(own) else [succeeded, *parts]
     if events:
         parts.insert(0, " || ".join(f"github.event_name == {literal(event)}" for event in events))

@@ -29,9 +29,7 @@ def runs_on(cells: Sequence[Cell], routes: Mapping[Cell, Route]) -> Any:
         return typed
     if typed.text and any(cell.runs_on and cell.runs_on.group for cell in cells):  # an expression gives a map
         as_typed = f"${{{{ toJSON({as_expression(typed.text)}) }}}}"
-        chosen = per_row(
-            cells, lambda c: json.dumps(to.to_value()) if (to := routes[c].runs_on) else as_typed
-        )
+        chosen = per_row(cells, lambda c: json.dumps(to.to_value()) if (to := routes[c].runs_on) else as_typed)
         return f"${{{{ fromJSON({as_expression(chosen)}) }}}}"
 
     def label(cell: Cell) -> str:

@@ -19,11 +19,7 @@ from ci_matrix.render.yaml_text import Entries, Placed, comments_of, entries, pu
 
 _GUARD = "ci-matrix guard"
 # What GitHub runs for each keyword. A custom shell gets no flags but its own.
-_KEYWORD_SHELLS = {
-    "bash": "bash --noprofile --norc -e -o pipefail {0}",
-    "sh": "sh -e {0}",
-    "python": "python {0}",
-}
+_KEYWORD_SHELLS = {"bash": "bash --noprofile --norc -e -o pipefail {0}", "sh": "sh -e {0}", "python": "python {0}"}
 # These need the script's file extension, which a custom shell loses.
 _UNGUARDABLE = re.compile(r"(?:\S*/)?(?:pwsh|powershell|cmd)\b", re.IGNORECASE)
 _SECRET = re.compile(r"\bsecrets\b|\bgithub\.token\b", re.IGNORECASE)
@@ -66,9 +62,7 @@ def _guarded_shell(cell: Cell, step: Node, container: Any, notes: Notes) -> str 
         cause = "a step in the background may well be silent"
     else:
         return f"{_GUARD} -- {guarded}"
-    notes.warn(
-        "unguarded-step", step, f"this step is not guarded: {cause}", "say `guard: false` to accept that"
-    )
+    notes.warn("unguarded-step", step, f"this step is not guarded: {cause}", "say `guard: false` to accept that")
     return None
 
 

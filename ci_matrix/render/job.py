@@ -58,9 +58,7 @@ def _tell_apart(tree: Entries, cell: Cell, notes: Notes) -> None:
     for step in node.items_at("steps"):
         is_upload = (step.text_at("uses") or "").startswith("actions/upload-artifact@")
         artifact = step.text_at("with", "name") or ""
-        if is_upload and not any(
-            word in artifact for word in ("env.", "github.job", "steps.", "runner.name")
-        ):
+        if is_upload and not any(word in artifact for word in ("env.", "github.job", "steps.", "runner.name")):
             message = "each target uploads this artifact under one name, and GitHub takes only the first"
             notes.warn("artifact-name", step, message, "put ${{ env.CI_MATRIX_TARGET }} in its name")
 
@@ -91,25 +89,15 @@ def _check_fit_for_own_steps(cell: Cell, own: OwnSteps, notes: Notes) -> None:
     job, workflow = cell.job.node, cell.workflow
     for step in job.items_at("steps"):
         if step.text_at("id") in (PREFLIGHT_ID, FINISH_ID):
-            notes.refuse(
-                step, f"the step id {step.text_at('id')!r} is one that render adds", "choose another"
-            )
+            notes.refuse(step, f"the step id {step.text_at('id')!r} is one that render adds", "choose another")
     if not own.need_checkout:
         return
     permissions = job.get("permissions") or workflow.node.get("permissions")
-    if (
-        permissions
-        and permissions.shape == "map"
-        and permissions.text_at("contents") not in ("read", "write")
-    ):
+    if permissions and permissions.shape == "map" and permissions.text_at("contents") not in ("read", "write"):
         message = f"in a private repository, {cell.job.id} lacks the permission to fetch ci-matrix's action"
-        notes.warn(
-            "permissions", permissions, message, "add `contents: read`, or set `action: owner/repo@COMMIT`"
-        )
+        notes.warn("permissions", permissions, message, "add `contents: read`, or set `action: owner/repo@COMMIT`")
     if "workflow_call" in workflow.triggers:
-        message = (
-            "a caller in another repository would not find ci-matrix's action, which is kept in this one"
-        )
+        message = "a caller in another repository would not find ci-matrix's action, which is kept in this one"
         notes.warn(
             "reusable-workflow",
             workflow.node.entries["on"][0],

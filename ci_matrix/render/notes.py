@@ -17,9 +17,7 @@ class Notes:
     problems: dict[Problem, None] = field(default_factory=dict)
 
     def warn(self, rule: str, node: Node, message: str, fix: str) -> None:
-        finding = Finding(
-            rule, Level.WARNING, Verdict.WARN, message, fix, file=node.source.name, line=node.line
-        )
+        finding = Finding(rule, Level.WARNING, Verdict.WARN, message, fix, file=node.source.name, line=node.line)
         self.findings[finding] = None
 
     def refuse(self, node: Node, cause: str, fix: str) -> None:

@@ -51,11 +51,7 @@ class OwnSteps:
         return [
             {"name": "Fetch ci-matrix", "uses": self._checkout.placed, "with": where},
             preflight,
-            _script(
-                cells[0],
-                {"name": "Clear ci-matrix from the workspace", "if": "always()"},
-                f"rm -rf {_FOLDER}",
-            ),
+            _script(cells[0], {"name": "Clear ci-matrix from the workspace", "if": "always()"}, f"rm -rf {_FOLDER}"),
         ]
 
     def closing(self, cell: Cell) -> list[Any]:

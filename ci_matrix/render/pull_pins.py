@@ -54,9 +54,7 @@ def _bumps(change: Change) -> Iterator[tuple[str, str, Pin]]:
 
 
 def _uses(root: Node) -> dict[_Place, Node]:
-    owners = {name: job for name, (_, job) in root.entries_at("jobs").items()} or {
-        "runs": root.get("runs") or root
-    }
+    owners = {name: job for name, (_, job) in root.entries_at("jobs").items()} or {"runs": root.get("runs") or root}
     return {
         (name, index): node
         for name, owner in owners.items()

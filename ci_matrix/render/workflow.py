@@ -35,9 +35,7 @@ def workflow_text(
             tree = target_job(cells[target], routes, own, notes)
             if condition := condition_of(job, target.keys.events, job.id in after_skips):
                 put(tree, "if", condition, before=_AFTER_IF)
-            jobs[cells[target][0].job_id] = (
-                Placed(tree, above=[""]) if number else replace(placed, value=tree)
-            )
+            jobs[cells[target][0].job_id] = Placed(tree, above=[""]) if number else replace(placed, value=tree)
         if job.is_split and wants_aggregate(workflow, job):
             jobs[job.id] = aggregate(job, [cells[target][0].job_id for target in job.targets])
     root = entries(workflow.node)

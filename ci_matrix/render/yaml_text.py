@@ -84,9 +84,7 @@ def _write_map(tree: Entries, indent: int, lines: list[str], is_item: bool = Fal
         key, value = placed.at, placed.value
         starts_item = is_item and index == 0
         # The comments above an item's first key are the item's, and are written with it.
-        _write_comments(
-            placed, pad[2:] if starts_item else pad, lines, with_source=not (key and key.opens_item)
-        )
+        _write_comments(placed, pad[2:] if starts_item else pad, lines, with_source=not (key and key.opens_item))
         lead = f"{pad[2:]}- " if starts_item else pad
         if key and isinstance(value, Node) and value is placed.was and _is_copyable(key, value):
             lines.append(lead + _copied(key, value, indent - key.column))
@@ -104,11 +102,7 @@ def _write_list(tree: Sequence[Any], indent: int, lines: list[str]) -> None:
         if isinstance(value, Node) and value.entries and not value.style and _is_portable(value):
             lines.append(f"{pad}- {_copied(value, value, indent + 2 - value.column)}")
         elif _inline(value) is None and isinstance(opened := _opened(value), dict):
-            if (
-                placed.was
-                and (placed.was.style or placed.was.origin)
-                and (comment := comment_after(placed.was))
-            ):
+            if placed.was and (placed.was.style or placed.was.origin) and (comment := comment_after(placed.was)):
                 lines.append(pad + comment)
             _write_map(opened, indent + 2, lines, is_item=True)
         else:
@@ -158,9 +152,7 @@ def _inline(value: Any) -> str | None:
             return _typed(value)
         return _inline(value.text or "") if value.shape == "scalar" else _inline(_opened(value))
     if isinstance(value, str):
-        fits_a_block = (
-            "\n" in value and _BLOCK_TEXT.fullmatch(value) and value.removesuffix("\n")[-1] not in " \t\n"
-        )
+        fits_a_block = "\n" in value and _BLOCK_TEXT.fullmatch(value) and value.removesuffix("\n")[-1] not in " \t\n"
         return None if fits_a_block else scalar(value)
     if isinstance(value, tuple):  # a short list
         return f"[{', '.join(scalar(text, in_flow=True) for text in value)}]"
@@ -211,9 +203,7 @@ def _comments_above(node: Node) -> list[str]:
     lines = between.split("\n")[1 if node.gap else 0 : -1]
     if node.entries and not node.style and not node.origin:  # `- # comment`, with the first key below
         lines += node.source.text[start : next(iter(node.entries.values()))[0].start].split("\n")[:-1]
-    return [
-        line[line.find("#") :] if line.strip() else "" for line in lines if "#" in line or not line.strip()
-    ]
+    return [line[line.find("#") :] if line.strip() else "" for line in lines if "#" in line or not line.strip()]
 
 
 def _comments_beside(placed: Placed) -> Iterator[str]:

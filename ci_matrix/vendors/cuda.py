@@ -65,15 +65,9 @@ def _csv_rows(text: str) -> Iterator[dict[str, str]]:
     rows = list(reading.csv_rows(text, ("name", "driver_version", "kmd_version", "memory.used")))
     yield from rows
     # With `noheader`, a model and a driver are still known by their looks.
-    lines = (
-        () if rows else re.finditer(r"(?m)^(?:\d{1,3}, )?((?:NVIDIA|Tesla|Quadro) [^,\n]{1,60}), .*", text)
-    )
+    lines = () if rows else re.finditer(r"(?m)^(?:\d{1,3}, )?((?:NVIDIA|Tesla|Quadro) [^,\n]{1,60}), .*", text)
     for index, line in enumerate(lines):
-        yield {
-            "index": str(index),
-            "name": line[1],
-            "driver_version": find(f", {_DRIVER}(?:,|$)", line[0]) or "",
-        }
+        yield {"index": str(index), "name": line[1], "driver_version": find(f", {_DRIVER}(?:,|$)", line[0]) or ""}
 
 
 def _csv_device(row: dict[str, str]) -> Device:
@@ -95,9 +89,7 @@ def _query_devices(text: str) -> Iterator[Device]:
     for index, block in enumerate(found.values()):
         memory = block.rpartition("FB Memory Usage")[2]  # the GPU's own comes after its MIG devices'
         used, total = number(field("Used", memory)), number(field("Total", memory))
-        yield Device(
-            str(index), field("Product Name", block), None, field("VBIOS Version", block), used, total
-        )
+        yield Device(str(index), field("Product Name", block), None, field("VBIOS Version", block), used, total)
 
 
 def _xml_devices(text: str) -> Iterator[Device]:
@@ -109,9 +101,7 @@ def _xml_devices(text: str) -> Iterator[Device]:
     for index, block in enumerate(dict(reading.blocks(r'<gpu id="([^"]{1,40})"', text)).values()):
         memory = block.rpartition("<fb_memory_usage>")[2]
         used, total = number(element("used", memory)), number(element("total", memory))
-        yield Device(
-            str(index), element("product_name", block), None, element("vbios_version", block), used, total
-        )
+        yield Device(str(index), element("product_name", block), None, element("vbios_version", block), used, total)
 
 
 def _table_errors(table: list[tuple[Device, str]]) -> Iterator[Judgement]:
@@ -145,9 +135,7 @@ def judge(release: str, host: Host) -> Judgement:
         return dropped
     if not driver:
         reason = f"its driver is unknown, so cuda {release} could not be checked"
-        return Judgement(
-            _RULE, Verdict.UNKNOWN, reason, fix="record it with `check-firmware --probe --update`"
-        )
+        return Judgement(_RULE, Verdict.UNKNOWN, reason, fix="record it with `check-firmware --probe --update`")
     what, on = f"cuda {release}", f"its driver {driver}"
     needed, floor = _driver_for(software), _MINOR["by_major"].get(str(software[0]))
     if needed and _reaches(driver, needed):
@@ -157,9 +145,7 @@ def judge(release: str, host: Host) -> Judgement:
         return _forward(f"{what} needs driver {floor} or later, and does not fit {on}", host.model, fix)
     if not needed or not floor:
         reason = f"ci-matrix's data of {RULES.updated} does not say whether {what} runs on {on}"
-        return Judgement(
-            _RULE, Verdict.UNKNOWN, reason, fix="once it has passed, say so under `compatibility:`"
-        )
+        return Judgement(_RULE, Verdict.UNKNOWN, reason, fix="once it has passed, say so under `compatibility:`")
     if len(software) == 1:
         reason = f"{on} runs {what} in full only up to some minor version, and the image's is not known"
         return Judgement(_RULE, Verdict.UNKNOWN, reason, _MINOR["source"], f"set `software: {what}.N`")
@@ -183,9 +169,7 @@ def newest_release_for(driver: str) -> str | None:
 
 def _driver_for(software: Version) -> str | None:
     """The first that is sure to run it in full: the one that ships with it, or with the next in the data."""
-    series = (
-        software[:2] if len(software) > 1 else max((r for r in _SHIPPED if r[0] <= software[0]), default=())
-    )
+    series = software[:2] if len(software) > 1 else max((r for r in _SHIPPED if r[0] <= software[0]), default=())
     later = [release for release in _SHIPPED if release >= series and release[0] >= software[0]]
     return _SHIPPED[min(later)] if later else None
 
@@ -204,17 +188,11 @@ def _forward(reason: str, model: str | None, fix: str) -> Judgement:
         reason += f"; {model} has that, if the image holds cuda-compat and accepts this driver's branch"
         return Judgement(_RULE, Verdict.WARN, reason, _FORWARD["source"], fix)
     reason += f", and it is not known whether {model or 'its GPU'} has that"
-    return Judgement(
-        _RULE, Verdict.UNKNOWN, reason, _FORWARD["source"], fix if model else f"{fix}, or record `model`"
-    )
+    return Judgement(_RULE, Verdict.UNKNOWN, reason, _FORWARD["source"], fix if model else f"{fix}, or record `model`")
 
 
 def _dropped_architecture(release: str, host: Host) -> Judgement | None:
-    floors = [
-        floor
-        for major, floor in _ARCHITECTURES["floor_by_major"].items()
-        if int(major) <= numbers(release)[0]
-    ]
+    floors = [floor for major, floor in _ARCHITECTURES["floor_by_major"].items() if int(major) <= numbers(release)[0]]
     capability = parse_version(capability_of(host) or "")
     if not floors or not capability or compare(capability, numbers(floors[-1])) >= 0:
         return None

@@ -33,12 +33,8 @@ def judge_requirements(environment: Mapping[str, str], host: Host) -> list[Judge
         try:
             is_met = evaluate(text, facts, _brands(host.model))
         except _InvalidTermError as error:
-            reason = (
-                f"the image's {name} has the term {str(error)[:80]!r}, which the container runtime refuses"
-            )
-            judgements.append(
-                Judgement("nvidia-require", Verdict.MISMATCH, reason, _EVIDENCE, "correct the image")
-            )
+            reason = f"the image's {name} has the term {str(error)[:80]!r}, which the container runtime refuses"
+            judgements.append(Judgement("nvidia-require", Verdict.MISMATCH, reason, _EVIDENCE, "correct the image"))
             continue
         wanted = f"the image's {name} ({text.split()[0][:80]}, or what else it lists)" if text.split() else ""
         fix = "install a driver that it lists, or set NVIDIA_DISABLE_REQUIRE=1 in the container"

@@ -32,9 +32,7 @@ def base_image(text: str, arguments: Mapping[str, str] | None = None) -> str | N
                     values[name] = (arguments or {}).get(name) or _expanded(default, values)
         elif keyword == "from":
             if "${{" in rest:  # a workflow's expression, which has spaces
-                rest = re.sub(
-                    r"\$\{\{.{0,500}?\}\}", lambda match: shlex.quote(match[0]), rest[:_LONGEST_VALUE]
-                )
+                rest = re.sub(r"\$\{\{.{0,500}?\}\}", lambda match: shlex.quote(match[0]), rest[:_LONGEST_VALUE])
             words = [word for word in _words(rest) if not word.startswith("--")] or [""]
             base = _expanded(words[0], values)
             base = stages.get(base.lower(), base)

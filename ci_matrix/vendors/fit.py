@@ -30,15 +30,11 @@ def judge_fit(needs: Needs, host: Host, team_rules: Sequence[TeamRule] = ()) -> 
 def judge_software(software: Software | None, host: Host, team_rules: Sequence[TeamRule] = ()) -> Judgement:
     if software and software.kind != host.kind:
         reason = f"it is a {host.kind} machine, and the job's software is {software}"
-        return Judgement(
-            "other-vendor", Verdict.MISMATCH, reason, fix=f"send the job to a {software.kind} runner"
-        )
+        return Judgement("other-vendor", Verdict.MISMATCH, reason, fix=f"send the job to a {software.kind} runner")
     if not software or not software.release:
         example = VENDORS[host.kind].RULES.versions["software"]["example"].partition(",")[0]
         reason = f"the job's {host.kind} release cannot be told, so it was not compared with the host"
-        return Judgement(
-            "unknown-software", Verdict.UNKNOWN, reason, fix=f"say it, like `software: {example}`"
-        )
+        return Judgement("unknown-software", Verdict.UNKNOWN, reason, fix=f"say it, like `software: {example}`")
     return _team_judgement(software, host, team_rules) or VENDORS[host.kind].judge(software.release, host)
 
 
@@ -94,21 +90,13 @@ def _team_judgement(software: Software, host: Host, team_rules: Sequence[TeamRul
     rules = VENDORS[host.kind].RULES
     version = rules.comparable("driver", host.driver) or rules.comparable("firmware", host.firmware)
     for rule in team_rules if version else ():
-        covers = not rule.software.release or in_series(
-            numbers(software.release), numbers(rule.software.release)
-        )
+        covers = not rule.software.release or in_series(numbers(software.release), numbers(rule.software.release))
         if version and rule.software.kind == software.kind and covers and satisfies(version, rule.host):
             fits = {Verdict.OK: "fits", Verdict.MISMATCH: "does not fit"}.get(rule.verdict, "may not fit")
             bounds = ",".join(map(str, rule.host))
-            fix = (
-                ""
-                if rule.verdict is Verdict.OK
-                else f"install a version outside {bounds}, or use another image"
-            )
+            fix = "" if rule.verdict is Verdict.OK else f"install a version outside {bounds}, or use another image"
             evidence = f"the team's own line at {rule.source}: {rule.reason}"
-            return Judgement(
-                "team-rule", rule.verdict, f"{software} {fits} its version {version}", evidence, fix
-            )
+            return Judgement("team-rule", rule.verdict, f"{software} {fits} its version {version}", evidence, fix)
     return None
 
 
@@ -118,18 +106,14 @@ def _unmet_devices(needs: Needs, host: Host) -> Iterator[Judgement]:
         yield Judgement("devices", Verdict.UNKNOWN, reason, fix=_RECORD_IT)
     elif needs.devices and host.devices is not None and host.devices < needs.devices:
         reason = f"the job needs {needs.devices} devices, and it has {host.devices}"
-        yield Judgement(
-            "devices", Verdict.MISMATCH, reason, fix="send the job to a larger runner, or lower `devices`"
-        )
+        yield Judgement("devices", Verdict.MISMATCH, reason, fix="send the job to a larger runner, or lower `devices`")
     if needs.model:
         is_same = same_model(host.kind, needs.model, host.model) if host.model else None
         reason = f"the job needs the model {needs.model}, and its own is {host.model or 'unknown'}"
         if is_same is None:
             yield Judgement("model", Verdict.UNKNOWN, reason, fix=_RECORD_IT)
         elif not is_same:
-            yield Judgement(
-                "model", Verdict.MISMATCH, reason, fix="send the job to such a runner, or change `model`"
-            )
+            yield Judgement("model", Verdict.MISMATCH, reason, fix="send the job to such a runner, or change `model`")
 
 
 def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Iterator[Judgement]:
@@ -138,9 +122,7 @@ def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Itera
     rules = VENDORS[host.kind].RULES
     version = rules.comparable(field, getattr(host, field))
     # A pin may be pasted with its hash, which the host's version has lost.
-    plain = [
-        Bound(bound.operator, rules.comparable(field, bound.version) or bound.version) for bound in bounds
-    ]
+    plain = [Bound(bound.operator, rules.comparable(field, bound.version) or bound.version) for bound in bounds]
     is_met = satisfies(version, plain) if version else None
     wanted = ",".join(map(str, bounds))
     reason = f"the job requires {field} {wanted}, and its own is {version or 'unknown'}"
@@ -148,9 +130,7 @@ def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Itera
         fix = "these versions have no order; pin one with ==" if version else _RECORD_IT
         yield Judgement("requires", Verdict.UNKNOWN, reason, fix=fix)
     elif not is_met:
-        yield Judgement(
-            "requires", Verdict.MISMATCH, reason, "the target's `requires`", f"install {field} {wanted}"
-        )
+        yield Judgement("requires", Verdict.MISMATCH, reason, "the target's `requires`", f"install {field} {wanted}")
 
 
 def _words(model: str) -> list[str]:

@@ -38,9 +38,7 @@ def parse(text: str) -> Reading | None:
         Device(index, field("Product Name", block), firmware=_firmware(block))
         for index, block in reading.blocks(r"^ {0,9}\[(\d{1,3})\] AIP\b", text)
     ]
-    is_whole = bool(counted) or len({device.index for device in listed}) == number(
-        field("Attached AIPs", text)
-    )
+    is_whole = bool(counted) or len({device.index for device in listed}) == number(field("Attached AIPs", text))
     driver = field("Driver Version", text) or find(rf"^({_RELEASE_WITH_HASH})$", text)
     devices = counted + (listed or list(_firmware_lines(text)))
     return reading.make_reading(RULES, text, devices, driver, is_whole=is_whole)
@@ -60,13 +58,9 @@ def _csv_devices(text: str) -> Iterator[Device]:
     rows = list(reading.csv_rows(text, ("name", "driver_version", "memory.used")))
     for row in rows:
         used, total = number(row.get("memory.used")), number(row.get("memory.total"))
-        yield Device(
-            row["index"], value(row.get("name")), value(row.get("driver_version")), None, used, total
-        )
+        yield Device(row["index"], value(row.get("name")), value(row.get("driver_version")), None, used, total)
     # With `noheader`, a model and a driver are still known by their looks.
-    lines = (
-        [] if rows else [line for line in text.split("\n") if re.search(r"(?:^|, )HL-\d{3}\w?(?:,|$)", line)]
-    )
+    lines = [] if rows else [line for line in text.split("\n") if re.search(r"(?:^|, )HL-\d{3}\w?(?:,|$)", line)]
     for index, line in enumerate(lines):
         model, driver = find(r"(?:^|, )(HL-\d{3}\w?)\b", line), find(f"({_RELEASE_WITH_HASH})", line)
         yield Device(find(r"^(\d{1,3}),", line) or str(index), model, driver)
@@ -77,9 +71,7 @@ def judge(release: str, host: Host) -> Judgement:
     leading = driver or firmware
     if not leading:
         reason = f"its driver and firmware are unknown, so gaudi {release} could not be checked"
-        return Judgement(
-            _RULE, Verdict.UNKNOWN, reason, fix="record them with `check-firmware --probe --update`"
-        )
+        return Judgement(_RULE, Verdict.UNKNOWN, reason, fix="record them with `check-firmware --probe --update`")
     part = "driver and firmware" if driver == firmware else "driver" if driver else "firmware"
     judgement = _judge_part(release, part, leading)
     if not driver or not firmware or judgement.verdict is Verdict.MISMATCH:
@@ -111,9 +103,7 @@ def _judge_part(release: str, part: str, version: str) -> Judgement:
         evidence = pair["evidence"] if pair else _POLICY
         return Judgement(_RULE, Verdict.MISMATCH, f"{what} does not fit {on}", evidence, _fix(software, host))
     if gap:
-        reason = (
-            f"{what} is {'one release newer' if gap > 0 else 'older'} than {on}, which may or may not work"
-        )
+        reason = f"{what} is {'one release newer' if gap > 0 else 'older'} than {on}, which may or may not work"
         return Judgement(_RULE, Verdict.WARN, reason, _POLICY, _fix(software, host))
     if not _is_in_data(software):
         reason = f"{what} matches {on}, but is newer than ci-matrix's data of {RULES.updated}"

@@ -62,18 +62,14 @@ def _named(rules: Rules, name: str) -> Software | None:
             parts = match.groupdict()
             if "major" in parts:
                 return Software(rules.kind, f"{parts['major']}.{parts['minor']}")
-            return Software(
-                rules.kind, parts.get("release") or rules.named_releases.get(parts.get("name", ""))
-            )
+            return Software(rules.kind, parts.get("release") or rules.named_releases.get(parts.get("name", "")))
     return None
 
 
 def _configured(rules: Rules, settings: Mapping[str, str]) -> Software | None:
     if not any(mark in settings for mark in rules.config_marks):
         return None
-    matches = (
-        re.match(pattern, settings.get(key, ""), re.ASCII) for key, pattern in rules.config_releases.items()
-    )
+    matches = (re.match(pattern, settings.get(key, ""), re.ASCII) for key, pattern in rules.config_releases.items())
     return Software(rules.kind, next((match[1] for match in matches if match), None))
 
 

@@ -39,9 +39,7 @@ def probe(run: Run) -> str:
         version = "" if found.host.driver else run("amd-smi", "version")
         return "\n".join([static, version, run("amd-smi", "metric", "--mem-usage", "--json")])
     # amd-smi is missing from older releases, and can need a closer driver than ROCm itself does.
-    older = run(
-        "rocm-smi", "--showdriverversion", "--showproductname", "-v", "--showmeminfo", "vram", "--json"
-    )
+    older = run("rocm-smi", "--showdriverversion", "--showproductname", "-v", "--showmeminfo", "vram", "--json")
     return older or static
 
 
@@ -95,15 +93,11 @@ def judge(release: str, host: Host) -> Judgement:
     what = f"rocm {release}"
     if not driver:
         reason = f"its driver is unknown, so {what} could not be checked (an in-kernel driver has no version)"
-        return Judgement(
-            _RULE, Verdict.UNKNOWN, reason, fix="record it with `check-firmware --probe --update`"
-        )
+        return Judgement(_RULE, Verdict.UNKNOWN, reason, fix="record it with `check-firmware --probe --update`")
     driver_release = _release_of(driver)
     if not driver_release or driver_release not in _SUPPORTED:
         kind = "driver release" if _is_release(driver) else "amdgpu module"
-        reason = (
-            f"its {kind} {driver} is not in ci-matrix's data of {RULES.updated}, so {what} was not checked"
-        )
+        reason = f"its {kind} {driver} is not in ci-matrix's data of {RULES.updated}, so {what} was not checked"
         fix = "once it has passed, say so under `compatibility:`; a driver's release is written in two parts, like 6.4"
         return Judgement(_RULE, Verdict.UNKNOWN, reason, fix=fix)
     on, evidence = f"its driver {driver}", RULES.compatibility["source"]
@@ -116,12 +110,8 @@ def judge(release: str, host: Host) -> Judgement:
     fitting = [name for name, releases in _SUPPORTED.items() if series in releases]
     if not fitting:
         reason = f"{what} is not in ci-matrix's data of {RULES.updated}, so it was not checked against {on}"
-        return Judgement(
-            _RULE, Verdict.UNKNOWN, reason, fix="once it has passed, say so under `compatibility:`"
-        )
-    fix = (
-        f"install driver release {fitting[0]} to {fitting[-1]}, or use ROCm {supported[0]} to {supported[-1]}"
-    )
+        return Judgement(_RULE, Verdict.UNKNOWN, reason, fix="once it has passed, say so under `compatibility:`")
+    fix = f"install driver release {fitting[0]} to {fitting[-1]}, or use ROCm {supported[0]} to {supported[-1]}"
     return Judgement(_RULE, Verdict.MISMATCH, f"{what} does not fit {on}", evidence, fix)
 
 

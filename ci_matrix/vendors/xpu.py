@@ -22,9 +22,7 @@ def probe(run: Run) -> str:
     found = parse(listing)
     # The list has neither driver nor firmware.
     devices = found.devices[:_MOST_DEVICES] if found else ()
-    return "\n".join(
-        [listing, *(run("xpu-smi", "discovery", "-d", device.index, "-j") for device in devices)]
-    )
+    return "\n".join([listing, *(run("xpu-smi", "discovery", "-d", device.index, "-j") for device in devices)])
 
 
 def parse(text: str) -> Reading | None:

@@ -40,16 +40,12 @@ class Archive:
                 unseen.discard(run.workflow_id)
                 if count % 100 == 0 and not unseen:
                     break
-            self._keep(
-                self.github.runs(event="workflow_dispatch", branch=self.github.repository.default_branch)
-            )
+            self._keep(self.github.runs(event="workflow_dispatch", branch=self.github.repository.default_branch))
             self._keep(self.github.runs())  # last, since only a list with no filter is sure to be fresh
 
     def known_runs(self, workflow_id: int) -> list[Run]:
         """Newest first, with no request."""
-        return sorted(
-            self._runs[workflow_id].values(), key=lambda run: (run.created_at, run.id), reverse=True
-        )
+        return sorted(self._runs[workflow_id].values(), key=lambda run: (run.created_at, run.id), reverse=True)
 
     def ask_for_runs(self, workflow_id: int, event: str | None = None) -> None:
         if (workflow_id, event) not in self._asked:
@@ -124,11 +120,7 @@ class Archive:
         """The last run before this one in which the cell passed, and its record."""
         for earlier in self._earlier(run):
             for stored in self.records(earlier):
-                if (stored.name.cell, stored.name.stage, stored.name.verdict) == (
-                    cell,
-                    FINAL,
-                    Verdict.PASSED,
-                ):
+                if (stored.name.cell, stored.name.stage, stored.name.verdict) == (cell, FINAL, Verdict.PASSED):
                     return earlier, self.download(stored)
         return None
 

@@ -48,21 +48,13 @@ class Difference:
 
 def differences(good: Record, bad: Record) -> list[Difference]:
     """Likeliest cause first. They are differences all the same, not causes."""
-    found = [
-        *_facts_that_differ(good, bad),
-        *_settings_that_differ(good, bad),
-        *_packages_that_differ(good, bad),
-    ]
+    found = [*_facts_that_differ(good, bad), *_settings_that_differ(good, bad), *_packages_that_differ(good, bad)]
     order = (*_FIRST_ON_A_FAULT, *_ORDER) if bad.verdict is Verdict.RUNNER_FAULT else _ORDER
     return sorted(found, key=lambda difference: order.index(difference.kind))
 
 
 def version_changes(before: Record, after: Record) -> list[Difference]:
-    return [
-        found
-        for found in _facts_that_differ(before, after)
-        if found.kind in ("software", "driver", "firmware")
-    ]
+    return [found for found in _facts_that_differ(before, after) if found.kind in ("software", "driver", "firmware")]
 
 
 def headline(good: Record, bad: Record) -> str:
@@ -130,8 +122,5 @@ def _packages_that_differ(good: Record, bad: Record) -> Iterator[Difference]:
 
 
 def _got_past_preflight(record: Record) -> bool:
-    stopped = record.verdict is record.preflight and record.verdict in (
-        Verdict.MISMATCH,
-        Verdict.RUNNER_FAULT,
-    )
+    stopped = record.verdict is record.preflight and record.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT)
     return record.stage == FINAL and not stopped

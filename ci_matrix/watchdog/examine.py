@@ -69,9 +69,7 @@ class Examiner:
         if not passed and self._misfit and job.runner_name:
             evidence = replace(evidence, misfit=self._misfit(run, job))
         if job.finished:
-            if judge_job(Evidence(job, record=evidence.record), self._now).verdict in MARKED - {
-                Verdict.DRIFT
-            }:
+            if judge_job(Evidence(job, record=evidence.record), self._now).verdict in MARKED - {Verdict.DRIFT}:
                 return evidence
             evidence = self._with_ending(evidence, green_logs and not records)
         elif job.status == "queued" and not job.began:
@@ -106,9 +104,7 @@ class Examiner:
         self._logs_left -= 1
         if self._logs_left < 0:
             cause = f"only {_LOGS_PER_RUN} logs of a run are read"
-            self._gaps.add(
-                "too-many-logs", f"read the log of {job.name}", cause, "run `ci-matrix explain JOB`"
-            )
+            self._gaps.add("too-many-logs", f"read the log of {job.name}", cause, "run `ci-matrix explain JOB`")
             return evidence
         with self._gaps.attempt(f"read the log of {job.name}", optional=True):
             return replace(evidence, log=judge_log(self._github.log(job), failed=not passed))
@@ -127,9 +123,7 @@ class Examiner:
         good = [other for other in ended if other.conclusion == "success"]
         longest = sorted(good, key=lambda other: other.seconds(self._now))[-1:]
         times: list[float] = []
-        for other in list({each.id: each for each in (*longest, *good[:2], *ended)}.values())[
-            :_RUNS_FOR_TIMES
-        ]:
+        for other in list({each.id: each for each in (*longest, *good[:2], *ended)}.values())[:_RUNS_FOR_TIMES]:
             passes = (each for each in self._archive.jobs(other) if each.conclusion == "success")
             times += [took for each in passes if each.name == job.name and (took := each.seconds(self._now))]
             if len(times) >= judge.ENOUGH_PASSES or seconds <= judge.least_patience(times):
@@ -148,7 +142,5 @@ class Examiner:
                     for job in self._archive.jobs(other)
                     if job.began and wanted and wanted <= {label.lower() for label in job.labels}
                 ]
-                evidence = replace(
-                    evidence, served_at=max(filter(None, [evidence.served_at, *seen]), default=None)
-                )
+                evidence = replace(evidence, served_at=max(filter(None, [evidence.served_at, *seen]), default=None))
         return evidence

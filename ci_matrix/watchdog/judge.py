@@ -15,9 +15,7 @@ from ci_matrix.github.model import Annotation, Job
 from ci_matrix.watchdog.logs import LogVerdict
 from ci_matrix.watchdog.messages import ending_of
 
-MARKED = frozenset(
-    {Verdict.HUNG, Verdict.MISMATCH, Verdict.DRIFT, Verdict.RUNNER_FAULT, Verdict.STUCK_IN_QUEUE}
-)
+MARKED = frozenset({Verdict.HUNG, Verdict.MISMATCH, Verdict.DRIFT, Verdict.RUNNER_FAULT, Verdict.STUCK_IN_QUEUE})
 
 # Seconds. A cold cache can add half an hour of healthy compiling to any job, however short.
 OVERRUN = 45 * 60
@@ -165,12 +163,7 @@ def _overdue(evidence: Evidence, now: datetime) -> Ruling | None:
     """Also for a job that was cancelled by then, as someone who notices a hang will do."""
     job, earlier = evidence.job, evidence.earlier
     seconds = job.seconds(now)
-    if (
-        job.conclusion not in (None, "cancelled")
-        or not seconds
-        or not earlier
-        or seconds <= patience(earlier)
-    ):
+    if job.conclusion not in (None, "cancelled") or not seconds or not earlier or seconds <= patience(earlier):
         return None
     what = "it was cancelled after" if job.finished else "it is still running after"
     reason = f"{what} {format_duration(seconds)}, and usually takes {format_duration(median(earlier))}"

@@ -37,9 +37,7 @@ class Window:
 
     def line_number(self, place: int) -> int:
         """Cheap when asked in order."""
-        self._line += self.text.count(b"\n", self._counted, place) - self.text.count(
-            b"\n", place, self._counted
-        )
+        self._line += self.text.count(b"\n", self._counted, place) - self.text.count(b"\n", place, self._counted)
         self._counted = place
         return self._line
 

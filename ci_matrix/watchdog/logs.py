@@ -33,9 +33,7 @@ _PYTEST_SUMMARY = re.compile(
     rb"|(?<=warnings in )|(?<=error in )|(?<=errors in )|(?<=rerun in ))[0-9.]+ ?s"
 )
 _CTEST_SUMMARY = re.compile(rb"% tests passed, (\d{1,9}) tests? failed out of (\d{1,9})")
-_UNITTEST_SUMMARY = re.compile(
-    rb"Ran (\d{1,9}) tests? in [0-9.]+s\r?\n[^\n]{0,99}\n[^\n]{0,99}?(OK|FAILED)\b"
-)
+_UNITTEST_SUMMARY = re.compile(rb"Ran (\d{1,9}) tests? in [0-9.]+s\r?\n[^\n]{0,99}\n[^\n]{0,99}?(OK|FAILED)\b")
 _COUNT = re.compile(rb"\b(\d{1,9}) (passed|failed|error|skipped)")
 _OWN_VERDICT = re.compile(rb"ci-matrix (guard|preflight): (hung|mismatch|runner-fault|drift): ")
 
@@ -227,9 +225,7 @@ class _Reader:
             self._outlive(self.open)
             return
         if not self.failure:
-            named = (
-                text for text in _lines_above(window, match.start()) if text.startswith(("FAILED", "ERROR"))
-            )
+            named = (text for text in _lines_above(window, match.start()) if text.startswith(("FAILED", "ERROR")))
             reason = "tests failed, with no sign of a hang, a mismatch or a fault of the machine"
             self.failure = _failure(reason, line, (*named, *lines))
         self._count_open()
@@ -253,9 +249,7 @@ class _Reader:
         signs = signs or [self._plain_ending(green, failed)]
         verdict = worst(sign.verdict for sign in signs)
         # ci-matrix's own word is the most exact; after it, the earliest message is the nearest to the cause.
-        signs.sort(
-            key=lambda sign: (sign.verdict is not verdict, not sign.rule.startswith(("guard-", "preflight-")))
-        )
+        signs.sort(key=lambda sign: (sign.verdict is not verdict, not sign.rule.startswith(("guard-", "preflight-"))))
         return LogVerdict(tuple(signs), tuple(sorted(survived, key=lambda sign: sign.line or 0)))
 
     def _plain_ending(self, green: bool, failed: bool | None) -> Sign:

@@ -51,9 +51,7 @@ def is_mention(window: Window, start: int, end: int) -> bool:
 def is_from_passing_test(window: Window, start: int, end: int) -> bool:
     """Whether a test printed it between its name and its PASSED."""
     edge = _TEST_EDGE.search(window.text, end, end + _TEST_REACH)
-    return bool(
-        edge and edge["passed"] and _TEST_START.search(window.text, max(start - _TEST_REACH, 0), start)
-    )
+    return bool(edge and edge["passed"] and _TEST_START.search(window.text, max(start - _TEST_REACH, 0), start))
 
 
 def is_warning(window: Window, start: int) -> bool:

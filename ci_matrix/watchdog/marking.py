@@ -60,11 +60,7 @@ class Marks:
         for key, (issue, marker) in (self._issues or {}).items():
             known = by_id.get(marker.workflow)
             is_gone = marker.workflow not in existing
-            if (
-                issue.state == "open"
-                and key not in current
-                and (is_gone or (known and is_over(marker, known)))
-            ):
+            if issue.state == "open" and key not in current and (is_gone or (known and is_over(marker, known))):
                 body = wording.recovered_body(issue.body, known)
                 self._write(
                     f"close issue {issue.number}",
@@ -78,8 +74,7 @@ class Marks:
             s.target_url in urls and wording.CANCEL_ASKED in s.description.partition(":")[0] for s in statuses
         )
         was_asked |= any(
-            m.cancelled == run.id and m.at == int(run.began.timestamp())
-            for _, m in (self._issues or {}).values()
+            m.cancelled == run.id and m.at == int(run.began.timestamp()) for _, m in (self._issues or {}).values()
         )
 
         def cancel() -> None:
@@ -105,11 +100,7 @@ class Marks:
         issue, old = self._issues.get(marker.key, (None, None))
         asked = [case.run.id for case in trouble.cases if case.run.id in cancelled]
         marker.cancelled = asked[0] if asked else old.cancelled if old and old.at == marker.at else 0
-        if (
-            issue
-            and old
-            and (marker.at < old.at or marker == old or (issue.state != "open" and marker.at == old.at))
-        ):
+        if issue and old and (marker.at < old.at or marker == old or (issue.state != "open" and marker.at == old.at)):
             return
         self._new_issues += not issue
         if not issue and self._new_issues > _NEW_ISSUES:
@@ -123,13 +114,9 @@ class Marks:
         fields = {"title": title, "body": wording.issue_body(trouble, marker, self._comparison(trouble))}
         if issue:
             deed = f"{'update' if issue.state == 'open' else 'reopen'} issue {issue.number}"
-            self._write(
-                deed, partial(self._github.save_issue, issue.number, state="open", body=fields["body"])
-            )
+            self._write(deed, partial(self._github.save_issue, issue.number, state="open", body=fields["body"]))
         else:
-            self._write(
-                f"open the issue {title!r}", partial(self._github.save_issue, None, labels=[LABEL], **fields)
-            )
+            self._write(f"open the issue {title!r}", partial(self._github.save_issue, None, labels=[LABEL], **fields))
 
     def _comparison(self, trouble: Trouble) -> tuple[Run, Record, Record] | None:
         case = next((case for case in trouble.cases if case.records), None)
@@ -139,13 +126,10 @@ class Marks:
                 return good and (*good, self._archive.download(case.records[0]))
         return None
 
-    def _keep_statuses(
-        self, watched: Watched, troubles: Sequence[Trouble], cancelled: Collection[int]
-    ) -> None:
+    def _keep_statuses(self, watched: Watched, troubles: Sequence[Trouble], cancelled: Collection[int]) -> None:
         """A pass is written only over a failure of ours: several nights can share a commit."""
         passes = sorted(
-            (c for c in watched.cases if c.ruling.verdict is Verdict.PASSED and c.sure),
-            key=lambda c: c.run.began,
+            (c for c in watched.cases if c.ruling.verdict is Verdict.PASSED and c.sure), key=lambda c: c.run.began
         )
         marked = sorted((case for trouble in troubles for case in trouble.cases), key=lambda c: c.run.began)
         wanted: dict[tuple[str, str], Status] = {}
@@ -155,11 +139,7 @@ class Marks:
         for (sha, context), status in wanted.items():
             present = self.statuses(sha)
             old = present.get(context) if present else None
-            if (
-                present is not None
-                and (old or status.state != "success")
-                and not (old and _says_the_same(old, status))
-            ):
+            if present is not None and (old or status.state != "success") and not (old and _says_the_same(old, status)):
                 self._write(
                     f"set the status {status.context!r} to {status.state}",
                     partial(self._github.set_status, sha, status),

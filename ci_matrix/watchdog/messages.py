@@ -16,12 +16,7 @@ from ci_matrix.core.findings import Verdict
 
 # After a wrap comes whatever starts each line: GitHub's stamp, a rank, a worker's name, a box's edge.
 _SPACE = rb"(?:[ \t]{1,80}|(?:[ \t\r|]|\xe2\x94\x82){0,200}(?:\n|\\n)[^\n]{0,200}?)"
-_WILDCARDS = {
-    b" ... ": rb"(?s:.{1,300}?)",
-    b"...": rb"[^\n]{0,300}?",
-    b"<time>": rb"[0-9:.]{7,20}",
-    b" ": _SPACE,
-}
+_WILDCARDS = {b" ... ": rb"(?s:.{1,300}?)", b"...": rb"[^\n]{0,300}?", b"<time>": rb"[0-9:.]{7,20}", b" ": _SPACE}
 _WILDCARD = re.compile(b"(%s)" % b"|".join(map(re.escape, _WILDCARDS)))
 
 

@@ -58,9 +58,7 @@ def watch(
     others = [
         each
         for each in workflows
-        if each.path.startswith(".github/")
-        and each.path != own_path
-        and PurePosixPath(each.path).name != WATCHDOG_FILE
+        if each.path.startswith(".github/") and each.path != own_path and PurePosixPath(each.path).name != WATCHDOG_FILE
     ]
     marks = Marks(archive, gaps, dry_run)
     sweep = Sweep(archive, Sources(github, project, gaps), gaps, now)
@@ -78,18 +76,10 @@ def _entries(watched: Watched) -> Iterator[Entry]:
     name = watched.name
     if watched.schedule:
         yield Entry(
-            name,
-            None,
-            None,
-            name,
-            watched.schedule.verdict,
-            watched.schedule.reason,
-            watched.workflow.html_url,
+            name, None, None, name, watched.schedule.verdict, watched.schedule.reason, watched.workflow.html_url
         )
     for case in watched.cases:
-        yield Entry(
-            name, case.run.id, case.job.id, case.job.name, case.ruling.verdict, case.ruling.reason, case.url
-        )
+        yield Entry(name, case.run.id, case.job.id, case.job.name, case.ruling.verdict, case.ruling.reason, case.url)
     for run in watched.unread:
         verdict, reason = (
             (Verdict.PASSED, "the run passed")
@@ -98,28 +88,17 @@ def _entries(watched: Watched) -> Iterator[Entry]:
         )
         yield Entry(name, run.id, None, name, verdict, f"{reason}; its jobs were not listed", run.html_url)
     for run in watched.examined:
-        if (
-            run.finished
-            and run.conclusion != "success"
-            and not any(case.run.id == run.id for case in watched.cases)
-        ):
+        if run.finished and run.conclusion != "success" and not any(case.run.id == run.id for case in watched.cases):
             verdict = Verdict.CANCELLED if run.conclusion == "cancelled" else Verdict.FAILED
             yield Entry(
-                name,
-                run.id,
-                None,
-                name,
-                verdict,
-                f"the run ended as {run.conclusion}, with no job",
-                run.html_url,
+                name, run.id, None, name, verdict, f"the run ended as {run.conclusion}, with no job", run.html_url
             )
 
 
 def _findings(watched: Watched) -> Iterator[Finding]:
     for trouble in troubles_of(watched):
         said = [
-            (f"{watched.name} / {case.job.name}", case.ruling, case.job.runner_name or None)
-            for case in trouble.cases
+            (f"{watched.name} / {case.job.name}", case.ruling, case.job.runner_name or None) for case in trouble.cases
         ]
         for subject, ruling, runner in said or [(watched.name, trouble.ruling, None)]:
             evidence = "; ".join(ruling.lines[:3])[:600] or None

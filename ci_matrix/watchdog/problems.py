@@ -89,8 +89,7 @@ def is_over(marker: Marker, watched: Watched) -> bool:
     settled = {short_hash(case.job.name) for case in later if _settles(case, marker.verdict)}
     # A job that a green night no longer has was renamed or removed.
     is_green = any(
-        run.conclusion == "success" and run.event == "schedule" and _time(run) > marker.at
-        for run in watched.examined
+        run.conclusion == "success" and run.event == "schedule" and _time(run) > marker.at for run in watched.examined
     )
     present = {short_hash(case.job.name) for case in later}
     return all(job in settled or (is_green and job not in present) for job in marker.jobs)
@@ -99,20 +98,12 @@ def is_over(marker: Marker, watched: Watched) -> bool:
 def is_to_be_cancelled(run: Run, cases: Sequence[Case]) -> bool:
     """GitHub cancels whole runs, so every job that has not ended must be hung."""
     unfinished = [case for case in cases if case.run.id == run.id and not case.job.finished]
-    return (
-        not run.finished
-        and bool(unfinished)
-        and all(case.ruling.stalled and case.sure for case in unfinished)
-    )
+    return not run.finished and bool(unfinished) and all(case.ruling.stalled and case.sure for case in unfinished)
 
 
 def _is_outdated(case: Case, watched: Watched) -> bool:
     """A job that still holds its runner, or its place in the queue, is a problem whatever came after."""
-    later = (
-        other
-        for other in watched.cases
-        if other.job.name == case.job.name and other.run.began > case.run.began
-    )
+    later = (other for other in watched.cases if other.job.name == case.job.name and other.run.began > case.run.began)
     return case.job.finished and any(_settles(other, case.ruling.verdict) for other in later)
 
 

@@ -45,11 +45,7 @@ def looks_punctual(starts: Sequence[datetime], now: datetime) -> bool:
 
 def missed(tick: datetime, last_run: datetime | None, now: datetime) -> Ruling:
     late = format_duration((now - tick).total_seconds())
-    last = (
-        f"its last scheduled run was on {last_run:%Y-%m-%d %H:%M} UTC"
-        if last_run
-        else "it has no scheduled run"
-    )
+    last = f"its last scheduled run was on {last_run:%Y-%m-%d %H:%M} UTC" if last_run else "it has no scheduled run"
     reason = f"its schedule was due on {tick:%Y-%m-%d %H:%M} UTC, {late} ago, and no run has started"
     fix = "run it by hand; if it stays silent, commit a change to its cron, which gives the schedule a new owner"
     return Ruling(Verdict.MISSED, "schedule-missed", reason, fix, (last,))

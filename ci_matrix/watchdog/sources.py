@@ -51,8 +51,7 @@ class Sources:
                     (use, j)
                     for use in site.images
                     if use.is_run
-                    and (j := judge_software(use.software, runner.host, project.team_rules)).verdict
-                    is Verdict.MISMATCH
+                    and (j := judge_software(use.software, runner.host, project.team_rules)).verdict is Verdict.MISMATCH
                 ),
                 None,
             )
@@ -64,9 +63,7 @@ class Sources:
             return None
         use, judgement = worst[0]
         message = f"by {runner.file}, {judgement.reason} (the image {use.reference})"
-        return Finding(
-            judgement.rule, Level.ERROR, Verdict.MISMATCH, message, judgement.fix, judgement.evidence
-        )
+        return Finding(judgement.rule, Level.ERROR, Verdict.MISMATCH, message, judgement.fix, judgement.evidence)
 
     def _survey(self, path: str, ref: str) -> list[FoundJob]:
         workflow, project = self.workflow(path, ref), self._project
@@ -91,13 +88,9 @@ def _sites_named(found: FoundJob, name: str) -> Iterator[Site]:
     for site in found.sites:
         own = substitute(found.node.text_at("name") or found.id, {"matrix": site.row})
         values = [
-            to_text(value)
-            for value in site.row.values()
-            if is_known(value) and not isinstance(value, dict | list)
+            to_text(value) for value in site.row.values() if is_known(value) and not isinstance(value, dict | list)
         ]
         for shown in {name, name.rpartition(" / ")[2]}:
-            is_row = shown.startswith(f"{own} (") and (
-                shown.endswith("...") or all(value in shown for value in values)
-            )
+            is_row = shown.startswith(f"{own} (") and (shown.endswith("...") or all(value in shown for value in values))
             if shown == own or is_row:
                 yield site

@@ -54,9 +54,7 @@ class Sweep:
         """`troubled` are the workflows with an open issue. `prepare` reads what marking a run will need."""
         archive = self._archive
         checked_out = {each.id: self._sources.checked_out(each.path) for each in workflows}
-        archive.load_runs(
-            [number for number, node in checked_out.items() if node and schedules.crons_of(node)]
-        )
+        archive.load_runs([number for number, node in checked_out.items() if node and schedules.crons_of(node)])
         with self._gaps.attempt("list the repository's artifacts", optional=True):
             archive.load_records(self._now - _RECORDS_REACH)
         self._github.transport.reserve = _RESERVE
@@ -89,21 +87,15 @@ class Sweep:
     def _nightly_runs(self, workflow: Workflow) -> list[Run]:
         runs = self._archive.known_runs(workflow.id)
         runs = [
-            run
-            for run in runs
-            if run.event in _EVENTS and self._archive.trusts(run) and run.conclusion != "skipped"
+            run for run in runs if run.event in _EVENTS and self._archive.trusts(run) and run.conclusion != "skipped"
         ]
         return sorted(runs, key=lambda run: run.began, reverse=True)
 
     def _may_have_gone_wrong(self, run: Run, runs: Sequence[Run]) -> bool:
         archive, seconds = self._archive, run.seconds(self._now)
-        if archive.knows_records(run) and any(
-            stored.name.verdict in MARKED for stored in archive.records(run)
-        ):
+        if archive.knows_records(run) and any(stored.name.verdict in MARKED for stored in archive.records(run)):
             return True
-        usual = max(
-            (o.seconds(self._now) for o in runs if o.conclusion == "success" and o is not run), default=0
-        )
+        usual = max((o.seconds(self._now) for o in runs if o.conclusion == "success" and o is not run), default=0)
         if run.finished:  # it can be green around a job that hung under continue-on-error
             return run.conclusion != "success" or 0 < usual < seconds - OVERRUN
         return seconds > max(OVERRUN, min(usual, QUEUE_LIMIT))
@@ -113,19 +105,14 @@ class Sweep:
             cases = self._examiner.examine(run, green_logs=green_logs)
             watched.cases += cases
             watched.examined = sorted([*watched.examined, run], key=lambda each: each.began, reverse=True)
-            self._github.transport.reserve += _RESERVE_PER_JOB * sum(
-                case.ruling.verdict in MARKED for case in cases
-            )
+            self._github.transport.reserve += _RESERVE_PER_JOB * sum(case.ruling.verdict in MARKED for case in cases)
 
     def _read_what_looks_well(self, watched: Collection[Watched], prepare: Callable[[Run], object]) -> None:
         transport = self._github.transport
         for each, run in sorted(
             ((w, run) for w in watched for run in w.unread), key=lambda pair: pair[1].began, reverse=True
         ):
-            if (
-                transport.requests >= _QUIET_REQUESTS
-                or transport.remaining <= transport.reserve + _QUIET_REQUESTS
-            ):
+            if transport.requests >= _QUIET_REQUESTS or transport.remaining <= transport.reserve + _QUIET_REQUESTS:
                 return
             each.unread.remove(run)
             with self._gaps.attempt(f"read run {run.id} of {each.name}"):
@@ -144,16 +131,12 @@ class Sweep:
             self._files_left -= 1
             if self._files_left < 0:
                 fix = "run the watchdog in a checkout of the repository"
-                self._gaps.add(
-                    "no-checkout", f"read the schedule of {workflow.name}", "too many files to fetch", fix
-                )
+                self._gaps.add("no-checkout", f"read the schedule of {workflow.name}", "too many files to fetch", fix)
                 return bool(starts)
             node = self._sources.workflow(workflow.path)
         if not node and starts:
             fix = "give the token the permission `contents: read`"
-            self._gaps.add(
-                "unreadable", f"read the schedule of {workflow.name}", "its file was not to be had", fix
-            )
+            self._gaps.add("unreadable", f"read the schedule of {workflow.name}", "its file was not to be had", fix)
         crons = schedules.crons_of(node) if node else []
         if crons and workflow.state != "active":
             watched.schedule, watched.due = schedules.disabled(workflow.state), workflow.updated_at
@@ -186,9 +169,7 @@ class Sweep:
             watched.schedule, watched.due = schedules.missed(tick, watched.last_scheduled, now), tick
 
     def _scheduled_starts(self, watched: Watched) -> list[datetime]:
-        starts = [
-            run.created_at for run in self._archive.known_runs(watched.workflow.id) if run.event == "schedule"
-        ]
+        starts = [run.created_at for run in self._archive.known_runs(watched.workflow.id) if run.event == "schedule"]
         watched.last_scheduled = starts[0] if starts else None
         return starts
 

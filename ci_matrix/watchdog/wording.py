@@ -34,9 +34,7 @@ def issue_body(trouble: Trouble, marker: Marker, comparison: tuple[Run, Record, 
     lines += [f"- Workflow: {markdown_link(watched.name, watched.workflow.html_url)}"]
     for case in trouble.cases[:_JOBS_LISTED]:
         where = f"on {markdown_code(case.job.runner_name)}" if case.job.runner_name else "on no runner"
-        lines.append(
-            f"- {markdown_link(case.job.name, case.url)} {where}, {case.run.began:%Y-%m-%d %H:%M} UTC"
-        )
+        lines.append(f"- {markdown_link(case.job.name, case.url)} {where}, {case.run.began:%Y-%m-%d %H:%M} UTC")
     if len(trouble.cases) > _JOBS_LISTED:
         lines.append(f"- and {len(trouble.cases) - _JOBS_LISTED} more jobs")
     if ruling.lines:
@@ -50,19 +48,18 @@ def issue_body(trouble: Trouble, marker: Marker, comparison: tuple[Run, Record, 
         lines += ["", *_comparison(*comparison)]
     if marker.cancelled:
         lines += ["", "The watchdog has asked GitHub to cancel the run."]
-    lines += [
-        "",
-        "This issue closes when the job recovers. If you close it, it stays closed until this happens again.",
-    ]
+    lines += ["", "This issue closes when the job recovers. If you close it, it stays closed until this happens again."]
     return "\n".join(lines)
 
 
 def recovered_body(body: str, watched: Watched | None) -> str:
     marker, _, rest = body.partition("\n")
     run = watched.examined[0] if watched and watched.examined else None
-    return f"{marker}\n**Over**{f', as of {markdown_link(str(run.id), run.html_url)}' if run else ''}. It was:\n\n{rest}"[
-        :65_000
-    ]
+    return (
+        f"{marker}\n**Over**{f', as of {markdown_link(str(run.id), run.html_url)}' if run else ''}. It was:\n\n{rest}"[
+            :65_000
+        ]
+    )
 
 
 def status_of(watched: Watched, case: Case, is_cancelled: bool) -> Status:
@@ -76,9 +73,7 @@ def status_of(watched: Watched, case: Case, is_cancelled: bool) -> Status:
     )
 
 
-def summary(
-    rows: Sequence[tuple[str, str, str, str, str]], gaps: Sequence[Finding], done: Sequence[str]
-) -> str:
+def summary(rows: Sequence[tuple[str, str, str, str, str]], gaps: Sequence[Finding], done: Sequence[str]) -> str:
     """Each row is a verdict, a workflow, a job, its address and the reason."""
     lines = ["### ci-matrix watchdog", ""]
     lines += [f"- **Not known**: {_prose(gap.message)}; {_prose(gap.fix)}" for gap in gaps]
@@ -89,9 +84,7 @@ def summary(
         else ["No scheduled run was found."]
     )
     for verdict, workflow, job, url, reason in rows[:_ROWS]:
-        lines.append(
-            f"| {verdict} | {markdown_code(workflow)} | {markdown_link(job, url)} | {_prose(reason)} |"
-        )
+        lines.append(f"| {verdict} | {markdown_code(workflow)} | {markdown_link(job, url)} | {_prose(reason)} |")
     return "\n".join([*lines, ""])
 
 

@@ -20,9 +20,7 @@ def rules(result):
 
 def mismatched_lines(folder, result):
     found = (finding for finding in result.json["findings"] if finding["verdict"] == "mismatch")
-    return [
-        (folder / finding["file"]).read_text().split("\n")[finding["line"] - 1].strip() for finding in found
-    ]
+    return [(folder / finding["file"]).read_text().split("\n")[finding["line"] - 1].strip() for finding in found]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +29,8 @@ def mismatched_lines(folder, result):
         (f"container: {NEXT}{PYTEST}", f"container: {NEXT}"),
         (f"container:\n  options: --ipc=host\n  image: docker://{NEXT}{PYTEST}", f"image: docker://{NEXT}"),
         (
-            f"strategy:\n  matrix:\n    i:\n    - {GAUDI_IMAGE.format('1.18.0')}\n    - {NEXT}\ncontainer: ${{{{ matrix.i }}}}{PYTEST}",
+            f"strategy:\n  matrix:\n    i:\n    - {GAUDI_IMAGE.format('1.18.0')}\n    - {NEXT}\n"
+            f"container: ${{{{ matrix.i }}}}{PYTEST}",
             f"- {NEXT}",
         ),
         (
@@ -40,7 +39,8 @@ def mismatched_lines(folder, result):
         ),
         (f"env:\n  IMAGE: {NEXT}\nsteps:\n  - run: ./ci/test.sh", f"IMAGE: {NEXT}"),
         (
-            f"steps:\n  - run: |\n      # docker run {NEXT}\n      sudo docker run -it \\\n        --name 'a b' \\\n        {NEXT} \\\n        pytest",
+            f"steps:\n  - run: |\n      # docker run {NEXT}\n"
+            f"      sudo docker run -it \\\n        --name 'a b' \\\n        {NEXT} \\\n        pytest",
             f"{NEXT} \\",
         ),
         (
@@ -52,16 +52,15 @@ def mismatched_lines(folder, result):
             "- run: docker run ci",
         ),
         (
-            f"steps:\n  - run: |\n      cat <<'EOF' > D\n      FROM {NEXT}\n      EOF\n  - run: docker build -t ci -f D . && docker run ci",
+            f"steps:\n  - run: |\n      cat <<'EOF' > D\n      FROM {NEXT}\n      EOF\n"
+            f"  - run: docker build -t ci -f D . && docker run ci",
             f"FROM {NEXT}",
         ),
     ],
     ids=range(9),
 )
 def test_an_image_is_found_wherever_it_is_named(tmp_path, job, line):
-    result = audited(
-        tmp_path, ON_GAUDI + job, **{"ci/Dockerfile": f"ARG V=1.18.0\nFROM {GAUDI_IMAGE.format('$V')}"}
-    )
+    result = audited(tmp_path, ON_GAUDI + job, **{"ci/Dockerfile": f"ARG V=1.18.0\nFROM {GAUDI_IMAGE.format('$V')}"})
     assert (result.code, mismatched_lines(tmp_path, result)) == (1, [line])
 
 
@@ -86,13 +85,15 @@ def test_a_local_reusable_workflow_is_audited_as_it_is_called(tmp_path):
         ("runs-on: [self-hosted, linux]" + PYTEST, []),
         ("runs-on: cpu-builder\ncontainer: nvidia/cuda:12.4.1-devel" + PYTEST, []),
         (
-            f"runs-on: ${{{{ needs.a.outputs.on }}}}\nsteps:\n  - run: docker build -t a - <<EOF\n\n      FROM {NEXT}\n\n      EOF",
+            f"runs-on: ${{{{ needs.a.outputs.on }}}}\n"
+            f"steps:\n  - run: docker build -t a - <<EOF\n\n      FROM {NEXT}\n\n      EOF",
             [],
         ),
         ("runs-on: {group: gpu-pool}" + PYTEST, ["no-timeout", "no-hang-protection"]),
         ("runs-on: big\nsteps: [{run: amd-smi, timeout-minutes: 5}]", ["no-hang-protection"]),
         (
-            "runs-on: h100\ntimeout-minutes: 2h\nsteps: [{run: a, shell: 'ci-matrix guard -- sh {0}', timeout-minutes: 400}]",
+            "runs-on: h100\ntimeout-minutes: 2h\n"
+            "steps: [{run: a, shell: 'ci-matrix guard -- sh {0}', timeout-minutes: 400}]",
             ["invalid-timeout"] * 2,
         ),
         (ON_GAUDI + "container: {image: acme/ci:main}" + PYTEST, ["no-hang-protection", "unknown-release"]),
@@ -100,10 +101,7 @@ def test_a_local_reusable_workflow_is_audited_as_it_is_called(tmp_path):
             ON_GAUDI + "strategy: {matrix: {a: [1, 2]}}\ncontainer: ${{ vars.IMAGE }}" + PYTEST,
             ["no-hang-protection", "unresolved"],
         ),
-        (
-            "uses: acme/infra/.github/workflows/job.yml@v1\nwith: {runner: linux.g5.nvidia.gpu}",
-            ["unresolved"],
-        ),
+        ("uses: acme/infra/.github/workflows/job.yml@v1\nwith: {runner: linux.g5.nvidia.gpu}", ["unresolved"]),
     ],
     ids=range(10),
 )

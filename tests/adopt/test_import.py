@@ -88,8 +88,7 @@ def test_import_overwrites_no_other_source(tmp_path):
 def test_init_writes_stubs_with_unknown_versions_and_overwrites_nothing(tmp_path):
     short = workflow("runs-on: h100\nsteps: [{run: a}]")
     write_files(
-        tmp_path,
-        {".github/workflows/a.yml": SHAPES, ".github/workflows/b.yml": short, "ci-matrix.yml": "# mine"},
+        tmp_path, {".github/workflows/a.yml": SHAPES, ".github/workflows/b.yml": short, "ci-matrix.yml": "# mine"}
     )
     assert "ci-matrix check-firmware h100 --probe --update" in ci_matrix(tmp_path, "init").out
     stubs = {path.stem: yaml.safe_load(path.read_text()) for path in (tmp_path / "runners").iterdir()}
@@ -99,11 +98,7 @@ def test_init_writes_stubs_with_unknown_versions_and_overwrites_nothing(tmp_path
         "gaudi-pool": {"kind": "gaudi", "group": "gaudi-pool"},
     }
     before = snapshot(tmp_path)
-    assert (
-        ci_matrix(tmp_path, "init").code == 0
-        and snapshot(tmp_path) == before
-        and "ci-matrix.yaml" not in before
-    )
+    assert ci_matrix(tmp_path, "init").code == 0 and snapshot(tmp_path) == before and "ci-matrix.yaml" not in before
 
 
 def imported_jobs(folder, *args):
@@ -114,11 +109,7 @@ def imported_jobs(folder, *args):
 
 def test_a_job_list(tmp_path):
     job = imported_jobs(write_files(tmp_path, {"jobs.toml": JOB_LIST}), "jobs.toml")["allreduce-tp4"]
-    assert (job["name"], job["runs-on"], job["timeout-minutes"]) == (
-        "allreduce tp4",
-        ["self-hosted", "host0"],
-        28,
-    )
+    assert (job["name"], job["runs-on"], job["timeout-minutes"]) == ("allreduce tp4", ["self-hosted", "host0"], 28)
     assert job["accelerator"] == {"devices": 4, "model": "H20"}
     assert job["env"] == {"TP": "04", "PY": "3.10", "ROOT": "/data/out/a"}
     assert (
@@ -129,18 +120,14 @@ def test_a_job_list(tmp_path):
 
 def test_an_h200_is_not_an_h20(tmp_path):
     write_files(
-        tmp_path,
-        {"jobs.toml": JOB_LIST, "runners/host0.yaml": "kind: cuda\nmodel: H200\ndevices: 8\nlabels: [lab]"},
+        tmp_path, {"jobs.toml": JOB_LIST, "runners/host0.yaml": "kind: cuda\nmodel: H200\ndevices: 8\nlabels: [lab]"}
     )
     assert imported_jobs(tmp_path, "jobs.toml")["allreduce-tp4"]["runs-on"] == ["lab"]
     assert ci_matrix(tmp_path, "render").code == 1
 
 
 def test_the_sample_job_list_imports_and_renders(tmp_path, samples):
-    assert (
-        len(imported_jobs(tmp_path, samples / "fleet-jobs.toml")) == 3
-        and ci_matrix(tmp_path, "render").code == 0
-    )
+    assert len(imported_jobs(tmp_path, samples / "fleet-jobs.toml")) == 3 and ci_matrix(tmp_path, "render").code == 0
 
 
 @pytest.mark.parametrize(
@@ -157,8 +144,4 @@ def test_the_sample_job_list_imports_and_renders(tmp_path, samples):
 )
 def test_a_bad_job_list(tmp_path, text, said):
     result = ci_matrix(write_files(tmp_path, {"jobs.toml": text}), "import", "jobs.toml")
-    assert (
-        result.code == 2
-        and result.err.startswith(f"jobs.toml:{said}")
-        and not (tmp_path / "workflows").exists()
-    )
+    assert result.code == 2 and result.err.startswith(f"jobs.toml:{said}") and not (tmp_path / "workflows").exists()

@@ -25,12 +25,7 @@ def plan(**runner):
         (gaudi("1.20.0"), {"plan": plan(driver="1.19.1")}, "drift", 0),
         (gaudi("1.19.1", devices=7), {"plan": plan(devices=8)}, "runner-fault", 1),
         (gaudi("1.19.1"), {"plan": plan(maintenance="new fans")}, "runner-fault", 1),
-        (
-            {"hl-smi": script("habanalabs driver is not loaded or no AIPs available\n", 1)},
-            {},
-            "runner-fault",
-            1,
-        ),
+        ({"hl-smi": script("habanalabs driver is not loaded or no AIPs available\n", 1)}, {}, "runner-fault", 1),
         ({}, {}, "unknown", 0),
     ],
 )
@@ -73,11 +68,7 @@ def test_the_final_record_has_named_facts_and_no_environment(tmp_path):
         "c0ffee",
         NEXT,
     )
-    assert (step.name, step.exit_code, step.verdict) == (
-        "pytest",
-        3,
-        "failed",
-    ) and step.longest_gap_seconds >= 0.5
+    assert (step.name, step.exit_code, step.verdict) == ("pytest", 3, "failed") and step.longest_gap_seconds >= 0.5
     assert record.kernel and record.python and "not-a-fact" not in job.uploaded()
 
 

@@ -68,7 +68,9 @@ def test_another_vendors_machine_is_found_and_its_broken_tool_is_not(machine):
 
 def test_installed_software(tmp_path):
     (tmp_path / "var/lib/dpkg").mkdir(parents=True)
-    status = "Package: a\nVersion: 9.9.9\n\nPackage: habanalabs-graph\nStatus: install ok installed\nVersion: 1.20.0-543\n"
+    status = (
+        "Package: a\nVersion: 9.9.9\n\nPackage: habanalabs-graph\nStatus: install ok installed\nVersion: 1.20.0-543\n"
+    )
     (tmp_path / "var/lib/dpkg/status").write_text(status)
     assert str(installed_software("gaudi", tmp_path)) == "gaudi 1.20.0"
     assert installed_software("rocm", tmp_path) is None

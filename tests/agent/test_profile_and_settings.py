@@ -33,12 +33,7 @@ def test_the_last_training_step():
     [
         (
             {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4},
-            {
-                "train_batch_size": 64,
-                "micro_batch_size": 2,
-                "gradient_accumulation_steps": 4,
-                "data_parallel_size": 8,
-            },
+            {"train_batch_size": 64, "micro_batch_size": 2, "gradient_accumulation_steps": 4, "data_parallel_size": 8},
         ),
         (
             {
@@ -67,11 +62,11 @@ def test_torchtitan_settings(tmp_path):
     settings, problems = read_settings(str(CHECKOUT / "workflows/deepseek-v3.toml"), None)
     assert (
         not problems
-        and {"data_parallel_size": 8, "expert_parallel_size": 4, "precision": "bf16"}.items()
-        <= settings.items()
+        and {"data_parallel_size": 8, "expert_parallel_size": 4, "precision": "bf16"}.items() <= settings.items()
     )
     (tmp_path / "a.toml").write_text(
-        '[job]\nnote = """\n[parallelism]\ntensor_parallel_degree = 9\n"""\n[parallelism]\ndata_parallel_shard_degree = -1 # rest'
+        '[job]\nnote = """\n[parallelism]\ntensor_parallel_degree = 9\n"""\n'
+        "[parallelism]\ndata_parallel_shard_degree = -1 # rest"
     )
     assert read_settings(str(tmp_path / "a.toml"), None) == ({}, [])
 

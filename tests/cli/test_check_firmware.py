@@ -39,10 +39,7 @@ def test_against_a_given_image(tmp_path, args, expected):
 
 
 def test_no_versions_is_could_not_tell(tmp_path):
-    assert check(project(tmp_path, runners={"a": "kind: gaudi\nlabels: [self-hosted, gaudi2]"}), "a") == (
-        3,
-        "unknown",
-    )
+    assert check(project(tmp_path, runners={"a": "kind: gaudi\nlabels: [self-hosted, gaudi2]"}), "a") == (3, "unknown")
 
 
 def test_a_misspelt_runner(tmp_path):
@@ -67,26 +64,17 @@ def test_from_saved_output(tmp_path, output, expected):
 
 
 def test_update_keeps_comments_order_and_line_ends(tmp_path):
-    typed = (
-        '\ufeff# rack 4\r\ndriver: "1.18.0"  # by hand\r\nkind: gaudi\r\nlabels: [self-hosted, gaudi2]\r\n'
-    )
+    typed = '\ufeff# rack 4\r\ndriver: "1.18.0"  # by hand\r\nkind: gaudi\r\nlabels: [self-hosted, gaudi2]\r\n'
     write_files(project(tmp_path), {"runners/runner-x.yaml": typed.encode()})
     env = {"PATH": path_with(tmp_path, gaudi("1.19.1"))}
     assert check(tmp_path, "runner-x", "--probe", "--update", env=env) == (0, "ok")
     added = "model: HL-225\r\ndevices: 8\r\nfirmware: 1.19.1\r\n"
-    assert (tmp_path / "runners/runner-x.yaml").read_bytes().decode() == typed.replace(
-        "1.18.0", "1.19.1"
-    ) + added
+    assert (tmp_path / "runners/runner-x.yaml").read_bytes().decode() == typed.replace("1.18.0", "1.19.1") + added
 
 
 def test_a_faulty_machine_is_not_recorded(tmp_path):
     before = snapshot(project(tmp_path))
-    assert (
-        check(tmp_path, "runner-x", "--from", "-", "--update", stdin=hl_list("1.20.0", ["1.20.0", "1.18.0"]))[
-            0
-        ]
-        == 1
-    )
+    assert check(tmp_path, "runner-x", "--from", "-", "--update", stdin=hl_list("1.20.0", ["1.20.0", "1.18.0"]))[0] == 1
     assert snapshot(tmp_path) == before
 
 
@@ -96,23 +84,12 @@ def test_no_tool_here_is_could_not_tell(tmp_path):
 
 def test_over_ssh_in_parallel(tmp_path):
     # Each probe answers only once the other has begun.
-    meet = (
-        f"touch {tmp_path}/began.$$; until [ $(ls {tmp_path}/began.* | wc -l) -gt 1 ]; do sleep 0.1; done\n"
-    )
-    with sshd(tmp_path, {"hl-smi": gaudi("1.19.1")["hl-smi"].replace("\n", f"\n{meet}", 1)}) as (
-        destination,
-        env,
-    ):
+    meet = f"touch {tmp_path}/began.$$; until [ $(ls {tmp_path}/began.* | wc -l) -gt 1 ]; do sleep 0.1; done\n"
+    with sshd(tmp_path, {"hl-smi": gaudi("1.19.1")["hl-smi"].replace("\n", f"\n{meet}", 1)}) as (destination, env):
         runners = {name: runner("1.19.1", more=f"ssh: {destination}") for name in "ab"}
         runners["gone"] = runner("1.19.1", more=f"ssh: ssh://127.0.0.1:{free_port()}")
         result = ci_matrix(
-            project(tmp_path, runners=runners),
-            "check-firmware",
-            "--all",
-            "--probe",
-            "--format",
-            "json",
-            env=env,
+            project(tmp_path, runners=runners), "check-firmware", "--all", "--probe", "--format", "json", env=env
         )
     assert (result.code, [each["verdict"] for each in result.json["runners"]]) == (3, ["ok", "ok", "unknown"])
     assert "Connection refused" in result.out
@@ -121,10 +98,7 @@ def test_over_ssh_in_parallel(tmp_path):
 def test_a_tool_that_hangs_over_ssh_is_a_fault(tmp_path):
     with sshd(tmp_path, {"hl-smi": "#!/bin/sh\nexec sleep 60\n"}) as (destination, env):
         project(tmp_path, runners={"a": runner(more=f"ssh: {destination}")})
-        assert check(tmp_path, "a", "--probe", env={**env, "CI_MATRIX_PROBE_TIMEOUT": "4s"}) == (
-            1,
-            "runner-fault",
-        )
+        assert check(tmp_path, "a", "--probe", env={**env, "CI_MATRIX_PROBE_TIMEOUT": "4s"}) == (1, "runner-fault")
 
 
 def test_like_runners_are_grouped(tmp_path):
@@ -136,6 +110,4 @@ def test_like_runners_are_grouped(tmp_path):
 @pytest.mark.parametrize(("driver", "code"), [("1.18.0", 1), ("1.19.1", 0)])
 def test_preflight_from_a_terminal(tmp_path, driver, code):
     env = {"PATH": path_with(tmp_path, gaudi(driver))}
-    assert (
-        ci_matrix(tmp_path, "preflight", "--software", "gaudi 1.20.0", "--devices", "8", env=env).code == code
-    )
+    assert ci_matrix(tmp_path, "preflight", "--software", "gaudi 1.20.0", "--devices", "8", env=env).code == code

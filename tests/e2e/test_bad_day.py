@@ -34,12 +34,7 @@ main()
 
 def prepared(folder):
     ci_matrix(project(folder, runners={"runner-x": runner("1.19.1")}), "render")
-    project(
-        folder,
-        simple_job(more="timeout-minutes: 7"),
-        {},
-        "images: {next: 'a/b:c'}\naction: acme/ci-matrix@v2",
-    )
+    project(folder, simple_job(more="timeout-minutes: 7"), {}, "images: {next: 'a/b:c'}\naction: acme/ci-matrix@v2")
     hand_written = workflow("runs-on: h100\nsteps: [{run: a}]")
     return write_files(folder, {"a.yml": hand_written, "b.yml": hand_written, "table": hl_table("1.20.0")})
 
@@ -57,9 +52,7 @@ def test_a_kill_at_any_moment_leaves_each_file_old_or_new(tmp_path, name):
         folder = write_files(tmp_path / str(moment), old)
         if (
             subprocess.run(
-                [sys.executable, "-c", KILLED_AT, str(moment), *COMMANDS[name]],
-                cwd=folder,
-                capture_output=True,
+                [sys.executable, "-c", KILLED_AT, str(moment), *COMMANDS[name]], cwd=folder, capture_output=True
             ).returncode
             != -9
         ):
@@ -75,29 +68,21 @@ def test_a_kill_at_any_moment_leaves_each_file_old_or_new(tmp_path, name):
 def test_a_full_disk_changes_nothing(tmp_path, name):
     prepared(tmp_path / "project")
     (tmp_path / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=256k none disk && cp -r project/. disk && cd disk && ! cat /dev/zero >filler 2>&- || exit 99; "$@"; code=$?; rm filler; diff -r . ../project && exit $code'
-    command = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        script,
-        "sh",
-        sys.executable,
-        "-m",
-        "ci_matrix",
-        *COMMANDS[name],
-    ]
+    script = """
+        mount -t tmpfs -o size=256k none disk && cp -r project/. disk && cd disk || exit 99
+        cat /dev/zero >filler 2>&- && exit 99
+        "$@"; code=$?
+        rm filler; diff -r . ../project && exit $code
+    """
+    own_mounts = ["unshare", "--map-root-user", "--mount"]
+    command = [*own_mounts, "sh", "-c", script, "sh", sys.executable, "-m", "ci_matrix", *COMMANDS[name]]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2 and "No space left on device" in done.stderr, done.stdout + done.stderr
 
 
 def test_bombs_are_refused_by_name_under_a_memory_cap(tmp_path):
     aliases = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
-    write_files(
-        tmp_path, {"aliases.yml": aliases, "brackets.yml": "[" * 50_000, "braces.yml": "{a: " * 50_000}
-    )
+    write_files(tmp_path, {"aliases.yml": aliases, "brackets.yml": "[" * 50_000, "braces.yml": "{a: " * 50_000})
     with zipfile.ZipFile(tmp_path / "bomb.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for member in ("0_job.txt", "record.json"):
             with archive.open(member, "w") as file:
@@ -116,6 +101,4 @@ def test_bombs_are_refused_by_name_under_a_memory_cap(tmp_path):
     for command in commands:
         cap = lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))  # noqa: E731
         result = ci_matrix_process(tmp_path, *command.split(), preexec_fn=cap)
-        assert result.code == 2 and result.err.startswith(command.split()[-1]) and "limit" in result.err, (
-            command
-        )
+        assert result.code == 2 and result.err.startswith(command.split()[-1]) and "limit" in result.err, command

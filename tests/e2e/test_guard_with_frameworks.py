@@ -22,9 +22,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize(("workers", "has_py_spy"), [("0", True), ("0", False), ("2", False)])
 def test_the_test_that_hangs_is_named(tmp_path, workers, has_py_spy):
-    (tmp_path / "test_it.py").write_text(
-        "import time\ndef test_fine(): pass\ndef test_stuck(): time.sleep(1000)\n"
-    )
+    (tmp_path / "test_it.py").write_text("import time\ndef test_fine(): pass\ndef test_stuck(): time.sleep(1000)\n")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "xdist", "-n", workers]
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **({} if has_py_spy else without_py_spy(tmp_path))}
     run = guarded(tmp_path, command, *PATIENT, env=env)
@@ -32,9 +30,7 @@ def test_the_test_that_hangs_is_named(tmp_path, workers, has_py_spy):
 
 
 def test_a_hang_at_exit_reports_the_tests_own_result_and_stays_red(tmp_path):
-    test = (
-        "import threading, time\ndef test_leak(): threading.Thread(target=time.sleep, args=(1000,)).start()\n"
-    )
+    test = "import threading, time\ndef test_leak(): threading.Thread(target=time.sleep, args=(1000,)).start()\n"
     (tmp_path / "test_it.py").write_text(test)
     command = ["sh", "-ec", f"{sys.executable} -m pytest -q | tee log"]
     run = guarded(
@@ -57,7 +53,5 @@ def test_the_rank_that_never_joins_is_named_with_its_line(tmp_path, launcher, ha
     env = {"GLOO_SOCKET_IFNAME": "lo", **({} if has_py_spy else without_py_spy(tmp_path))}
     run = guarded(tmp_path, ["sh", "-c", script], *PATIENT, env=env)
     places = [line.strip() for line in run.err.splitlines() if line.startswith("  rank")]
-    assert (
-        run.code == 124 and places[0].startswith("rank 1: ") and places[0].endswith("train.py:5 in main")
-    ), run.err
+    assert run.code == 124 and places[0].startswith("rank 1: ") and places[0].endswith("train.py:5 in main"), run.err
     assert "all_reduce" in places[1] and "Stack of rank 0" in evidence_text(tmp_path)

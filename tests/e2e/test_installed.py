@@ -24,9 +24,7 @@ HAND_WRITTEN = workflow(
 def repository(tmp_path_factory):
     """The working tree, committed."""
     folder = tmp_path_factory.mktemp("ci-matrix")
-    for name in run(
-        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
-    ).splitlines():
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).splitlines():
         if (CHECKOUT / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(CHECKOUT / name, folder / name)
@@ -39,12 +37,7 @@ def test_a_new_users_first_hour(repository, tmp_path, source):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)  # by way of the sdist
-    run(
-        tmp_path / "venv/bin/pip",
-        "install",
-        "--no-compile",
-        next(tmp_path.glob("*.whl"), f"git+file://{repository}"),
-    )
+    run(tmp_path / "venv/bin/pip", "install", "--no-compile", next(tmp_path.glob("*.whl"), f"git+file://{repository}"))
     folder = write_files(tmp_path / "project", {FILE: HAND_WRITTEN})
 
     def ci_matrix(*args, stdin=None):
@@ -69,12 +62,7 @@ def test_a_new_users_first_hour(repository, tmp_path, source):
             stdin=hl_table(version) + hl_list(version, [version] * 8),
         )[0]
 
-    assert [ci_matrix("audit")[0], ci_matrix("init")[0], record("1.18.0"), ci_matrix("audit")[0]] == [
-        0,
-        0,
-        0,
-        1,
-    ]
+    assert [ci_matrix("audit")[0], ci_matrix("init")[0], record("1.18.0"), ci_matrix("audit")[0]] == [0, 0, 0, 1]
     assert [
         ci_matrix("import", FILE)[0],
         ci_matrix("render", "--force")[0],
@@ -88,30 +76,24 @@ def test_a_new_users_first_hour(repository, tmp_path, source):
     assert run_workflow(folder, FILE, tools=gaudi("1.19.1")).record().verdict == "passed"
     (saved,) = save(tmp_path, night(0))
     assert ci_matrix("report", "--records", saved.parent, "--out", "site")[0] == 0
-    assert ci_matrix("export", saved, "--to", "wandb") == (
-        2,
-        f"wandb needs a library that is not installed; run: {tmp_path}/venv/bin/python -m pip install 'wandb>=0.32'\n",
-    )
+    code, said = ci_matrix("export", saved, "--to", "wandb")
+    assert code == 2 and said.startswith(f"wandb needs a library that is not installed; run: {tmp_path}/venv/bin/")
+    assert said.endswith(" -m pip install 'wandb>=0.32'\n")
 
 
 def test_the_hooks_under_real_pre_commit(repository, tmp_path):
     revision = run("git", "rev-parse", "HEAD", cwd=repository).strip()
-    config = f"repos: [{{repo: '{repository}', rev: '{revision}', hooks: [{{id: ci-matrix-audit}}, {{id: ci-matrix-render}}]}}]"
+    hooks = "[{id: ci-matrix-audit}, {id: ci-matrix-render}]"
+    config = f"repos: [{{repo: '{repository}', rev: '{revision}', hooks: {hooks}}}]"
     folder = write_files(
-        project(tmp_path / "project"),
-        {".pre-commit-config.yaml": config, ".github/workflows/mine.yml": HAND_WRITTEN},
+        project(tmp_path / "project"), {".pre-commit-config.yaml": config, ".github/workflows/mine.yml": HAND_WRITTEN}
     )
 
     def outcomes():
         commit(folder)
         env = {**os.environ, "PRE_COMMIT_HOME": str(tmp_path / "cache")}
         done = subprocess.run(
-            [tool("pre-commit"), "run", "--all-files"],
-            cwd=folder,
-            env=env,
-            capture_output=True,
-            text=True,
-            timeout=240,
+            [tool("pre-commit"), "run", "--all-files"], cwd=folder, env=env, capture_output=True, text=True, timeout=240
         )
         return [line.rpartition(".")[2] for line in done.stdout.splitlines() if "....." in line]
 

@@ -16,7 +16,7 @@ from tests.support.projects import project, rendered_jobs, simple_job, workflow
 NIGHTLY, WATCHDOG = ".github/workflows/nightly.yml", ".github/workflows/ci-matrix-watchdog.yml"
 TRAINING = """
 import os, torch
-model = torch.compile(lambda x: (x.sin() + 0).cos().sum())
+model = torch.compile(lambda x: x.sin().clone().cos().sum())  # a pass removes the clone
 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
     print(f"step: 1  loss: {model(torch.ones(8)).item():.4f}  memory: 0.10GiB(1%)  tps: 1,000  mfu: N/A")
 os.makedirs("outputs/traces/iteration_1")
@@ -26,9 +26,7 @@ profiler.export_chrome_trace("outputs/traces/iteration_1/rank0_trace.json")
 
 def night_under_act(folder, release, driver):
     text = workflow(simple_job("{image: gaudi, container: false}"), "{schedule: [{cron: '23 0 * * *'}]}")
-    rendered_jobs(
-        project(folder, runners={}, text=text, settings=f"images:\n  gaudi: {GAUDI_IMAGE.format(release)}")
-    )
+    rendered_jobs(project(folder, runners={}, text=text, settings=f"images:\n  gaudi: {GAUDI_IMAGE.format(release)}"))
     return run_workflow(folder, NIGHTLY, event="schedule", tools=gaudi(driver))
 
 
@@ -41,8 +39,7 @@ def serve(run, hub_workflow, hours_ago):
 def test_the_deepspeed_night_is_explained_marked_once_and_closed(tmp_path):
     folder = tmp_path / "project"
     good, bad, upgraded = (
-        night_under_act(folder, *pair)
-        for pair in (("1.19.0", "1.18.0"), ("1.20.0", "1.18.0"), ("1.20.0", "1.19.1"))
+        night_under_act(folder, *pair) for pair in (("1.19.0", "1.18.0"), ("1.20.0", "1.18.0"), ("1.20.0", "1.19.1"))
     )
 
     records = {
@@ -53,9 +50,7 @@ def test_the_deepspeed_night_is_explained_marked_once_and_closed(tmp_path):
     schema = json.loads((CHECKOUT / "ci_matrix/schemas/record.schema.json").read_text())
     for data in records.values():
         jsonschema.validate(json.loads(data), schema)
-    story = "\n".join(
-        ci_matrix(write_files(tmp_path / "records", records), "explain", ".").out.splitlines()[:3]
-    )
+    story = "\n".join(ci_matrix(write_files(tmp_path / "records", records), "explain", ".").out.splitlines()[:3])
     for words in (
         "mismatch",
         "from gaudi 1.19.0 to gaudi 1.20.0",
@@ -70,10 +65,7 @@ def test_the_deepspeed_night_is_explained_marked_once_and_closed(tmp_path):
         serve(bad, nightly, 3)
         run = run_workflow(folder, WATCHDOG, env={"GITHUB_API_URL": hub.url}, secrets={"GITHUB_TOKEN": TOKEN})
         assert run.code == 0 and "mismatch" in run.summary, run.log
-        assert (
-            "from gaudi 1.19.0 to gaudi 1.20.0" in hub.issues[0]["body"]
-            and hub.statuses[0]["state"] == "failure"
-        )
+        assert "from gaudi 1.19.0 to gaudi 1.20.0" in hub.issues[0]["body"] and hub.statuses[0]["state"] == "failure"
         hub.requests.clear()
         assert ci_matrix(folder, "watchdog", env=hub.env).code == 0 and hub.writes == []
         serve(upgraded, nightly, 1)
@@ -95,9 +87,7 @@ def test_a_job_from_a_toml_list_runs_and_leaves_its_artifacts(tmp_path):
     folder = write_files(tmp_path / "project", {"jobs.toml": job_list})
     assert ci_matrix(folder, "import", "jobs.toml").code == ci_matrix(folder, "render").code == 0
     run = run_workflow(
-        folder,
-        ".github/workflows/jobs.yml",
-        tools={"nvidia-smi": script(nvidia_csv("570.86.15", ["NVIDIA H20"] * 8))},
+        folder, ".github/workflows/jobs.yml", tools={"nvidia-smi": script(nvidia_csv("570.86.15", ["NVIDIA H20"] * 8))}
     )
     assert run.code == 0 and run.artifacts["bench-1"] == {"result": b"01 2: #4 $HOME\n"}, run.log
     assert [step.verdict for step in run.record().steps] == ["passed"]
@@ -107,15 +97,11 @@ def test_a_real_compile_and_profile_go_through_the_guard_traces_and_tlparse(tmp_
     write_files(tmp_path, {"train.py": TRAINING})
     flags = ("--profile", "profile", "--stall-timeout", "2m", "--busy-timeout", "off")
     run = guarded(
-        tmp_path,
-        [sys.executable, "train.py"],
-        *flags,
-        env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / ".cache")},
+        tmp_path, [sys.executable, "train.py"], *flags, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / ".cache")}
     )
-    assert (
-        run.code == 0
-        and json.loads((tmp_path / "profile/metrics.json").read_text())["tokens_per_second"] == 1000
-    ), run.err
+    assert run.code == 0 and json.loads((tmp_path / "profile/metrics.json").read_text())["tokens_per_second"] == 1000, (
+        run.err
+    )
     out = ci_matrix(tmp_path, "traces", "profile").out
     assert (
         out.startswith("trace iteration 1 rank 0: profile/outputs/")

@@ -24,14 +24,8 @@ def rendered(folder, job, settings=WITH_THE_COPY):
 @pytest.mark.parametrize("in_container", [False, True])
 @pytest.mark.parametrize("driver", ["1.19.1", "1.18.0"])
 def test_only_a_fitting_machine_reaches_the_tests(tmp_path, driver, in_container):
-    job = (
-        simple_job("{image: next}", OWN_CONTAINER)
-        if in_container
-        else simple_job("{image: next, container: false}")
-    )
-    run = run_workflow(
-        rendered(tmp_path, job + AFTERWARDS), NIGHTLY, tools=gaudi(driver), images=[NEXT] * in_container
-    )
+    job = simple_job("{image: next}", OWN_CONTAINER) if in_container else simple_job("{image: next, container: false}")
+    run = run_workflow(rendered(tmp_path, job + AFTERWARDS), NIGHTLY, tools=gaudi(driver), images=[NEXT] * in_container)
     fits = driver == "1.19.1"
     assert (run.code == 0, "echo the tests ran" in run.steps) == (fits, fits), run.log
     assert run.steps["Always"] == ("success" if fits else "failure")
@@ -45,11 +39,9 @@ def test_a_hung_step_in_a_container_fails_with_its_evidence(tmp_path):
     hang = "\n  - {name: Hang, run: 'import time; time.sleep(1000)', shell: python, stall-timeout: 2s}"
     folder = rendered(tmp_path, simple_job("{image: next}", OWN_CONTAINER) + hang + AFTERWARDS)
     run = run_workflow(folder, NIGHTLY, tools=gaudi("1.19.1"), images=[NEXT])
-    assert (run.steps["Hang"], run.steps["After a failure"], run.record().verdict) == (
-        "failure",
-        "success",
-        "hung",
-    ), run.log
+    assert (run.steps["Hang"], run.steps["After a failure"], run.record().verdict) == ("failure", "success", "hung"), (
+        run.log
+    )
     (artifact,) = (files for name, files in run.artifacts.items() if ".final.hung." in name)
     assert b" in <module>" in artifact["evidence/step-2/stacks.txt"] and "### Hung" in run.summary
 

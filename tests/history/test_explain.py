@@ -72,11 +72,7 @@ def test_a_run_by_id_url_and_job_url(tmp_path):
         run = workflow.run()
         run.job("lint")
         job = run.job("tests", "failure")
-        job.record(
-            replace(
-                night(1, "mismatch", release="1.20.0"), host=Host("gaudi", "HL-225", 8, "1.18.0", "1.18.0")
-            )
-        )
+        job.record(replace(night(1, "mismatch", release="1.20.0"), host=Host("gaudi", "HL-225", 8, "1.18.0", "1.18.0")))
         for name, count in ((run["id"], 2), (run["html_url"], 2), (job["html_url"] + "?pr=1", 1)):
             jobs = explained(tmp_path, name, env=hub.env)
             assert (len(jobs), jobs[0]["verdict"], jobs[0]["differences"][0]["after"]) == (
@@ -95,10 +91,7 @@ def test_a_run_with_no_records_is_compared_by_what_github_knows(tmp_path):
             "tests", "failure", runner="runner-y", log=job_logs.red("GPU has fallen off the bus")
         )
         (found,) = explained(tmp_path, job.run["id"], env=hub.env)
-    assert (found["verdict"], [each["kind"] for each in found["differences"]]) == (
-        "runner-fault",
-        ["runner", "commit"],
-    )
+    assert (found["verdict"], [each["kind"] for each in found["differences"]]) == ("runner-fault", ["runner", "commit"])
 
 
 def test_githubs_zip_of_logs(tmp_path):

@@ -92,9 +92,12 @@ def test_wandb(record, tmp_path, flags, prefix):
     (path,) = tmp_path.glob("out/wandb/offline-run-*/*.wandb")
     assert done.returncode == 0 and ("train7" in path.name) == bool(flags), done.stderr
     config = wandb_config(path)
-    assert [
-        config.get(prefix + name) for name in ("zero_stage", "driver", "verdict", "tensor_parallel_size")
-    ] == [3, "1.18.0", "passed", None]
+    assert [config.get(prefix + name) for name in ("zero_stage", "driver", "verdict", "tensor_parallel_size")] == [
+        3,
+        "1.18.0",
+        "passed",
+        None,
+    ]
 
 
 def test_comet(record, tmp_path):
@@ -104,17 +107,9 @@ def test_comet(record, tmp_path):
         text = archive.read("messages.json").decode()
     payloads = [json.loads(line)["payload"] for line in text.splitlines()]
     sent = {each["param"]["paramName"]: each["param"]["paramValue"] for each in payloads if "param" in each}
-    assert (sent["zero_stage"], sent["driver"], sent["verdict"]) == (
-        3,
-        "1.18.0",
-        "passed",
-    ) and SECRET not in text
+    assert (sent["zero_stage"], sent["driver"], sent["verdict"]) == (3, "1.18.0", "passed") and SECRET not in text
 
 
 def test_one_back_end_failing_does_not_stop_the_others(record, tmp_path):
     done = export(record, "--to", "wandb,csv", env={"WANDB_MODE": "no-such-mode"})
-    assert (
-        done.returncode == 3
-        and "wandb failed" in done.stderr
-        and (tmp_path / "out/ci-matrix-runs.csv").exists()
-    )
+    assert done.returncode == 3 and "wandb failed" in done.stderr and (tmp_path / "out/ci-matrix-runs.csv").exists()

@@ -48,8 +48,7 @@ def test_what_the_page_says(browser, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "width", "background"),
-    [("light", 1200, "rgb(255, 255, 255)"), ("dark", 360, "rgb(13, 17, 23)")],
+    ("scheme", "width", "background"), [("light", 1200, "rgb(255, 255, 255)"), ("dark", 360, "rgb(13, 17, 23)")]
 )
 def test_hostile_text_stays_text_and_the_page_fits_its_window(browser, tmp_path, scheme, width, background):
     job = {"id": HOSTILE, "workflow": HOSTILE, "repository": HOSTILE, "server_url": "javascript:alert(3)//"}
@@ -59,13 +58,11 @@ def test_hostile_text_stays_text_and_the_page_fits_its_window(browser, tmp_path,
         night(1, "mismatch", job=job, runner=HOSTILE, image=HOSTILE, driver=HOSTILE, findings=findings),
     ]
     page = opened(browser, tmp_path, records, color_scheme=scheme, viewport={"width": width, "height": 800})
-    assert (
-        HOSTILE in page.inner_text("h3")
-        and page.locator("script, img, a:not([href^='#'])[href]").count() == 0
-    )
-    assert page.evaluate(
-        "[document.documentElement.scrollWidth, getComputedStyle(document.body).backgroundColor]"
-    ) == [width, background]
+    assert HOSTILE in page.inner_text("h3") and page.locator("script, img, a:not([href^='#'])[href]").count() == 0
+    assert page.evaluate("[document.documentElement.scrollWidth, getComputedStyle(document.body).backgroundColor]") == [
+        width,
+        background,
+    ]
 
 
 def test_from_github(tmp_path):
@@ -82,6 +79,5 @@ def test_from_github(tmp_path):
 
 def test_no_records_is_could_not_tell(tmp_path):
     assert (
-        ci_matrix(tmp_path, "report", "--records", ".", "--out", "site").code == 3
-        and not (tmp_path / "site").exists()
+        ci_matrix(tmp_path, "report", "--records", ".", "--out", "site").code == 3 and not (tmp_path / "site").exists()
     )

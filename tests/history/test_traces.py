@@ -17,11 +17,7 @@ FILES = dict.fromkeys(
 
 
 def dump(name, graph):
-    record = {
-        "artifact": {"name": name},
-        "frame_id": 0,
-        "has_payload": hashlib.md5(graph.encode()).hexdigest(),
-    }
+    record = {"artifact": {"name": name}, "frame_id": 0, "has_payload": hashlib.md5(graph.encode()).hexdigest()}
     return f"V0524 12:48:48.170000 1234 file.py:689] {json.dumps(record)}\n" + "".join(
         f"\t{line}\n" for line in graph.split("\n")
     )
@@ -43,19 +39,14 @@ LOG = "".join(
 def test_one_line_for_each_rank_and_iteration_and_no_link_without_a_place_to_serve_from(tmp_path):
     out = ci_matrix(write_files(tmp_path, FILES), "traces", "p").out
     heads = [line.partition(":")[0] for line in out.splitlines()]
-    assert heads[:4] == [
-        f"trace iteration {iteration} rank {rank}" for iteration in (5, 10) for rank in (2, 10)
-    ]
+    assert heads[:4] == [f"trace iteration {iteration} rank {rank}" for iteration in (5, 10) for rank in (2, 10)]
     assert heads[4] == "memory snapshot iteration 5 rank 2" and "://" not in out
 
 
 @pytest.mark.parametrize(
     ("settings", "link"),
     [
-        (
-            "{url-prefix: 'https://s.acme.com/ci/'}",
-            "https://ui.perfetto.dev/#!/?url=https://s.acme.com/ci/traces/",
-        ),
+        ("{url-prefix: 'https://s.acme.com/ci/'}", "https://ui.perfetto.dev/#!/?url=https://s.acme.com/ci/traces/"),
         (
             "{url-prefix: 'https://s.acme.com', path-prefix: ., perfetto: 'https://ui.acme.com'}",
             "https://ui.acme.com/#!/?url=https://s.acme.com/p/traces/",
@@ -65,34 +56,22 @@ def test_one_line_for_each_rank_and_iteration_and_no_link_without_a_place_to_ser
     ],
 )
 def test_only_links_that_can_work(tmp_path, settings, link):
-    out = ci_matrix(
-        write_files(tmp_path, {**FILES, "ci-matrix.yaml": f"traces: {settings}"}), "traces", "p"
-    ).out
+    out = ci_matrix(write_files(tmp_path, {**FILES, "ci-matrix.yaml": f"traces: {settings}"}), "traces", "p").out
     assert out.startswith(f"trace iteration 5 rank 2: {link}iteration_5/rank2_trace.json.gz\n")
 
 
 def test_a_presigned_prefix_is_refused(tmp_path):
-    assert (
-        ci_matrix(
-            write_files(tmp_path, FILES), "traces", "p", "--url-prefix", "https://s.acme.com/?sig=1"
-        ).code
-        == 2
-    )
+    assert ci_matrix(write_files(tmp_path, FILES), "traces", "p", "--url-prefix", "https://s.acme.com/?sig=1").code == 2
 
 
 def test_the_server_serves_those_files_alone(tmp_path):
     write_files(tmp_path, {**FILES, "secret": "x"})
     (tmp_path / "p/rank9_trace.json").symlink_to(tmp_path / "secret")
     with subprocess.Popen(
-        [sys.executable, "-m", "ci_matrix", "traces", "p", "--serve"],
-        cwd=tmp_path,
-        stdout=subprocess.PIPE,
-        text=True,
+        [sys.executable, "-m", "ci_matrix", "traces", "p", "--serve"], cwd=tmp_path, stdout=subprocess.PIPE, text=True
     ) as server:
         try:
-            lines = list(
-                iter(lambda: server.stdout.readline() or "Serving until Ctrl-C.\n", "Serving until Ctrl-C.\n")
-            )
+            lines = list(iter(lambda: server.stdout.readline() or "Serving until Ctrl-C.\n", "Serving until Ctrl-C.\n"))
             url = lines[1].strip().partition("?url=")[2]
             reply = requests.get(url, timeout=10)
             assert (reply.content, reply.headers["Access-Control-Allow-Origin"]) == (
@@ -100,8 +79,7 @@ def test_the_server_serves_those_files_alone(tmp_path):
                 "https://ui.perfetto.dev",
             )
             others = [
-                f"http://127.0.0.1:9001/{path}"
-                for path in ("", "output.log", "rank9_trace.json", "%2e%2e/secret")
+                f"http://127.0.0.1:9001/{path}" for path in ("", "output.log", "rank9_trace.json", "%2e%2e/secret")
             ]
             assert {requests.get(other, timeout=10).status_code for other in others} == {404}
             assert requests.get(url, headers={"Host": "evil.example"}, timeout=10).status_code == 404

@@ -32,17 +32,13 @@ machines = st.tuples(
 )
 def test_no_rendered_runs_on_matches_a_mismatched_runner(fleet, releases):
     files = {
-        f"r{number}": runner(
-            version, ", ".join(["self-hosted", "gaudi2", *sorted(labels)]), "maintenance: x" * rests
-        )
+        f"r{number}": runner(version, ", ".join(["self-hosted", "gaudi2", *sorted(labels)]), "maintenance: x" * rests)
         for number, (version, labels, rests) in enumerate(fleet)
     }
     image = GAUDI_IMAGE.format("${{ matrix.release }}")
     with tempfile.TemporaryDirectory() as name:
         folder = project(
-            Path(name),
-            simple_job(f'{{image: "{image}"}}', f"strategy: {{matrix: {{release: {releases}}}}}"),
-            files,
+            Path(name), simple_job(f'{{image: "{image}"}}', f"strategy: {{matrix: {{release: {releases}}}}}"), files
         )
         code, output = ci_matrix(folder, "render").code, folder / ".github/workflows/nightly.yml"
         job = parse_yaml(output.read_text(), "").get("jobs", "tests") if output.exists() else None
@@ -62,11 +58,7 @@ def test_the_label_that_keeps_most_runners_is_chosen(tmp_path):
     new = "self-hosted, gaudi2, "
     project(
         tmp_path,
-        runners={
-            "old": runner(),
-            "a": runner("1.19.1", new + "a, many"),
-            "b": runner("1.20.0", new + "b, MANY"),
-        },
+        runners={"old": runner(), "a": runner("1.19.1", new + "a, many"), "b": runner("1.20.0", new + "b, MANY")},
     )
     assert rendered_jobs(tmp_path)["tests"]["runs-on"] == ["self-hosted", "gaudi2", "many"]
 
@@ -101,9 +93,7 @@ def test_a_group_keeps_its_form(tmp_path):
     ],
 )
 def test_what_cannot_be_routed_warns(tmp_path, keys, code, rule):
-    result = ci_matrix(
-        project(tmp_path, simple_job(f"{{image: next, {keys}}}")), "render", "--format", "json"
-    )
+    result = ci_matrix(project(tmp_path, simple_job(f"{{image: next, {keys}}}")), "render", "--format", "json")
     assert (result.code, result.json["findings"][0]["rule"]) == (code, rule)
     assert ci_matrix(tmp_path, "render", "--strict").code == 1
 
@@ -122,12 +112,7 @@ def test_matrix_json_is_ready_for_from_json(tmp_path):
 
 
 def test_rows_follow_githubs_include_and_exclude():
-    matrix = {
-        "a": [1, 2],
-        "b": ["x", "y"],
-        "exclude": [{"a": 2, "b": "y"}],
-        "include": [{"a": 1, "c": "z"}, {"a": 3}],
-    }
+    matrix = {"a": [1, 2], "b": ["x", "y"], "exclude": [{"a": 2, "b": "y"}], "include": [{"a": 1, "c": "z"}, {"a": 3}]}
     rows = matrix_rows(parse_yaml(yaml.safe_dump({"strategy": {"matrix": matrix}}), ""))
     assert rows == [{"a": 1, "b": "x", "c": "z"}, {"a": 1, "b": "y", "c": "z"}, {"a": 2, "b": "x"}, {"a": 3}]
 

@@ -39,12 +39,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         (WORKFLOW, workflow(simple_job("{stall-timeout: 15}")), 7, "has no unit"),
         (WORKFLOW, workflow(simple_job("{requires: {driver: '>>1'}}")), 7, "not a version specifier"),
         (WORKFLOW, workflow(simple_job("{events: [push]}")), 7, "not a trigger"),
-        (
-            WORKFLOW,
-            workflow(simple_job().replace("accelerator", "acelerator")),
-            7,
-            "did you mean 'accelerator'",
-        ),
+        (WORKFLOW, workflow(simple_job().replace("accelerator", "acelerator")), 7, "did you mean 'accelerator'"),
         (
             WORKFLOW,
             workflow(simple_job("{targets: [{name: a}, {name: b}]}", "outputs: {a: b}")),
@@ -72,9 +67,7 @@ def test_bad_input_names_the_place_the_cause_and_writes_nothing(tmp_path, name, 
     before = snapshot(write_files(tmp_path, {name: text}))
     result = ci_matrix(tmp_path, "render")
     assert result.code == 2 and snapshot(tmp_path) == before
-    assert any(said.startswith(f"{name}:{line}: ") and words in said for said in result.err.splitlines()), (
-        result.err
-    )
+    assert any(said.startswith(f"{name}:{line}: ") and words in said for said in result.err.splitlines()), result.err
 
 
 def test_all_errors_come_at_once_also_as_json(tmp_path):

@@ -33,9 +33,7 @@ def test_the_example_fleet_is_rendered_and_tells_the_deepspeed_story(tmp_path):
     (tmp_path / "runners/runner-y.yaml").unlink()
     before = snapshot(tmp_path)
     assert ci_matrix(tmp_path, "render").code == 1 and snapshot(tmp_path) == before
-    write_files(
-        tmp_path, {"runners/runner-x.yaml": before["runners/runner-x.yaml"].replace(b"1.18.0", b"1.19.1")}
-    )
+    write_files(tmp_path, {"runners/runner-x.yaml": before["runners/runner-x.yaml"].replace(b"1.18.0", b"1.19.1")})
     assert ci_matrix(tmp_path, "render").code == ci_matrix(tmp_path, "check-firmware", "runner-x").code == 0
 
 
@@ -65,10 +63,7 @@ def test_outputs_whose_source_has_gone_are_removed_and_no_others(folder):
 
 
 def test_the_copy_of_the_action_comes_and_goes_with_the_setting(folder):
-    write_files(
-        folder,
-        {"ci-matrix.yaml": SETTINGS.replace("action:", "#"), ".github/actions/ci-matrix/notes": "mine"},
-    )
+    write_files(folder, {"ci-matrix.yaml": SETTINGS.replace("action:", "#"), ".github/actions/ci-matrix/notes": "mine"})
     assert (
         ci_matrix(folder, "render").code == 0
         and (folder / ".github/actions/ci-matrix/ci_matrix/vendors/gaudi.json").exists()
@@ -83,9 +78,7 @@ def test_labels_for_actionlint_are_named_until_they_are_declared(folder):
     assert "actionlint" not in ci_matrix(folder, "render").out
 
 
-@pytest.mark.parametrize(
-    "settings", [None, "# mine\nwatchdog: {cancel: true}", "{output: .github/workflows}"]
-)
+@pytest.mark.parametrize("settings", [None, "# mine\nwatchdog: {cancel: true}", "{output: .github/workflows}"])
 def test_a_bots_bumps_are_carried_back(tmp_path, settings):
     steps = f"\n  - uses: actions/setup-python@v6  # mine\n  - uses: actions/checkout@{OLD_PIN}"
     project(tmp_path, simple_job("{software: gaudi 1.18}") + steps, settings=settings or "")
@@ -97,11 +90,7 @@ def test_a_bots_bumps_are_carried_back(tmp_path, settings):
         path.write_text(text.replace("bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0", NEW_PIN))
     bumped = (tmp_path / OUTPUT).read_text()
     assert "--pull-pins" in ci_matrix(tmp_path, "render", "--check").out
-    assert (
-        ci_matrix(tmp_path, "render", "--pull-pins").code
-        == ci_matrix(tmp_path, "render", "--check").code
-        == 0
-    )
+    assert ci_matrix(tmp_path, "render", "--pull-pins").code == ci_matrix(tmp_path, "render", "--check").code == 0
     source = (tmp_path / "workflows/nightly.yml").read_text()
     assert "python@v7  # mine" in source and NEW_PIN in source
     assert settings == "{output: .github/workflows}" or (tmp_path / OUTPUT).read_text() == bumped
@@ -117,9 +106,7 @@ def test_a_bump_of_ci_matrix_itself_goes_to_the_settings(folder):
 texts = st.text(alphabet="a 1:#-\n'\"é{,|", max_size=8)
 trees = st.recursive(
     texts,
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["on", "a b", "c"]), inner, max_size=3)
-    ),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["on", "a b", "c"]), inner, max_size=3),
 )
 
 
@@ -133,9 +120,7 @@ def test_any_tree_is_written_back_with_the_same_values(tree, style, is_flow, dep
         return {name: Placed(opened(e.value, levels - 1), e.at, e.was) for name, e in entries(node).items()}
 
     source = parse_yaml(
-        yaml.safe_dump(
-            {"a": tree, "b": [tree]}, default_style=style, default_flow_style=is_flow, width=20, indent=4
-        ),
+        yaml.safe_dump({"a": tree, "b": [tree]}, default_style=style, default_flow_style=is_flow, width=20, indent=4),
         "",
     )
     assert parse_yaml(write(opened(source, depth + 1), source), "").plain() == source.plain()

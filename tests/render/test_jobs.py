@@ -49,10 +49,7 @@ jobs:
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
     folder = project(
-        tmp_path_factory.mktemp("everything"),
-        runners=NEW,
-        text=EVERYTHING,
-        settings=SETTINGS.replace("action:", "#"),
+        tmp_path_factory.mktemp("everything"), runners=NEW, text=EVERYTHING, settings=SETTINGS.replace("action:", "#")
     )
     return folder, rendered_jobs(folder)
 
@@ -83,17 +80,11 @@ def test_what_the_user_typed_is_kept(everything):
 def test_each_target_is_a_job_and_the_id_stays_as_an_aggregate(everything):
     jobs = everything[1]
     assert list(jobs) == ["tests--next", "tests--cuda", "tests--host", "tests", "report"]
-    assert [job["name"] for job in list(jobs.values())[:4]] == [
-        "Tests (next)",
-        "Tests (cuda)",
-        "Tests (host)",
-        "Tests",
-    ]
+    assert [job["name"] for job in list(jobs.values())[:4]] == ["Tests (next)", "Tests (cuda)", "Tests (host)", "Tests"]
     assert jobs["tests"]["needs"] == list(jobs)[:3]
     assert jobs["tests--next"]["concurrency"] != jobs["tests--cuda"]["concurrency"]
     assert (
-        jobs["tests--cuda"]["if"]
-        == "${{ (github.event_name == 'schedule') && (github.repository == 'acme/project') }}"
+        jobs["tests--cuda"]["if"] == "${{ (github.event_name == 'schedule') && (github.repository == 'acme/project') }}"
     )
     assert jobs["report"]["if"] == "${{ !cancelled() && needs.tests.result == 'success' }}"
     assert jobs["report"]["steps"] == [{"run": "echo hello  # in the script\n"}]
@@ -101,21 +92,13 @@ def test_each_target_is_a_job_and_the_id_stays_as_an_aggregate(everything):
 
 def test_target_keys(everything):
     gaudi, cuda, host = list(everything[1].values())[:3]
-    assert gaudi["env"] == {
-        "MODE": "0755",
-        "FLAG": "yes",
-        "A": "block",
-        "B": "target",
-        "CI_MATRIX_TARGET": "next",
-    }
+    assert gaudi["env"] == {"MODE": "0755", "FLAG": "yes", "A": "block", "B": "target", "CI_MATRIX_TARGET": "next"}
     assert gaudi["timeout-minutes"] == "360" and "--runtime=habana" in gaudi["container"]["options"]
     assert cuda["container"] == {"image": "ghcr.io/acme/ci:main", "options": "--ipc=host --gpus 2"}
     assert "container" not in host and "1.20.0" in host["env"]["CI_MATRIX_IMAGE"]
     inputs = step(gaudi, name="Preflight")["with"]
     assert (inputs["stall-timeout"], json.loads(inputs["plan"])["requires"]["driver"]) == ("5m", [">=1.19.1"])
-    assert {"software": "cuda 12.4", "preflight": "warn"}.items() <= step(cuda, name="Preflight")[
-        "with"
-    ].items()
+    assert {"software": "cuda 12.4", "preflight": "warn"}.items() <= step(cuda, name="Preflight")["with"].items()
 
 
 def test_the_guard_keeps_each_steps_shell(everything):
@@ -124,11 +107,7 @@ def test_the_guard_keeps_each_steps_shell(everything):
     assert shells == ["ci-matrix guard -- sh -e {0}", "ci-matrix guard -- bash -e {0}"]
     make = step(gaudi, run="make")
     assert make["shell"] == "ci-matrix guard -- bash --noprofile --norc -e -o pipefail {0}"
-    assert make["env"] == {
-        "CI_MATRIX_STEP": "make",
-        "CI_MATRIX_STEP_MINUTES": "200",
-        "CI_MATRIX_BUSY_TIMEOUT": "3h",
-    }
+    assert make["env"] == {"CI_MATRIX_STEP": "make", "CI_MATRIX_STEP_MINUTES": "200", "CI_MATRIX_BUSY_TIMEOUT": "3h"}
     assert step(gaudi, run="./serve") == {"run": "./serve"}
 
 
@@ -143,9 +122,7 @@ def test_an_empty_block_adopts_a_job_as_it_is(tmp_path):
 
 
 def test_aliases_in_a_matrix_become_references(tmp_path):
-    job = simple_job(
-        "{image: '${{ matrix.image }}'}", "strategy: {matrix: {n: [1, 2], image: [stable, next]}}"
-    )
+    job = simple_job("{image: '${{ matrix.image }}'}", "strategy: {matrix: {n: [1, 2], image: [stable, next]}}")
     image = rendered_jobs(project(tmp_path, job, NEW))["tests"]["container"]["image"]
     assert (
         image.startswith("${{ (matrix.image == 'stable') && 'vault.habana.ai/gaudi-docker/1.18.0/")
@@ -180,7 +157,6 @@ def test_a_reason_stays_text_in_the_workflow(tmp_path):
     reason = "a: '${{ secrets.X }}' \" $(id) #"
     runners = {"runner-x": runner("1.19.1", more=f"maintenance: {json.dumps(reason)}")}
     plan = step(
-        rendered_jobs(project(tmp_path, runners=runners, text=workflow(simple_job())))["tests"],
-        name="Preflight",
+        rendered_jobs(project(tmp_path, runners=runners, text=workflow(simple_job())))["tests"], name="Preflight"
     )["with"]["plan"]
     assert "${{" not in plan and json.loads(plan)["runners"][0]["maintenance"] == reason

@@ -78,10 +78,7 @@ def run_workflow(
         environ = {**os.environ, "PATH": f"{install_tools(Path(scratch, 'bin'), tools)}:{os.environ['PATH']}"}
         environ |= {"HOME": scratch, "XDG_CONFIG_HOME": scratch, "XDG_CACHE_HOME": scratch}
         environ |= {"ACT_DISABLE_VERSION_CHECK": "1", "DOCKER_HOST": f"unix://{scratch}/no-docker.sock"}
-        remote = {
-            ACTION: copy_action(Path(scratch, "action")),
-            **dict.fromkeys(_upload_pins(project), UPLOAD_STUB),
-        }
+        remote = {ACTION: copy_action(Path(scratch, "action")), **dict.fromkeys(_upload_pins(project), UPLOAD_STUB)}
         if images:
             podman = stack.enter_context(podman_service())
             stand_ins = {f"/usr/local/bin/{name}": script for name, script in (tools or {}).items()}
@@ -108,9 +105,7 @@ def run_workflow(
 
 def copy_action(folder):
     """What GitHub would download: act copies the whole folder, and the checkout's has gigabytes of tools."""
-    shutil.copytree(
-        CHECKOUT / "ci_matrix", folder / "ci_matrix", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    shutil.copytree(CHECKOUT / "ci_matrix", folder / "ci_matrix", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(CHECKOUT / "action.yml", folder)
     return folder
 

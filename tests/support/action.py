@@ -11,8 +11,7 @@ class Job:
     def __init__(self, folder, tools=None, **variables):
         self.folder = folder
         files = {
-            name: str(folder / name)
-            for name in ("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")
+            name: str(folder / name) for name in ("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")
         }
         (folder / "temp").mkdir()
         self.env = environment(PATH=path_with(folder, tools), RUNNER_TEMP=str(folder / "temp"), **files)
@@ -36,10 +35,7 @@ class Job:
         return read_record((self.folder / "temp/ci-matrix/artifact/record.json").read_bytes())
 
     def uploaded(self):
-        files = [
-            *self.folder.glob("temp/ci-matrix/artifact/**/*"),
-            *self.folder.glob("temp/ci-matrix/profile/**/*"),
-        ]
+        files = [*self.folder.glob("temp/ci-matrix/artifact/**/*"), *self.folder.glob("temp/ci-matrix/profile/**/*")]
         return "\n".join(path.read_text(errors="replace") for path in files if path.is_file())
 
     def read(self, name):

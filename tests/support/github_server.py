@@ -55,9 +55,7 @@ class _Fault:
 
 class GitHubServer(Repository):
     def __init__(self, name="acme/fleet", prefix=""):
-        self._servers = [
-            ThreadingHTTPServer(("127.0.0.1", 0), _handler(answer)) for answer in (self._api, self._blob)
-        ]
+        self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _handler(answer)) for answer in (self._api, self._blob)]
         api, self.blob_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
         super().__init__(name, api + prefix)
         self.prefix = prefix
@@ -77,9 +75,7 @@ class GitHubServer(Repository):
             server.shutdown()
             server.server_close()
         assert not self.violations, self.violations[:5]
-        assert not [download for download in self.downloads if download.token], (
-            "the token followed a redirect"
-        )
+        assert not [download for download in self.downloads if download.token], "the token followed a redirect"
 
     def fail(self, pattern, status, *, times=float("inf"), took_effect=False, message="No", headers=None):
         """Answers requests like `POST .*/issues` with `status`. Status 0 drops the connection."""
@@ -248,9 +244,7 @@ class GitHubServer(Repository):
 
     @_route("GET", "/commits/{ref}/statuses")
     def _statuses(self, request, sha):
-        return self._page(
-            request, "status", [status for status in self.statuses[::-1] if status["sha"] == sha]
-        )
+        return self._page(request, "status", [status for status in self.statuses[::-1] if status["sha"] == sha])
 
     @_route("GET", "/commits/{ref}/status")
     def _combined_status(self, request, sha):
@@ -306,9 +300,7 @@ def _handler(answer):
             if not status:
                 return
             data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
-            kind = (
-                "application/octet-stream" if isinstance(reply, bytes) else "application/json; charset=utf-8"
-            )
+            kind = "application/octet-stream" if isinstance(reply, bytes) else "application/json; charset=utf-8"
             self.send_response(status)
             for name, value in {"Content-Type": kind, "Content-Length": len(data), **headers}.items():
                 self.send_header(name, str(value))

@@ -55,9 +55,7 @@ class Repository:
             "jobs:\n  tests:\n    runs-on: [self-hosted, gaudi2]\n    steps:\n      - run: pytest\n"
         )
         old = stamp(ago(days=400))
-        workflow = Workflow(
-            id=next(self.ids), name=name, path=path, state="active", created_at=old, updated_at=old
-        )
+        workflow = Workflow(id=next(self.ids), name=name, path=path, state="active", created_at=old, updated_at=old)
         workflow.update(html_url=f"{self.site}/blob/main/{path}", **fields)
         workflow.hub, self.workflows[workflow["id"]] = self, workflow
         return workflow
@@ -66,11 +64,7 @@ class Repository:
         number = len(self.issues) + 1
         self.issues.append(
             {"number": number, "title": title, "body": body, "state": "open", "user": user}
-            | {
-                "labels": [{"name": name} for name in labels],
-                "html_url": f"{self.site}/issues/{number}",
-                **fields,
-            }
+            | {"labels": [{"name": name} for name in labels], "html_url": f"{self.site}/issues/{number}", **fields}
         )
         return self.issues[-1]
 
@@ -98,9 +92,7 @@ class Run(dict):
     def job(self, name="tests", state="success", *, minutes=40, runner="runner-x", labels=LABELS, **more):
         """`state` is a conclusion, or an unfinished job's status. With no runner, `minutes` were queued."""
         hub, number = self.hub, next(self.hub.ids)
-        job = Job(
-            id=number, run_id=self["id"], run_attempt=self["run_attempt"], name=name, labels=list(labels)
-        )
+        job = Job(id=number, run_id=self["id"], run_attempt=self["run_attempt"], name=name, labels=list(labels))
         job.update(head_sha=self["head_sha"], created_at=stamp(self.start), started_at=stamp(self.start))
         job.update(html_url=f"{self['html_url']}/job/{number}")
         job.update(check_run_url=f"{hub.url}/repos/{hub.name}/check-runs/{number}")
@@ -123,9 +115,7 @@ class Run(dict):
     def follow_jobs(self):
         jobs = [job for job in self.jobs if job.get("run_attempt") == self["run_attempt"]]
         states = {job["conclusion"] or job["status"] for job in jobs}
-        self.update(
-            _progress(next((s for s in (*_UNFINISHED, "failure", "cancelled") if s in states), "success"))
-        )
+        self.update(_progress(next((s for s in (*_UNFINISHED, "failure", "cancelled") if s in states), "success")))
         self["updated_at"] = max(job["completed_at"] or job["started_at"] for job in jobs)
 
 
@@ -136,9 +126,7 @@ class Job(dict):
         start = self.run.start
         end = None if state in _UNFINISHED else start + timedelta(minutes=minutes)
         step = {"name": "Run pytest", "number": 1, "started_at": stamp(start), "completed_at": stamp(end)}
-        self.update(
-            _progress(state), completed_at=stamp(end), runner_name=runner or "", runner_id=7 if runner else 0
-        )
+        self.update(_progress(state), completed_at=stamp(end), runner_name=runner or "", runner_id=7 if runner else 0)
         self["steps"] = [step | _progress(state)] if runner else []
         self.log = log.encode() if isinstance(log, str) else log
         self.annotations = [
@@ -150,11 +138,7 @@ class Job(dict):
 
     def record(self, record, *, by_id=True):
         """Uploads a run record as this job's. Without `by_id`, its name lacks the job's id, as under act."""
-        ids = {
-            "run_id": self["run_id"],
-            "attempt": self["run_attempt"],
-            "check_run_id": self["id"] if by_id else None,
-        }
+        ids = {"run_id": self["run_id"], "attempt": self["run_attempt"], "check_run_id": self["id"] if by_id else None}
         facts = dataclasses.replace(record.job, **ids)
         record = dataclasses.replace(record, job=facts, runner=record.runner or self["runner_name"])
         late = record.stage == "final" and self["completed_at"]

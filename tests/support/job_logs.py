@@ -11,9 +11,7 @@ def step(script, output=""):
     """The runner's echo of a `run:` step, and what the step then printed."""
     lines = script.split("\n")
     echo = "".join(f"\x1b[36;1m{line}\x1b[0m\n" for line in lines)
-    return f"##[group]Run {lines[0]}\n{echo}shell: /usr/bin/bash -e {{0}}\n##[endgroup]\n{output}".rstrip(
-        "\n"
-    )
+    return f"##[group]Run {lines[0]}\n{echo}shell: /usr/bin/bash -e {{0}}\n##[endgroup]\n{output}".rstrip("\n")
 
 
 def stamped(*parts):

@@ -34,8 +34,7 @@ def hl_list(driver, firmwares):
 def nvidia_csv(driver, models=("NVIDIA H100 80GB HBM3",) * 8, used=0, action="None"):
     header = "index, name, driver_version, vbios_version, memory.used [MiB], memory.total [MiB], gpu_recovery_action\n"
     rows = (
-        f"{i}, {model}, {driver}, 96.00.11.00.0A, {used} MiB, 81559 MiB, {action}\n"
-        for i, model in enumerate(models)
+        f"{i}, {model}, {driver}, 96.00.11.00.0A, {used} MiB, 81559 MiB, {action}\n" for i, model in enumerate(models)
     )
     return header + "".join(rows)
 
@@ -51,9 +50,7 @@ def amd_static(module, devices=2):
 
 def script(default, code=0, **by_first_argument):
     """A tool that prints `default`, or what is given for its first argument without its dashes."""
-    cases = "".join(
-        f"*{word}) printf %s {shlex.quote(text)} ;;\n" for word, text in by_first_argument.items()
-    )
+    cases = "".join(f"*{word}) printf %s {shlex.quote(text)} ;;\n" for word, text in by_first_argument.items())
     return f'#!/bin/sh\ncase "$1" in\n{cases}*) printf %s {shlex.quote(default)} ;;\nesac\nexit {code}\n'
 
 

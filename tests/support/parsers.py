@@ -45,9 +45,7 @@ def _from_file(name, read):
 
 def _tool(kind, sample, *pieces):
     return Parser(
-        lambda text: parse_output(text, kind),
-        sample,
-        (" ", "\n", "|", "1.", "9", ", ", "[", "{", "{\n", *pieces),
+        lambda text: parse_output(text, kind), sample, (" ", "\n", "|", "1.", "9", ", ", "[", "{", "{\n", *pieces)
     )
 
 
@@ -63,22 +61,13 @@ PARSERS = {
         "HL-225, ",
     ),
     "nvidia-smi": _tool(
-        "cuda",
-        nvidia_csv("550.120"),
-        "NVRM version: ",
-        '<gpu id="1">',
-        "GPU 0: a",
-        "name, name\n",
-        "NVIDIA a, ",
+        "cuda", nvidia_csv("550.120"), "NVRM version: ", '<gpu id="1">', "GPU 0: a", "name, name\n", "NVIDIA a, "
     ),
     "amd-smi": _tool(
         "rocm", amd_static("6.14.14"), '{"gpu_data": 1}\n', '{"card0": {"Card series": []}}\n', "amdgpu/6.1"
     ),
     "xpu-smi": _tool(
-        "xpu",
-        '{"device_list": [{"device_id": 0, "device_name": "a"}]}',
-        '"device_list": [',
-        "| 0 | Device Name:\n",
+        "xpu", '{"device_list": [{"device_id": 0, "device_name": "a"}]}', '"device_list": [', "| 0 | Device Name:\n"
     ),
     "image name": Parser(
         software_of_image.__wrapped__, GAUDI_IMAGE.format("1.20.0"), ("cuda", "cu12", "/", "1.", "rocm-")
@@ -101,19 +90,7 @@ PARSERS = {
     "script": Parser(
         lambda text: list(docker_commands(text, {})),
         "docker run -v a a/b",
-        (
-            "docker run ",
-            '"',
-            "$(",
-            "${{",
-            "<<A\n",
-            "<<A\nA\n",
-            "A=$A$A\n",
-            "$A ",
-            "\\",
-            "docker build ",
-            "<<A ",
-        ),
+        ("docker run ", '"', "$(", "${{", "<<A\n", "<<A\nA\n", "A=$A$A\n", "$A ", "\\", "docker build ", "<<A "),
     ),
     "YAML": Parser(
         lambda text: parse_yaml(text, "a"),

@@ -27,9 +27,7 @@ default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
 runtime = "runc"
 events_logger = "none"
 """
-_UNUSED_PYTHON = re.compile(
-    r"/(site-packages|ensurepip|idlelib|config-3[^/]*|test|tcl[^/]*|tk[^/]*)$|\.a$|libicu"
-)
+_UNUSED_PYTHON = re.compile(r"/(site-packages|ensurepip|idlelib|config-3[^/]*|test|tcl[^/]*|tk[^/]*)$|\.a$|libicu")
 
 
 class Podman:
@@ -75,9 +73,7 @@ def podman_service():
         try:
             deadline = time.monotonic() + 60
             while not Path(scratch, "podman.sock").exists():
-                assert service.poll() is None and time.monotonic() < deadline, (
-                    "Podman's service did not start"
-                )
+                assert service.poll() is None and time.monotonic() < deadline, "Podman's service did not start"
                 time.sleep(0.05)
             yield podman
         finally:
@@ -93,8 +89,7 @@ def _write_base(archive, python):
     libraries = set(re.findall(r"(/\S+) \(0x", run("ldd", *programs.values())))
     libc = next(Path(path).parent for path in libraries if "/libc.so" in path)
     libraries |= {
-        str(libc / name)
-        for name in ("libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1", "libutil.so.1")
+        str(libc / name) for name in ("libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1", "libutil.so.1")
     }
     with tarfile.open(archive, "w") as tar:
         for name, path in [*programs.items(), *zip(libraries, libraries, strict=True)]:
@@ -108,6 +103,4 @@ def _write_base(archive, python):
         tar.addfile(env)
         for part in ("bin/python", "bin/python3", "bin/python3.8", "lib") if python else ():
             source = OLDEST_PYTHON.parents[1] / part
-            tar.add(
-                source, f"opt/python/{part}", filter=lambda e: None if _UNUSED_PYTHON.search(e.name) else e
-            )
+            tar.add(source, f"opt/python/{part}", filter=lambda e: None if _UNUSED_PYTHON.search(e.name) else e)

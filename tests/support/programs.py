@@ -50,20 +50,25 @@ HUNG = {
             print(time.strftime('[%H:%M:%SZ]'), f'Mem: {2 + random.random():.1f}/30.7GB ({i % 9}%) | CPU: {i % 7}%')
     """,
     "health polling": """
-        for i in ticks(): print(f'INFO: 127.0.0.1:{40000 + i} - "GET /health HTTP/1.1" 200 OK request_id={uuid.uuid4()}')
+        for i in ticks():
+            print(f'INFO: 127.0.0.1:{40000 + i} - "GET /health HTTP/1.1" 200 OK request_id={uuid.uuid4()}')
     """,
     "a bar that stands": """
-        for i in ticks(): print(f'\\r 40%|####      | 4/10 [00:{i % 60:02}<00:30, {1 / (i + 1):.2f}it/s]', end='', file=sys.stderr)
+        for i in ticks():
+            sys.stderr.write(f'\\r 40%|####      | 4/10 [00:{i % 60:02}<00:30, {1 / (i + 1):.2f}it/s]')
     """,
 }
 
 HEALTHY = {
-    "training steps": "for i in ticks(20): print(time.ctime(), f'step: {i} loss: {9 - i / 7:.4f} memory: 51.2GiB(64%)')",
+    "training steps": """
+        for i in ticks(20): print(time.ctime(), f'step: {i} loss: {9 - i / 7:.4f} memory: 51.2GiB(64%)')
+    """,
     "a bare counter": "for i in ticks(20): print(i)",
     "test dots": "for i in ticks(20): print('.', end='')",
-    "a bar": "for i in ticks(20): print(f'\\r{5 * i}%|{\"#\" * i:20}| {i}/20 [00:{i:02}<00:09]', end='', file=sys.stderr)",
+    "a bar": "for i in ticks(20): sys.stderr.write(f'\\r{5 * i}%|{\"#\" * i:20}| {i}/20 [00:{i:02}<00:09]')",
     "prints behind a pipe": """
-        subprocess.run(f'{sys.executable} -c "import time\\nfor i in range(20): print(i); time.sleep(0.25)" | tail -1', shell=True)
+        counter = 'import time\\nfor i in range(20): print(i); time.sleep(0.25)'
+        subprocess.run(f'{sys.executable} -c "{counter}" | tail -1', shell=True)
     """,
     "a silent computation": "spin(5)",
     "a silent compile": """
@@ -85,8 +90,8 @@ HEALTHY = {
     """,
     "silent work after a summary": "print('===== 12 passed in 3.21s ====='); spin(5)",
     "steps among a flood of warnings": """
-        for i in ticks(20):
-            sys.stdout.write('UserWarning: this is deprecated\\n' * 3000 + f'step {i}\\n' + 'UserWarning: this is deprecated\\n' * 3000)
+        noise = 'UserWarning: this is deprecated\\n' * 3000
+        for i in ticks(20): sys.stdout.write(f'{noise}step {i}\\n{noise}')
     """,
 }
 
@@ -106,24 +111,11 @@ def python(folder, body, name="program.py"):
 
 def guard_command(command, *flags):
     limits = ["--stall-timeout", f"{STALL}s", "--busy-timeout", f"{BUSY}s", "--exit-timeout", f"{EXIT}s"]
-    return [
-        sys.executable,
-        "-m",
-        "ci_matrix.agent",
-        "guard",
-        *limits,
-        "--evidence",
-        "evidence",
-        *flags,
-        "--",
-        *command,
-    ]
+    return [sys.executable, "-m", "ci_matrix.agent", "guard", *limits, "--evidence", "evidence", *flags, "--", *command]
 
 
 def environment(**extra):
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))
-    }
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))}
     return {**inherited, "PYTHONPATH": str(CHECKOUT), **extra}
 
 

@@ -34,8 +34,7 @@ def project(folder, job=None, runners=None, settings=SETTINGS, text=None):
     runners = {"runner-x": runner()} if runners is None else runners
     files = {f"runners/{name}.yaml": content for name, content in runners.items()}
     return write_files(
-        folder,
-        {"ci-matrix.yaml": settings, "workflows/nightly.yml": text or workflow(job or simple_job()), **files},
+        folder, {"ci-matrix.yaml": settings, "workflows/nightly.yml": text or workflow(job or simple_job()), **files}
     )
 
 

@@ -47,18 +47,14 @@ def night(number, verdict="passed", *, release="1.19.0", driver="1.18.0", minute
         software=f"gaudi {release}",
         packages={"pytest": "8.3.4", "torch": "2.5.1"},
         findings=[MISMATCH] if verdict is Verdict.MISMATCH else [],
-        steps=[
-            Step("pytest", verdict, start, minutes * 60, int(verdict is not Verdict.PASSED), 60, 900, 3600)
-        ],
+        steps=[Step("pytest", verdict, start, minutes * 60, int(verdict is not Verdict.PASSED), 60, 900, 3600)],
     )
     return dataclasses.replace(usual, **facts)
 
 
 def save(folder, *records):
     """As `gh run download` leaves them, a folder for each artifact. Returns the files."""
-    paths = [
-        folder / f"artifact-{len(list(folder.glob('*'))) + n}" / "record.json" for n in range(len(records))
-    ]
+    paths = [folder / f"artifact-{len(list(folder.glob('*'))) + n}" / "record.json" for n in range(len(records))]
     for path, record in zip(paths, records, strict=True):
         path.parent.mkdir(parents=True)
         path.write_bytes(dump_record(record))
@@ -74,11 +70,7 @@ def example_month():
         "no progress for 15m, and the stacks stay in a known wait",
         "look at where it waits",
     )
-    h100 = {
-        "runner": "h100-1",
-        "image": "pytorch/pytorch:2.6.0-cuda12.4-cudnn9-devel",
-        "software": "cuda 12.4",
-    }
+    h100 = {"runner": "h100-1", "image": "pytorch/pytorch:2.6.0-cuda12.4-cudnn9-devel", "software": "cuda 12.4"}
     for number in range(30):
         wobble = number * 7 % 5
         is_bumped = number >= 28
@@ -89,10 +81,7 @@ def example_month():
             minutes=1 if is_bumped else 39 + wobble,
         )
         host = Host("cuda", "NVIDIA H100 80GB HBM3", 8, "550.90.07" if number < 17 else "570.124.06")
-        metrics = {
-            "loss": 7.5 + wobble / 100,
-            "tokens_per_second": (7280 if number < 17 else 7710) + 9 * wobble,
-        }
+        metrics = {"loss": 7.5 + wobble / 100, "tokens_per_second": (7280 if number < 17 else 7710) + 9 * wobble}
         steps = (
             [Step("Train", Verdict.HUNG, findings=[hang])]
             if number == 12

@@ -34,9 +34,9 @@ class Registry:
             datetime.datetime.now(datetime.timezone.utc),
         )
         day = datetime.timedelta(days=1)
-        self.certificate = x509.CertificateBuilder(
-            name, name, self._key.public_key(), 1, now - day, now + day
-        ).sign(self._key, hashes.SHA256())
+        self.certificate = x509.CertificateBuilder(name, name, self._key.public_key(), 1, now - day, now + day).sign(
+            self._key, hashes.SHA256()
+        )
 
     def token(self, *names):
         access = [{"type": "repository", "name": name, "actions": ["pull", "push"]} for name in names]
@@ -98,12 +98,7 @@ def running_registry(folder):
             "issuer": "tests",
             "rootcertbundle": str(folder / "cert.pem"),
         }
-        config = {
-            "version": 0.1,
-            "storage": {"inmemory": {}},
-            "http": {"addr": registry.host},
-            "auth": {"token": auth},
-        }
+        config = {"version": 0.1, "storage": {"inmemory": {}}, "http": {"addr": registry.host}, "auth": {"token": auth}}
         (folder / "config.yml").write_text(json.dumps(config))
         with listening([tool("docker-registry"), "serve", folder / "config.yml"], registry.port):
             yield registry

@@ -90,9 +90,7 @@ def _take_out_additions(job, original, workflow):
 
 def _take_out_variables(owner, original):
     if isinstance(owner.get("env"), dict):
-        owner["env"] = {
-            name: text for name, text in owner["env"].items() if not name.startswith("CI_MATRIX_")
-        }
+        owner["env"] = {name: text for name, text in owner["env"].items() if not name.startswith("CI_MATRIX_")}
         if "env" not in original and not owner["env"]:
             del owner["env"]
 
@@ -102,6 +100,4 @@ def _differences(old, new, path):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return [] if old == new else [path]
-    return [
-        found for key in {**old, **new} for found in _differences(old.get(key), new.get(key), f"{path}/{key}")
-    ]
+    return [found for key in {**old, **new} for found in _differences(old.get(key), new.get(key), f"{path}/{key}")]

@@ -40,11 +40,7 @@ def sshd(folder, tools):
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
     port = free_port()
     settings = [
-        *(
-            f"ListenAddress 127.0.0.1:{port}",
-            f"HostKey {folder}/host",
-            f"AuthorizedKeysFile {folder}/user.pub",
-        ),
+        *(f"ListenAddress 127.0.0.1:{port}", f"HostKey {folder}/host", f"AuthorizedKeysFile {folder}/user.pub"),
         *(
             "StrictModes no",
             "PidFile none",

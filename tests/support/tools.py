@@ -12,13 +12,7 @@ TOOLS = CHECKOUT / ".tools"
 OLDEST_PYTHON = TOOLS / "python3.8/bin/python"
 OPENAPI = TOOLS / "node/node_modules/@octokit/openapi/generated/api.github.com.json"
 
-_PLACES = [
-    TOOLS / "conda/bin",
-    Path(sys.executable).parent,
-    os.environ["PATH"],
-    "/usr/sbin",
-    TOOLS / "nodejs/bin",
-]
+_PLACES = [TOOLS / "conda/bin", Path(sys.executable).parent, os.environ["PATH"], "/usr/sbin", TOOLS / "nodejs/bin"]
 
 
 def tool(name):
@@ -44,14 +38,7 @@ def actionlint(*files, cwd=None):
 
     It checks a local action's inputs only in a git repository, with the files in .github/workflows.
     """
-    options = [
-        "-oneline",
-        "-shellcheck",
-        tool("shellcheck"),
-        "-pyflakes=",
-        "-ignore",
-        'label ".+" is unknown',
-    ]
+    options = ["-oneline", "-shellcheck", tool("shellcheck"), "-pyflakes=", "-ignore", 'label ".+" is unknown']
     done = _attempt(tool("actionlint"), *options, *files, cwd=cwd)
     assert done.returncode in (0, 1), done.stderr
     return done.stdout.splitlines()

@@ -7,15 +7,9 @@ from ci_matrix.vendors.registry import parse_software, software_of_config, softw
 @pytest.mark.parametrize(
     ("reference", "software"),
     [
-        (
-            "vault.habana.ai/gaudi-docker/1.20.0/ubuntu22.04/habanalabs/pytorch-installer-2.6.0:latest",
-            "gaudi 1.20.0",
-        ),
+        ("vault.habana.ai/gaudi-docker/1.20.0/ubuntu22.04/habanalabs/pytorch-installer-2.6.0:latest", "gaudi 1.20.0"),
         ("mirror.acme.com:5000/1.19.1/rhel9.4/habanalabs/pytorch-installer-2.5.1", "gaudi 1.19.1"),
-        (
-            "vault.habana.ai/gaudi-docker/${{ inputs.v }}/ubuntu22.04/habanalabs/pytorch-installer-2.6.0",
-            "gaudi",
-        ),
+        ("vault.habana.ai/gaudi-docker/${{ inputs.v }}/ubuntu22.04/habanalabs/pytorch-installer-2.6.0", "gaudi"),
         ("nvidia/cuda:12.4.1-devel-ubuntu22.04", "cuda 12.4.1"),
         ("pytorch/pytorch:2.10.0-cuda12.8-cudnn9-devel", "cuda 12.8"),
         ("vllm/vllm-openai:v0.22.0-x86_64-cu129-ubuntu2404", "cuda 12.9"),
@@ -59,10 +53,7 @@ def test_software_as_people_type_it(text):
 @pytest.mark.parametrize(
     ("text", "base"),
     [
-        (
-            'ARG V="1.20"\nARG B=r/${V}.0\nFROM --platform=linux/amd64 $B AS a\nFROM tools AS b\nfrom A\n',
-            "r/1.20.0",
-        ),
+        ('ARG V="1.20"\nARG B=r/${V}.0\nFROM --platform=linux/amd64 $B AS a\nFROM tools AS b\nfrom A\n', "r/1.20.0"),
         ("ARG V\nFROM r:${V:-12.4}\nRUN <<EOF\nFROM no\nEOF\n", "r:12.4"),
         ("ARG V\nFROM \\\n  # why\n  r:${V}\n", "r:${V}"),
         ("FROM one\nARG V=2\nFROM r:$V\n", "r:$V"),

@@ -94,10 +94,7 @@ def test_xpu_has_only_exact_pins():
     host = Host("xpu", driver="I915_23.10.72")
 
     def verdicts(bound):
-        return [
-            j.verdict
-            for j in judge_fit(Needs(parse_software("xpu 2025.0"), driver=(Bound.parse(bound),)), host)
-        ]
+        return [j.verdict for j in judge_fit(Needs(parse_software("xpu 2025.0"), driver=(Bound.parse(bound),)), host)]
 
     assert verdicts("==I915_23.10.72") == ["unknown"]
     assert verdicts("==I915_24.1") == ["unknown", "mismatch"]
@@ -109,15 +106,10 @@ def test_another_vendors_image_is_a_mismatch():
 
 
 def test_the_teams_line_wins():
-    rule = TeamRule(
-        parse_software("gaudi 1.20"), (Bound("==", "1.18.*"),), Verdict.OK, "patched", "ci-matrix.yaml:3"
-    )
+    rule = TeamRule(parse_software("gaudi 1.20"), (Bound("==", "1.18.*"),), Verdict.OK, "patched", "ci-matrix.yaml:3")
     judgement = judge_software(parse_software("gaudi 1.20.1"), Host("gaudi", driver="1.18.0-ee698fb"), [rule])
     assert judgement.verdict == "ok" and "ci-matrix.yaml:3: patched" in judgement.evidence
-    assert (
-        judge_software(parse_software("gaudi 1.21"), Host("gaudi", driver="1.18.0"), [rule]).verdict
-        == "mismatch"
-    )
+    assert judge_software(parse_software("gaudi 1.21"), Host("gaudi", driver="1.18.0"), [rule]).verdict == "mismatch"
 
 
 @pytest.mark.parametrize(
@@ -175,10 +167,7 @@ def test_the_nvidia_gate_can_be_stricter_than_minor_version_compatibility(sample
     environment = {"NVIDIA_REQUIRE_CUDA": (samples / "probes/nvidia/env_require_cuda_12.4.txt").read_text()}
 
     def verdicts(driver, **more):
-        return [
-            j.verdict
-            for j in judge_requirements({**environment, **more}, Host("cuda", "H100", driver=driver))
-        ]
+        return [j.verdict for j in judge_requirements({**environment, **more}, Host("cuda", "H100", driver=driver))]
 
     assert (verdicts("535.54.03"), verdicts("545.23.08"), verdicts("550.54.14")) == ([], ["mismatch"], [])
     assert verdicts("545.23.08", NVIDIA_DISABLE_REQUIRE="true") == []

@@ -27,9 +27,9 @@ def test_every_sample_gives_the_right_reading_or_the_right_fault(samples):
         assert (reading.host.kind, verdicts(reading)) == (kind, expected), name
         for field in ("driver", "firmware"):
             listed = row[f"{field}_version"]
-            assert getattr(reading.host, field) == (
-                None if listed == "unknown" else rules.comparable(field, listed)
-            ), name
+            assert getattr(reading.host, field) == (None if listed == "unknown" else rules.comparable(field, listed)), (
+                name
+            )
         if row["device_count"] != "-":
             assert len(reading.devices) == int(row["device_count"]), name
         if row["model"] not in ("-", "gaudi2", "0x1002"):
@@ -64,9 +64,7 @@ def test_a_half_flashed_gaudi_is_a_fault_and_mixed_gpus_only_warn():
     assert verdicts(parse_output(nvidia_csv("550.120", ["NVIDIA A40", "NVIDIA T400"]), "cuda")) == {"warn"}
 
 
-@pytest.mark.parametrize(
-    ("action", "found"), [("None", set()), ("Drain P2P", {"warn"}), ("Reset", {"runner-fault"})]
-)
+@pytest.mark.parametrize(("action", "found"), [("None", set()), ("Drain P2P", {"warn"}), ("Reset", {"runner-fault"})])
 def test_a_recovery_action(action, found):
     assert verdicts(parse_output(nvidia_csv("580.95.05", action=action), "cuda")) == found
 

@@ -10,8 +10,7 @@ def told(good, bad):
 
 def test_a_new_image_on_an_old_host():
     assert headline(night(0), night(1, "mismatch", release="1.20.0", job={"commit": "b" * 40})) == (
-        "the image went from gaudi 1.19.0 to gaudi 1.20.0; "
-        "the host stayed on driver 1.18.0 and firmware 1.18.0"
+        "the image went from gaudi 1.19.0 to gaudi 1.20.0; the host stayed on driver 1.18.0 and firmware 1.18.0"
     )
 
 

@@ -19,9 +19,7 @@ TOO_OLD = (
 )
 FULL = "OSError: [Errno 28] No space left on device: '/scratch/model.bin'"
 LOST = "Unable to determine the device handle for GPU0000:1A:00.0: Unknown Error"
-COLLECTIVE = (
-    "[rank1]:[E304 ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL"
-)
+COLLECTIVE = "[rank1]:[E304 ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL"
 MESSAGES = {
     "mismatch": [
         TOO_OLD,
@@ -177,16 +175,10 @@ def test_real_pytest_whose_passing_tests_print_messages(tmp_path, options):
         "import pytest\n"
         "@pytest.mark.parametrize('text', ['No devices were found', 'Timeout (0:25:00)!'])\n"
         "def test_reports(text): print(text)\n"
-        + (
-            ""
-            if options == "-qs"
-            else "def test_fails():\n    text = 'fallen off the bus'\n    assert text in ''\n"
-        )
+        + ("" if options == "-qs" else "def test_fails():\n    text = 'fallen off the bus'\n    assert text in ''\n")
     )
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options.split()]
-    run = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    )
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     assert b"No devices were found" in run.stdout
     assert judge(run.stdout).verdict == ("passed" if options == "-qs" else "failed")
 
@@ -204,10 +196,7 @@ def test_a_green_log_in_which_the_device_never_started_is_a_mismatch(output):
         (green(COLLECTIVE), "passed"),
         (stamped(step("nvidia-smi || true", LOST), step("pytest", "9 passed in 1s"), CLEAN_UP), "passed"),
         (stamped(step("./warm-cache || true", FULL), step("pytest", "1 failed in 1s"), FAILURE), "failed"),
-        (
-            stamped(step("pytest", "Timeout (0:05:00)!\n9 passed in 400s"), step("ruff check"), FAILURE),
-            "failed",
-        ),
+        (stamped(step("pytest", "Timeout (0:05:00)!\n9 passed in 400s"), step("ruff check"), FAILURE), "failed"),
         ("Test #1: a ***Timeout 9 sec\n100% tests passed, 0 tests failed out of 1", "passed"),
         (f"{FULL}\nRan 3 tests in 0.1s\n\nOK", "passed"),
     ],
@@ -249,20 +238,11 @@ def test_an_ordinary_failure_shows_the_failed_tests():
     ("text", "rule"),
     [
         ("The job has exceeded the maximum execution time of 1h15m0s", "job-timeout"),
-        (
-            "The job running on runner x has exceeded the maximum execution time of 360 minutes.",
-            "job-timeout",
-        ),
+        ("The job running on runner x has exceeded the maximum execution time of 360 minutes.", "job-timeout"),
         ("The action 'Unit tests' has timed out after 45 minutes.", "step-timeout"),
         ("The action has timed out.", "step-timeout"),
-        (
-            "The job has exceeded the maximum execution time while awaiting a runner for 24h0m0s",
-            "queue-expired",
-        ),
-        (
-            "The job was not acquired by Runner of type self-hosted even after multiple attempts",
-            "queue-expired",
-        ),
+        ("The job has exceeded the maximum execution time while awaiting a runner for 24h0m0s", "queue-expired"),
+        ("The job was not acquired by Runner of type self-hosted even after multiple attempts", "queue-expired"),
         ("The self-hosted runner: x lost communication with the server.", "runner-lost"),
         ("The runner has received a shutdown signal.", "runner-stopped"),
         ("Canceling since a higher priority waiting request for nightly exists", "superseded"),
@@ -277,9 +257,7 @@ def test_githubs_endings(text, rule):
 
 @pytest.mark.parametrize(("minutes", "verdict"), [(0, "cancelled"), (29, "cancelled"), (170, "hung")])
 def test_a_cancel_is_a_hang_only_after_a_long_silence(minutes, verdict):
-    log = stamped(
-        step("pytest", "test_pipe.py::test_run"), timedelta(minutes=minutes), "KeyboardInterrupt", CANCEL
-    )
+    log = stamped(step("pytest", "test_pipe.py::test_run"), timedelta(minutes=minutes), "KeyboardInterrupt", CANCEL)
     assert judge(log).verdict == verdict
 
 

@@ -47,12 +47,7 @@ def rules(report):
     ("conclusion", "message", "runner_name", "verdict"),
     [
         ("cancelled", TIMEOUT, "x", "hung"),
-        (
-            "failure",
-            "The job running on runner x has exceeded the maximum execution time of 360 minutes.",
-            "x",
-            "hung",
-        ),
+        ("failure", "The job running on runner x has exceeded the maximum execution time of 360 minutes.", "x", "hung"),
         ("failure", "The action 'pytest' has timed out after 45 minutes.", "x", "hung"),
         ("failure", "The action has timed out.", "x", "hung"),
         (
@@ -110,8 +105,7 @@ def test_recorded_replies(hub, samples, jobs, annotations, expected):
 
 
 @pytest.mark.parametrize(
-    ("earlier", "verdict"),
-    [((40, 38, 43), "hung"), ((40,), "hung"), ((200, 190, 210), "running"), ((), "running")],
+    ("earlier", "verdict"), [((40, 38, 43), "hung"), ((40,), "hung"), ((200, 190, 210), "running"), ((), "running")]
 )
 def test_170_minutes_are_a_hang_only_for_a_job_that_is_usually_quick(hub, earlier, verdict):
     workflow = hub.workflow()
@@ -138,8 +132,7 @@ def test_a_record_is_read_mid_run_and_compared_with_the_last_good_night(hub):
     )
     assert hub.sweep()["verdict"] == "mismatch"
     assert all(
-        words in hub.issues[0]["body"]
-        for words in ("runner-x", "install 1.19.1", "from gaudi 1.19.0 to gaudi 1.20.0")
+        words in hub.issues[0]["body"] for words in ("runner-x", "install 1.19.1", "from gaudi 1.19.0 to gaudi 1.20.0")
     )
 
 
@@ -153,9 +146,7 @@ def test_the_workflows_image_against_the_runner_file(hub, tmp_path):
 
 def test_a_green_night_on_which_the_device_never_started(hub):
     hub.workflow().run().job(
-        log=job_logs.green(
-            "UserWarning: The NVIDIA driver on your system is too old\n=== 90 skipped in 2s ==="
-        )
+        log=job_logs.green("UserWarning: The NVIDIA driver on your system is too old\n=== 90 skipped in 2s ===")
     )
     assert verdicts(hub.sweep()) == verdicts(hub.sweep()) == ["mismatch"] and hub.writes == []
 
@@ -170,9 +161,7 @@ def test_a_schedule_is_read_in_its_time_zone(hub):
     workflow = hub.workflow(cron=f"{ago(hours=14 - 9):%M %H} * * *")
     workflow.run(hours_ago=26).job()
     assert hub.sweep("--dry-run")["verdict"] == "passed"
-    hub.files[workflow["path"]] = hub.files[workflow["path"]].replace(
-        '"\njobs', '"\n      timezone: Asia/Tokyo\njobs'
-    )
+    hub.files[workflow["path"]] = hub.files[workflow["path"]].replace('"\njobs', '"\n      timezone: Asia/Tokyo\njobs')
     assert hub.sweep("--dry-run")["verdict"] == "missed"
 
 
@@ -231,10 +220,7 @@ def test_the_rows_of_a_matrix_share_an_issue_over_pages(hub):
             labels=[f"pool-{number}"],
             runner="GitHub Actions 1",
         )
-    assert verdicts(hub.sweep()).count("stuck-in-queue") == 3 and (len(hub.issues), len(hub.statuses)) == (
-        1,
-        3,
-    )
+    assert verdicts(hub.sweep()).count("stuck-in-queue") == 3 and (len(hub.issues), len(hub.statuses)) == (1, 3)
 
 
 def test_cancelling(hub):
@@ -275,10 +261,7 @@ def test_a_502_after_a_write_that_took_effect_never_marks_twice(hub, write):
 def test_what_is_lacking_is_named_and_the_rest_is_done(hub, request_, status, named, issues, statuses):
     timed_out(hub.workflow())
     hub.fail(request_, status)
-    assert named in json.dumps(hub.sweep()["findings"]) and (len(hub.issues), len(hub.statuses)) == (
-        issues,
-        statuses,
-    )
+    assert named in json.dumps(hub.sweep()["findings"]) and (len(hub.issues), len(hub.statuses)) == (issues, statuses)
 
 
 @pytest.mark.parametrize("status", [401, 404, 429, 502, 0])
@@ -303,10 +286,7 @@ def test_near_the_quota_it_marks_what_it_has_and_says_what_it_did_not_reach(hub)
         timed_out(hub.workflow(f"w{number}"))
     hub.quota = 30
     report = hub.sweep(code=3)
-    assert (
-        0 < len(hub.issues) == verdicts(report).count("hung") < 10
-        and "w9" in report["findings"][-1]["message"]
-    )
+    assert 0 < len(hub.issues) == verdicts(report).count("hung") < 10 and "w9" in report["findings"][-1]["message"]
 
 
 def test_a_forks_record_and_a_strangers_marker_count_for_nothing(hub):

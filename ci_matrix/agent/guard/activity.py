@@ -76,18 +76,14 @@ def find_work(window: Sequence[Sample]) -> Work | None:
         return Work(moving)
 
     # On a crowded machine a computation gets little CPU, but it never sleeps.
-    runnable = [
-        {process.key for process in sample.processes or () if process.is_runnable} for sample in window
-    ]
+    runnable = [{process.key for process in sample.processes or () if process.is_runnable} for sample in window]
     shares = {now: (now.cpu - before.cpu) / seconds for before, now in lasting}
     own = sum(shares.values())
     children = (_cpu(last.processes) - _cpu(first.processes)) / seconds - own
     brief = set.union(*runnable) - {now.key for now in shares}
     if children >= _CHILDREN_CPU or all(keys & brief for keys in runnable[1:-1] or runnable):
         return Work("short-lived processes keep using the CPU")
-    busy = [
-        now for now, share in shares.items() if share >= _OWN_CPU or all(now.key in keys for keys in runnable)
-    ]
+    busy = [now for now, share in shares.items() if share >= _OWN_CPU or all(now.key in keys for keys in runnable)]
     pool = [now for now, share in shares.items() if share >= _POOL_MEMBER_CPU]
     if sum(shares[now] for now in pool) >= _POOL_CPU and not busy:
         busy = pool
@@ -113,14 +109,9 @@ def _moving_data(first: Sample, last: Sample, lasting: list[tuple[Process, Proce
                 yield "short-lived processes keep writing"
         elif written >= _WRITES * seconds:
             yield f"{now.name} keeps writing"
-        elif (
-            now.read - before.read >= _READS * seconds
-            or now.major_faults - before.major_faults >= 10 * seconds
-        ):
+        elif now.read - before.read >= _READS * seconds or now.major_faults - before.major_faults >= 10 * seconds:
             yield f"{now.name} keeps reading"
     for connection in first.connections.keys() & last.connections.keys():
-        less, more = sorted(
-            b - a for a, b in zip(first.connections[connection], last.connections[connection])
-        )
+        less, more = sorted(b - a for a, b in zip(first.connections[connection], last.connections[connection]))
         if more >= (_BOTH_WAYS if less else _ONE_WAY) * seconds:
             yield "data keeps moving over the network"

@@ -67,9 +67,7 @@ def command_environment() -> dict[str, str]:
     with contextlib.suppress(OSError):  # Python sets LC_CTYPE for itself in the C locale
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
         environ.pop("LC_CTYPE", None)
-        environ.update(
-            os.fsdecode(entry).partition("=")[::2] for entry in entries if entry.startswith(b"LC_CTYPE=")
-        )
+        environ.update(os.fsdecode(entry).partition("=")[::2] for entry in entries if entry.startswith(b"LC_CTYPE="))
     # Prints must arrive as they are made, and a stack must be had without py-spy.
     return {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **environ}
 

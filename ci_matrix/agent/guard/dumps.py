@@ -85,9 +85,7 @@ def launcher_ranks(pythons: Sequence[Process]) -> dict[int, int]:
 
 def _py_spy(pid: int) -> str | None:
     """On PATH, or in the environment of the process's Python or of ours."""
-    beside = [
-        Path(program).parent for program in (procfs.command_line(pid).partition(" ")[0], sys.executable)
-    ]
+    beside = [Path(program).parent for program in (procfs.command_line(pid).partition(" ")[0], sys.executable)]
     folders = [os.environ.get("PATH", ""), *(str(folder) for folder in beside if folder.is_absolute())]
     return shutil.which("py-spy", path=os.pathsep.join(folders))
 
@@ -99,9 +97,7 @@ def _outlets(pid: int, output: Output, stack: contextlib.ExitStack) -> Iterator[
         with contextlib.suppress(OSError):
             target = path.stat()
             is_file, is_pipe = stat.S_ISREG(target.st_mode), stat.S_ISFIFO(target.st_mode)
-            if path.lstat().st_mode & stat.S_IWUSR and (
-                is_file or (is_pipe and target.st_ino not in output.inodes)
-            ):
+            if path.lstat().st_mode & stat.S_IWUSR and (is_file or (is_pipe and target.st_ino not in output.inodes)):
                 descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
                 stack.callback(os.close, descriptor)
                 if is_file:

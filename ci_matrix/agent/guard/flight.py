@@ -13,11 +13,7 @@ from ci_matrix.agent.guard import procfs
 
 _FILE_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _PIPE_VARIABLE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
-_USUAL_PREFIXES = (
-    "/tmp/nccl_trace_rank_",
-    "~/.cache/torch/nccl_trace_rank_",
-    "~/.cache/torch/comm_lib_trace_rank_",
-)
+_USUAL_PREFIXES = ("/tmp/nccl_trace_rank_", "~/.cache/torch/nccl_trace_rank_", "~/.cache/torch/comm_lib_trace_rank_")
 _TORCHTITAN = ("comm_trace*/*", "*/comm_trace*/*", "*/*/comm_trace*/*")
 _DUMP_SECONDS = 3
 _MOST_BYTES = 30_000_000

@@ -39,13 +39,9 @@ class Stopped:
     findings: list[Finding]
 
 
-def stop_with_evidence(
-    supervisor: Supervisor, stop: Stop, kind: str | None, at_start: Reading | None
-) -> Stopped:
+def stop_with_evidence(supervisor: Supervisor, stop: Stop, kind: str | None, at_start: Reading | None) -> Stopped:
     limits = supervisor.limits
-    seconds = min(
-        _EVIDENCE_SECONDS, max(limits.timeout / 6, 8)
-    )  # it must fit into the margin before GitHub's limit
+    seconds = min(_EVIDENCE_SECONDS, max(limits.timeout / 6, 8))  # it must fit into the margin before GitHub's limit
     try:
         evidence = gather(supervisor, kind, seconds)
     except Exception:  # it must be stopped all the same
@@ -61,18 +57,10 @@ def stop_with_evidence(
 def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:
     if not survivors:
         return []
-    listing = ", ".join(
-        f"{process.name} (pid {process.pid}, state {process.state})" for process in survivors[:8]
-    )
+    listing = ", ".join(f"{process.name} (pid {process.pid}, state {process.state})" for process in survivors[:8])
     fix = "state D means a stuck driver, and the host needs a reboot; otherwise end it as its owner"
     return [
-        Finding(
-            "unkillable-process",
-            Level.ERROR,
-            Verdict.RUNNER_FAULT,
-            f"a process would not die: {listing}",
-            fix,
-        )
+        Finding("unkillable-process", Level.ERROR, Verdict.RUNNER_FAULT, f"a process would not die: {listing}", fix)
     ]
 
 
@@ -82,9 +70,7 @@ def _device_findings(during: Reading | None, at_start: Reading | None, seconds: 
         return
     for problem in during.problems:
         if problem.rule in ("device-missing", "device-error") and problem.verdict is Verdict.RUNNER_FAULT:
-            yield Finding(
-                problem.rule, Level.ERROR, problem.verdict, problem.reason, problem.fix, problem.evidence
-            )
+            yield Finding(problem.rule, Level.ERROR, problem.verdict, problem.reason, problem.fix, problem.evidence)
     held = held_devices(during, os.environ, at_start)
     for pause in (0, _RELEASE_SECONDS):
         if held:
@@ -99,12 +85,7 @@ def _device_findings(during: Reading | None, at_start: Reading | None, seconds: 
 
 
 def publish(
-    stopped: Stopped,
-    supervisor: Supervisor,
-    step: str,
-    redact: Redactor,
-    folder: Path | None,
-    job: Job | None,
+    stopped: Stopped, supervisor: Supervisor, step: str, redact: Redactor, folder: Path | None, job: Job | None
 ) -> tuple[Report, str | None]:
     """Saves the evidence and tells of it. Gives the report, and its folder in the job's artifact."""
     progress = supervisor.listener.progress

@@ -100,26 +100,18 @@ class Judge:
         if self._lingering_since is not None:
             spun_at = self._started if self._are_exiting else self._spun_at
             if now - max(self._lingering_since, self._progress_at, self._worked_at, spun_at) >= limits.exit:
-                return Stop(
-                    "exit-timeout", f"hang at exit: the tests ended {lasted} ago, but the process did not"
-                )
+                return Stop("exit-timeout", f"hang at exit: the tests ended {lasted} ago, but the process did not")
         if min(quiet, now - self._worked_at) >= limits.stall and len(self._window) == _WINDOW:
             if now - self._spun_at >= limits.stall:
-                return Stop(
-                    "stall-timeout", f"no progress for {lasted}, and the processes are idle or only polling"
-                )
+                return Stop("stall-timeout", f"no progress for {lasted}, and the processes are idle or only polling")
             if self._peeks >= _PEEKS and now - self._waiting_since >= limits.stall:
                 return Stop("stall-timeout", f"no progress for {lasted}, and the stacks stay in a known wait")
         if quiet >= limits.busy:
             worked = max(self._worked_at, self._spun_at) > self._progress_at
-            return Stop(
-                "busy-timeout", f"no progress for {lasted}" + (f", although {self._what}" if worked else "")
-            )
+            return Stop("busy-timeout", f"no progress for {lasted}" + (f", although {self._what}" if worked else ""))
         if now - self._started >= limits.timeout:
             ran = format_duration(now - self._started)
-            return Stop(
-                "timeout", f"still running after {ran}, the overall limit; the last progress was {lasted} ago"
-            )
+            return Stop("timeout", f"still running after {ran}, the overall limit; the last progress was {lasted} ago")
         return None
 
     def _are_the_same_processes(self, sample: Sample) -> bool:
@@ -136,6 +128,4 @@ class Judge:
 
     def _may_have_printed(self, process: Process, at: float) -> bool:
         has_written = process.written_itself > self._before_summary.get(process.key, 0)
-        return (
-            has_written and process.started <= at and process.name not in patterns.SHELLS | patterns.FILTERS
-        )
+        return has_written and process.started <= at and process.name not in patterns.SHELLS | patterns.FILTERS

@@ -52,9 +52,7 @@ def resolve_limits(
         setting("busy-timeout", parse_duration, 4 * stall),
         setting("exit-timeout", parse_duration, usual.exit),
         min(
-            setting("timeout", parse_duration, OFF),
-            _less_margin(step_seconds, 90),
-            _less_margin(job_seconds_left, 180),
+            setting("timeout", parse_duration, OFF), _less_margin(step_seconds, 90), _less_margin(job_seconds_left, 180)
         ),
         setting("progress", _parse_pattern, None),
     )
@@ -91,6 +89,4 @@ def _parse_pattern(text: str) -> re.Pattern[str] | None:
     try:
         return re.compile(text, re.MULTILINE)
     except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(
-            f"{text!r} is not a regular expression ({error}); write one in Python's syntax"
-        ) from None
+        raise ValueError(f"{text!r} is not a regular expression ({error}); write one in Python's syntax") from None

@@ -99,11 +99,7 @@ def _step(name: str, supervisor: Supervisor, limits: Limits) -> Step:
     command, ended = supervisor.command, time.monotonic()
     return Step(
         name,
-        Verdict.PASSED
-        if command.code == 0
-        else Verdict.CANCELLED
-        if command.was_interrupted
-        else Verdict.FAILED,
+        Verdict.PASSED if command.code == 0 else Verdict.CANCELLED if command.was_interrupted else Verdict.FAILED,
         seconds=round(ended - supervisor.started, 2),
         exit_code=command.code,
         longest_gap_seconds=round(supervisor.judge.longest_gap(ended), 2),
@@ -132,16 +128,11 @@ def _redactor(output: Output, job: Job | None) -> Redactor:
 
 def _name_of(argv: Sequence[str]) -> str:
     """A hand-written workflow's step has no name that the guard can see: its script's first line stands in."""
-    if os.environ.get("GITHUB_ACTIONS") and Path(argv[-1]).parent.name in (
-        "_temp",
-        "workflow",
-    ):  # GitHub's, act's
+    if os.environ.get("GITHUB_ACTIONS") and Path(argv[-1]).parent.name in ("_temp", "workflow"):  # GitHub's, act's
         with contextlib.suppress(OSError), Path(argv[-1]).open(errors="replace") as script:
             lines = (line.strip() for line in script.read(4096).splitlines())
             # Secrets are pasted into the script, so only its first words are safe to keep.
-            return " ".join(
-                next((line for line in lines if line[:1] not in "#"), "run").split()[:2]
-            ).partition("=")[0]
+            return " ".join(next((line for line in lines if line[:1] not in "#"), "run").split()[:2]).partition("=")[0]
     return shlex.join(argv)
 
 

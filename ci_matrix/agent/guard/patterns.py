@@ -86,8 +86,8 @@ POSITIONS = r"""(?ix)(?:(?<=step)|(?<=iter)|(?<=iteration)|(?<=epoch)|(?<=batch)
     |(?<![\d.])\d+(?=\ ?(?:/|of\ )\ ?\d|%|it\b)|^\d+$"""
 BARS = r"[|\[][^|\[\]]{0,200}[|\]]"
 # A time that a finished piece of work took is a result, not a clock.
-TIMINGS = r"""(?ix)\b(?:took|latency|(?:done|finished|completed|passed|ok)\ in|time\ per|per\ (?:iter|step|batch|call)\w*
-    |(?:step|iter|iteration|batch|forward|backward)[_\ ]time)\b"""
+TIMINGS = r"""(?ix)\b(?:took|latency|(?:done|finished|completed|passed|ok)\ in|time\ per
+    |per\ (?:iter|step|batch|call)\w*|(?:step|iter|iteration|batch|forward|backward)[_\ ]time)\b"""
 TEST_DOTS = r"[.FEsxX]+(?: +\[ *\d+%\])?"
 GROWING_BAR = r"[.FEsxX#=*+>\u2580-\u25a0\u2501 -]+"
 TEST_RESULTS = r"""(?x)::\S.*\ (?:PASSED|FAILED|SKIPPED|XFAIL|XPASS)\b|\b(?:PASSED|FAILED|SKIPPED)\ \S+::
@@ -134,7 +134,9 @@ LIBRARY_FILES = r"/(?:site|dist)-packages/|/lib(?:64)?/python[\d.]+t?/|^<(?:froz
 
 # Secrets
 
-SECRET_NAMES = r"(?i)(?:^|_)(?:\w*TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(?:API|ACCESS|PRIVATE)?KEY|PAT)$"
+SECRET_NAMES = (
+    r"(?i)(?:^|_)(?:\w*TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(?:API|ACCESS|PRIVATE)?KEY|PAT)$"
+)
 # A group named `keep` says what the secret is, and stays.
 TOKEN_SHAPES = (
     r"\b(?:gh[pousr]_|github_pat_|hf_|glpat-|npm_|pypi-|sk-|xox[a-z]-|nvapi-|dckr_pat_|wandb_v1_|AIza)[\w.-]{16,}",

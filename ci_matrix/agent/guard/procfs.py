@@ -38,9 +38,7 @@ class Tree:
             found += children.pop(process.pid, ())
         self._previous, self._known = self._known, {process.key: process for process in found}
         # A process whose main thread alone has ended also reads as a zombie.
-        return sorted(
-            (p for p in found if p.state not in "ZX" or p.threads > 1), key=lambda p: (p.born, p.pid)
-        )
+        return sorted((p for p in found if p.state not in "ZX" or p.threads > 1), key=lambda p: (p.born, p.pid))
 
     def sample(self) -> list[Process]:
         """With their counters of input and output."""
@@ -63,8 +61,7 @@ class Tree:
         stdout = link(pid, "fd/1")
         has_run = before is not None and before.cpu != process.cpu
         return process._replace(
-            is_runnable=process.state in "RD"
-            or (has_run and process.threads > 1 and _has_runnable_thread(pid)),
+            is_runnable=process.state in "RD" or (has_run and process.threads > 1 and _has_runnable_thread(pid)),
             read=int(whole[1]) if whole else 0,
             written=int(whole[3]) if whole else 0,
             written_itself=int(itself[3]) if itself else 0,

@@ -67,9 +67,7 @@ class Progress:
         for write in writes:
             *closed, rest = re.split(_BREAKS, write)
             for text, ending in zip(closed[::2], closed[1::2]):
-                news |= self._closed(
-                    shorten(strip_ansi(line.text + text)), line.is_redrawn or "\n" not in ending
-                )
+                news |= self._closed(shorten(strip_ansi(line.text + text)), line.is_redrawn or "\n" not in ending)
                 line.text, line.is_redrawn, was_open, added = "", "\n" not in ending, False, ""
             rest = strip_ansi(rest)
             line.text, added = shorten(line.text + rest), shorten(added + rest)
@@ -97,9 +95,7 @@ class Progress:
         if self.is_summary_last and re.search(patterns.SUMMARY_ENDINGS, line):
             self.summary = f"{self.summary}: {line}"
             return True
-        if re.search(patterns.TEST_RESULTS, line) or (
-            not is_redrawn and re.fullmatch(patterns.TEST_DOTS, line)
-        ):
+        if re.search(patterns.TEST_RESULTS, line) or (not is_redrawn and re.fullmatch(patterns.TEST_DOTS, line)):
             return self._work(line)
         return self._is_news(line)
 
@@ -160,11 +156,7 @@ class Progress:
         return True
 
     def _forget_summary_unless_notice(self, text: str) -> None:
-        if (
-            self.is_summary_last
-            and not gist_of(text).is_notice
-            and not re.search(patterns.SUMMARY_ENDINGS, text)
-        ):
+        if self.is_summary_last and not gist_of(text).is_notice and not re.search(patterns.SUMMARY_ENDINGS, text):
             self._work(text)
 
     def _match(self, line: str, beyond: int = -1) -> None:

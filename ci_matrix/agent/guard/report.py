@@ -19,14 +19,7 @@ FIXES = {
     "timeout": "if it was making progress, raise timeout, or the step's or the job's timeout-minutes",
 }
 
-_STATES = {
-    "R": "running",
-    "S": "sleeping",
-    "D": "uninterruptible",
-    "T": "stopped",
-    "t": "traced",
-    "Z": "zombie",
-}
+_STATES = {"R": "running", "S": "sleeping", "D": "uninterruptible", "T": "stopped", "t": "traced", "Z": "zombie"}
 _GROUPS_SHOWN, _LINES_SHOWN, _FRAMES_SHOWN, _LINES_SAVED = 4, 5, 12, 500
 
 
@@ -58,10 +51,7 @@ class Report:
         lines = [f"### Hung: {markdown_text(hang.message)}", ""]
         lines += [f"- **{markdown_text(label)}**: {markdown_code(text)}" for label, text in self.facts]
         lines += [f"- **{f.verdict}**: {markdown_text(f.message)}; {markdown_text(f.fix)}" for f in faults]
-        lines += [
-            f"- **Next**: {hang.fix}",
-            f"- **Evidence**: {markdown_text(where or 'could not be saved')}",
-        ]
+        lines += [f"- **Next**: {hang.fix}", f"- **Evidence**: {markdown_text(where or 'could not be saved')}"]
         for title, text in (("Stack", self.odd_stack), ("Last output", "\n".join(self.last_lines))):
             lines += ["", f"{title}:", "", markdown_block(text)] if text else []
         return "\n".join([*lines, ""])
@@ -71,16 +61,9 @@ def make_report(
     findings: Sequence[Finding], step: str, tests_result: str | None, evidence: Evidence, redact: Redactor
 ) -> Report:
     groups = group(evidence.stacks)
-    output = [
-        shorten(line.rpartition("\r")[2])
-        for line in redact(evidence.output).replace("\r\n", "\n").split("\n")
-    ]
+    output = [shorten(line.rpartition("\r")[2]) for line in redact(evidence.output).replace("\r\n", "\n").split("\n")]
     output = [line for line in output if line.strip()]
-    named = [
-        ("Step", step),
-        ("The tests' own result", tests_result),
-        ("Test", None if tests_result else evidence.test),
-    ]
+    named = [("Step", step), ("The tests' own result", tests_result), ("Test", None if tests_result else evidence.test)]
     named += [(name_group(members), _place(members[0])) for members in _telling(groups)]
     if not groups and evidence.processes:
         youngest = evidence.processes[-1]
@@ -90,8 +73,7 @@ def make_report(
     stacks = [line for members in groups for line in (*_stack_lines(members, 200, threads=100), "")]
     lacking = sorted(set(evidence.pythons) - {stack.pid for stack in evidence.stacks})
     stacks += [
-        f"No stack could be had of process {pid}; py-spy, with leave to trace, would give one."
-        for pid in lacking
+        f"No stack could be had of process {pid}; py-spy, with leave to trace, would give one." for pid in lacking
     ]
     texts = {
         "output.txt": output[-_LINES_SAVED:],
@@ -99,9 +81,7 @@ def make_report(
         "stacks.txt": redact("\n".join(stacks)).split("\n") if stacks else ["No Python process was running."],
         "devices.txt": list(_device_lines(evidence)),
     }
-    files = {
-        name: "".join(f"{line}\n" for line in lines).encode(errors="replace") for name, lines in texts.items()
-    }
+    files = {name: "".join(f"{line}\n" for line in lines).encode(errors="replace") for name, lines in texts.items()}
     files.update((f"flight-recorder/{name}", data) for name, data in evidence.flight.items())
     return Report(findings, facts, odd_stack, [line[-300:] for line in output[-_LINES_SHOWN:]], files)
 
@@ -139,7 +119,8 @@ def _process_lines(evidence: Evidence, redact: Redactor) -> Iterator[str]:
         state = f"{process.state} {_STATES.get(process.state, '')}"
         command = log_line(redact(evidence.commands.get(process.pid) or process.name))[:500]
         wait = evidence.kernel_waits.get(process.pid, "").strip("0")
-        yield f"{process.pid:>8} {state:<18} {process.cpu:>8.1f} {wait:<24} {'  ' * (len(paths[process.pid]) - 1)}{command}"
+        indent = "  " * (len(paths[process.pid]) - 1)
+        yield f"{process.pid:>8} {state:<18} {process.cpu:>8.1f} {wait:<24} {indent}{command}"
 
 
 def _device_lines(evidence: Evidence) -> Iterator[str]:
@@ -147,10 +128,9 @@ def _device_lines(evidence: Evidence) -> Iterator[str]:
     if not reading:
         yield "No vendor's tool answered."
         return
-    yield f"{reading.host.kind}: driver {reading.host.driver or 'unknown'}, firmware {reading.host.firmware or 'unknown'}"
+    host = reading.host
+    yield f"{host.kind}: driver {host.driver or 'unknown'}, firmware {host.firmware or 'unknown'}"
     for device in reading.devices:
-        memory = (
-            "unknown" if device.memory_used is None else f"{device.memory_used} of {device.memory_total} MiB"
-        )
+        memory = "unknown" if device.memory_used is None else f"{device.memory_used} of {device.memory_total} MiB"
         yield f"device {device.index}: {device.model or 'unknown model'}, memory in use: {memory}"
     yield from (f"{problem.verdict}: {problem.reason}" for problem in reading.problems)

@@ -17,11 +17,7 @@ _MOST_DESCRIPTORS = 1024
 
 def connections(pids: Iterable[int]) -> dict[int, tuple[int, int]]:
     """Sent and received, by inode. Empty where the kernel does not tell."""
-    links = (
-        procfs.link(pid, f"fd/{name}")
-        for pid in pids
-        for name in procfs.entries(pid, "fd")[:_MOST_DESCRIPTORS]
-    )
+    links = (procfs.link(pid, f"fd/{name}") for pid in pids for name in procfs.entries(pid, "fd")[:_MOST_DESCRIPTORS])
     ours = {int(link[len("socket:[") : -1]) for link in links if link.startswith("socket:[")}
     try:
         families = (socket.AF_INET, socket.AF_INET6) if ours else ()

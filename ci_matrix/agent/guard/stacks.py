@@ -69,18 +69,14 @@ def _wait(frames: tuple[Frame, ...]) -> tuple[Frame, ...] | None:
 
 
 def _test_frame(frames: tuple[Frame, ...]) -> Frame | None:
-    tests = (
-        f for f in reversed(frames) if f.function.startswith("test") and "test" in f.file.rpartition("/")[2]
-    )
+    tests = (f for f in reversed(frames) if f.function.startswith("test") and "test" in f.file.rpartition("/")[2])
     return next((frame for frame in tests if "/_pytest/" not in frame.file), None)
 
 
 def parse_py_spy(pid: int, text: str) -> Stack | None:
     """From `py-spy dump --json`."""
     try:
-        listed = sorted(
-            json.loads(text), key=lambda t: t["os_thread_id"] != pid and t["thread_name"] != "MainThread"
-        )
+        listed = sorted(json.loads(text), key=lambda t: t["os_thread_id"] != pid and t["thread_name"] != "MainThread")
         threads = tuple(
             Thread(
                 thread["thread_name"] or f"thread {thread['os_thread_id']}",
@@ -114,11 +110,7 @@ def parse_faulthandler(pid: int, text: str) -> Stack | None:
 
 def with_ranks(stacks: Sequence[Stack], ranks: Mapping[int, int], parents: Mapping[int, int]) -> list[Stack]:
     """torch.multiprocessing sets no variable, but starts its ranks in order."""
-    spawned = {
-        stack.pid
-        for stack in stacks
-        if any(f.matches(patterns.RANK_SPAWNERS) for f in stack.threads[0].frames)
-    }
+    spawned = {stack.pid for stack in stacks if any(f.matches(patterns.RANK_SPAWNERS) for f in stack.threads[0].frames)}
     in_order = sorted(pid for pid in spawned if parents.get(pid) not in spawned)
     known = ranks if len(ranks) > 1 else {**ranks, **{pid: rank for rank, pid in enumerate(in_order)}}
     return [stack._replace(rank=known.get(stack.pid)) for stack in stacks]

@@ -91,7 +91,8 @@ def test_what_is_progress(template):
     "template",
     [
         "[12:16:{i:02}Z] Mem: 2.{i}/30.7GB (8%) | CPU: {i}%\n",
-        "INFO 03-01 00:10:{i:02} [shm_broadcast.py:466] No available shared memory broadcast block found in 60 seconds.\n",
+        "INFO 03-01 00:10:{i:02} [shm_broadcast.py:466] "
+        "No available shared memory broadcast block found in 60 seconds.\n",
         "Waiting for the server... attempt {i}\n",
         "Still running after {i} seconds\n",
         "2026-01-01 00:00:{i:02},123 HTTP Request: GET http://localhost:8000/v1/jobs/7 200 OK\n",

@@ -56,18 +56,13 @@ def test_no_healthy_run_is_killed(tmp_path):
 def test_a_progress_pattern_replaces_the_judgement(tmp_path):
     beats = python(tmp_path, "for i in ticks(16): print('alive')", "beats.py")
     steps = python(tmp_path, "for i in ticks(): print('step', i)", "steps.py")
-    assert [guarded(tmp_path, command, "--progress", "^alive$").code for command in (beats, steps)] == [
-        0,
-        124,
-    ]
+    assert [guarded(tmp_path, command, "--progress", "^alive$").code for command in (beats, steps)] == [0, 124]
 
 
 def test_bytes_streams_stdin_and_the_exit_code_pass_through(tmp_path):
     data = os.urandom(3_000_000)
     command = guard_command(["sh", "-c", "cat; printf 'no newline' >&2; exit 7"])
-    done = subprocess.run(
-        command, input=data, capture_output=True, env=environment(), cwd=tmp_path, timeout=60
-    )
+    done = subprocess.run(command, input=data, capture_output=True, env=environment(), cwd=tmp_path, timeout=60)
     assert (done.returncode, done.stdout == data, done.stderr) == (7, True, b"no newline")
     assert list(tmp_path.iterdir()) == []
 
@@ -80,21 +75,15 @@ def test_other_endings(tmp_path, command, code):
 
 
 def test_the_locale_is_not_changed(tmp_path):
-    assert (
-        guarded(tmp_path, ["sh", "-c", "echo ${LC_CTYPE-none}"], env={"LANG": "C", "LC_ALL": ""}).out
-        == "none\n"
-    )
+    assert guarded(tmp_path, ["sh", "-c", "echo ${LC_CTYPE-none}"], env={"LANG": "C", "LC_ALL": ""}).out == "none\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_signals_are_forwarded(tmp_path, number):
     program = python(
-        tmp_path,
-        f"import signal; signal.signal({int(number)}, lambda *_: os._exit(42)); print(); time.sleep(99)",
+        tmp_path, f"import signal; signal.signal({int(number)}, lambda *_: os._exit(42)); print(); time.sleep(99)"
     )
-    with subprocess.Popen(
-        guard_command(program), env=environment(), cwd=tmp_path, stdout=subprocess.PIPE
-    ) as guard:
+    with subprocess.Popen(guard_command(program), env=environment(), cwd=tmp_path, stdout=subprocess.PIPE) as guard:
         guard.stdout.readline()
         guard.send_signal(number)
         assert guard.wait(30) == 42
@@ -105,10 +94,7 @@ def test_a_server_in_the_background_neither_blocks_the_guard_nor_dies_with_it(tm
     with (tmp_path / "log").open("w") as log:
         command = guard_command(["sh", "-c", server])
         assert (
-            subprocess.run(
-                command, stdout=log, stderr=log, env=environment(), cwd=tmp_path, timeout=30
-            ).returncode
-            == 0
+            subprocess.run(command, stdout=log, stderr=log, env=environment(), cwd=tmp_path, timeout=30).returncode == 0
         )
     (tmp_path / "go").touch()
     wait_for(lambda: (tmp_path / "lived").exists() and (tmp_path / "log").read_text() == "later\n")
@@ -117,9 +103,7 @@ def test_a_server_in_the_background_neither_blocks_the_guard_nor_dies_with_it(tm
 def test_a_full_disk_does_not_fail_a_healthy_command(tmp_path):
     with Path("/dev/full").open("w") as full:
         command = guard_command(["seq", "100000"], "--profile", "/dev/full/profile")
-        assert (
-            subprocess.run(command, stdout=full, stderr=full, env=environment(), timeout=30).returncode == 0
-        )
+        assert subprocess.run(command, stdout=full, stderr=full, env=environment(), timeout=30).returncode == 0
 
 
 def test_a_fault_in_sampling_does_not_fail_a_healthy_command(tmp_path):
@@ -143,9 +127,7 @@ def test_the_whole_tree_is_stopped_and_nothing_else(tmp_path):
     script = "trap '' TERM; (setsid sh -c 'echo $$ >escaped; exec sleep 1000' &); echo $$ >deaf; sleep 1000"
     # The bystander is even the guard's own child, and in its process group.
     wrapper = ["sh", "-c", 'sleep 1000 >/dev/null 2>&1 & echo $! >bystander; exec "$@"', "sh"]
-    done = subprocess.run(
-        [*wrapper, *guard_command(["sh", "-c", script])], env=environment(), cwd=tmp_path, timeout=60
-    )
+    done = subprocess.run([*wrapper, *guard_command(["sh", "-c", script])], env=environment(), cwd=tmp_path, timeout=60)
     pids = {name: int((tmp_path / name).read_text()) for name in ("escaped", "deaf", "bystander")}
     alive = [name for name, pid in pids.items() if is_alive(pid)]
     os.kill(pids["bystander"], signal.SIGKILL)
