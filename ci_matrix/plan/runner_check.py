@@ -139,7 +139,7 @@ def _judgements(
                 "no-image",
                 Verdict.OK if one.live else Verdict.UNKNOWN,
                 reason,
-                fix="name one with --image or --software",
+                fix="name one with --image or --software; `ci-matrix audit` checks those of hand-written workflows",
             ),
         )
     for want in wants:
