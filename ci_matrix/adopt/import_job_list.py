@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import posixpath
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from ci_matrix.adopt.import_workflow import Imported
@@ -30,8 +31,9 @@ def import_job_list(name: str, listed: Sequence[ListedJob], project: Project) ->
     jobs: Entries = {}
     notes = ["the list names no trigger, so the workflow runs on workflow_dispatch"]
     for job in listed:
-        stem = re.sub(r"[^A-Za-z0-9_-]+", "-", job.name).strip("-")[:90]
-        stem = stem if re.match("[A-Za-z_]", stem) else f"job-{stem}"
+        plain = unicodedata.normalize("NFKD", job.name).encode("ascii", "ignore").decode()
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "-", plain).strip("-")[:90]
+        stem = stem if re.match("[A-Za-z_]", stem) else f"job-{stem}".rstrip("-")
         taken = {other.lower() for other in jobs}
         job_id = next(
             each for n in range(len(jobs) + 1) if (each := f"{stem}-{n + 1}" if n else stem).lower() not in taken

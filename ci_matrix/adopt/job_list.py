@@ -47,7 +47,7 @@ class ListedJob:
 def read_job_list(text: str, file: str) -> list[ListedJob]:
     document, lines = _parsed(text, file), text.split("\n")
     tables = document.get("jobs")
-    if document.get("version", 1) != 1:
+    if document.get("version", 1) not in (1, "1"):
         raise BadInputError(
             Problem("only `version = 1` of a job list is known", "check the file", file, _line_of("version", lines, 0))
         )
@@ -112,7 +112,9 @@ def _parsed(text: str, file: str) -> dict[str, Any]:
             cause = f"{lines[number - 1].strip()[:40]!r} is not TOML, and looks like debris from a web page"
             raise BadInputError(Problem(cause, "download the raw file, or delete such lines", file, number)) from None
         cause = f"not valid TOML: {str(error).partition(' (at ')[0]}"
-        raise BadInputError(Problem(cause, "check the quotes and brackets here", file, number)) from None
+        has_no_break = "\xa0" in lines[number - 1]
+        fix = "replace the no-break space with a plain one" if has_no_break else "check the quotes and brackets here"
+        raise BadInputError(Problem(cause, fix, file, number)) from None
 
 
 def _faults(table: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -136,9 +138,8 @@ def _is_sound(key: str, value: Any) -> bool:
         return bool(value.strip())
     texts = value if isinstance(value, list) else [value]
     is_label = key in ("hosts", "gpu_model")
-    return all(
-        isinstance(t, str) and t.strip() and t.isprintable() and not (is_label and re.search("[$,]", t)) for t in texts
-    )
+    refused = r"[\x00-\x1f\x7f-\x9f\u2028\u2029" + ("$,]" if is_label else "]")
+    return all(isinstance(text, str) and text.strip() and not re.search(refused, text) for text in texts)
 
 
 def _line_of(key: str, lines: list[str], start: int) -> int:

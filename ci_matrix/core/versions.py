@@ -10,7 +10,7 @@ from typing import Iterable, Tuple
 Version = Tuple[int, ...]
 
 _DOTTED = re.compile(r"[0-9]{1,12}(?:\.[0-9]{1,12}){0,7}")
-_COMPARISONS = {
+COMPARISONS = {
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -71,9 +71,9 @@ class Bound:
     @classmethod
     def parse(cls, text: str) -> Bound:
         """The inverse of `str`."""
-        sign = text[:2] if text[:2] in _COMPARISONS else text[:1]
-        if sign not in _COMPARISONS:
-            raise ValueError(f"{text!r} does not start with one of {' '.join(_COMPARISONS)}")
+        sign = text[:2] if text[:2] in COMPARISONS else text[:1]
+        if sign not in COMPARISONS:
+            raise ValueError(f"{text!r} does not start with one of {' '.join(COMPARISONS)}")
         return cls(sign, text[len(sign) :])
 
     def admits(self, text: str) -> bool | None:
@@ -82,7 +82,7 @@ class Bound:
         ours = parse_version(self.version[:-2] if is_series else self.version)
         theirs = parse_version(text)
         if ours and theirs and not is_series:
-            return bool(_COMPARISONS[self.operator](compare(theirs, ours), 0))
+            return bool(COMPARISONS[self.operator](compare(theirs, ours), 0))
         if self.operator not in ("==", "!="):
             return None
         if ours and theirs:

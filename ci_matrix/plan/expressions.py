@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ci_matrix.core.versions import COMPARISONS
 from ci_matrix.project.yaml_nodes import Node
 
 UNKNOWN: Any = object()
@@ -19,14 +19,6 @@ _TOKEN = re.compile(rf"'(?:[^']|'')*'|[A-Za-z_][\w-]*|{_NUMBER}|&&|\|\||[=!<>]=|
 _BODY = re.compile(r"(?:[^'}]|'[^']*'|\}(?!\}))*")
 _KEYWORDS = {"true": True, "false": False, "null": None}
 _PRECEDENCE = {"||": 1, "&&": 2, "==": 3, "!=": 3, "<": 4, "<=": 4, ">": 4, ">=": 4}
-_COMPARISONS = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
 
 
 class Partial(dict[str, Any]):
@@ -122,8 +114,8 @@ def _typed(text: str) -> Any:
 
 def _compare(sign: str, left: Any, right: Any) -> bool:
     if isinstance(left, str) and isinstance(right, str):
-        return bool(_COMPARISONS[sign](left.lower(), right.lower()))
-    return bool(_COMPARISONS[sign](_number(left), _number(right)))
+        return bool(COMPARISONS[sign](left.lower(), right.lower()))
+    return bool(COMPARISONS[sign](_number(left), _number(right)))
 
 
 def _number(value: Any) -> float:
@@ -187,7 +179,7 @@ class _Parser:
             right = self.expression(_PRECEDENCE[sign], depth + 1)
             if left is UNKNOWN:
                 continue
-            if sign in _COMPARISONS:
+            if sign in COMPARISONS:
                 left = UNKNOWN if right is UNKNOWN else _compare(sign, left, right)
             elif _truthy(left) == (sign == "&&"):
                 left = right

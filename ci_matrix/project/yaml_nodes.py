@@ -6,6 +6,7 @@ from libyaml's events, so that nesting and aliases are refused before anything r
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -265,6 +266,10 @@ def _syntax_problem(error: yaml.YAMLError, source: Source) -> Problem:
     if error.context_mark and (mark.line >= len(lines) or "simple key" in str(error.context)):
         mark = error.context_mark  # noticed only later: point at where it began
     number = min(mark.line + 1, len(lines))
+    for earlier, text in enumerate(lines[:number], 1):  # the parser stumbles only on a later line
+        if re.match(r" *(?:- +)?(?:[\w-]+:|-)\xa0", text):
+            cause = "not valid YAML: a no-break space follows the ':' or '-', as in text copied from a web page"
+            return Problem(cause, "type a plain space", source.name, earlier)
     cause = f"not valid YAML: {' '.join(filter(None, (error.problem, error.context)))}"
     return Problem(cause, _syntax_fix(lines[number - 1]), source.name, number)
 
@@ -273,6 +278,8 @@ def _syntax_fix(line: str) -> str:
     indentation = line[: len(line) - len(line.lstrip())]
     if indentation.strip(" "):
         return "indent with plain spaces, not tabs or no-break spaces"
+    if line.startswith("```"):
+        return "remove the Markdown fence that was copied with the text"
     if line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
         return "finish the merge that left this marker"
     return "check the indentation, brackets and quotes here, and quote a value that holds ': ' or starts with a sign"

@@ -137,11 +137,21 @@ def test_the_sample_job_list_imports_and_renders(tmp_path, samples):
         (JOB_LIST.replace("gpus", "gpu"), "4: unknown key 'gpu'; did you mean 'gpus'?"),
         (JOB_LIST.replace("= 4", '= "4"'), "4: 'gpus' does not hold what it should"),
         (JOB_LIST.replace("version = 1", "version = 2"), "1: only `version = 1`"),
+        (JOB_LIST.replace("= 4", "=\xa04"), "4: not valid TOML: Invalid value; replace the no-break space"),
         ("a = " + "[" * 50_000, "1: it is nested too deeply"),
         ("a." * 500_000 + "a = 1", "1: nesting is deeper"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_job_list(tmp_path, text, said):
     result = ci_matrix(write_files(tmp_path, {"jobs.toml": text}), "import", "jobs.toml")
     assert result.code == 2 and result.err.startswith(f"jobs.toml:{said}") and not (tmp_path / "workflows").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "job_id"),
+    [("caf\xe9 8", "cafe-8"), ("cafe\u0301 8", "cafe-8"), ("测试", "job"), ("a \U0001f469\u200d\U0001f52c", "a")],
+)
+def test_a_listed_job_keeps_its_name_in_any_script(tmp_path, name, job_id):
+    write_files(tmp_path, {"jobs.toml": f'[[jobs]]\nname = "{name}"\ncommand = "true"\n'})
+    assert imported_jobs(tmp_path, "jobs.toml")[job_id]["name"] == name
