@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ci_matrix.core.errors import BadInputError, Problem
+from ci_matrix.core.escape import one_line
 from ci_matrix.project.fields import choose_from
 
 if sys.version_info >= (3, 11):
@@ -136,10 +137,13 @@ def _is_sound(key: str, value: Any) -> bool:
         return bool(0 <= value < 10**6)
     if key == "command":
         return bool(value.strip())
+    if key == "name":  # only ever shown, so it may hold any script's spaces and joiners
+        return bool(value.strip()) and "\t" not in value and one_line(value) == value
     texts = value if isinstance(value, list) else [value]
     is_label = key in ("hosts", "gpu_model")
-    refused = r"[\x00-\x1f\x7f-\x9f\u2028\u2029" + ("$,]" if is_label else "]")
-    return all(isinstance(text, str) and text.strip() and not re.search(refused, text) for text in texts)
+    return all(
+        isinstance(t, str) and t.strip() and t.isprintable() and not (is_label and re.search("[$,]", t)) for t in texts
+    )
 
 
 def _line_of(key: str, lines: list[str], start: int) -> int:

@@ -266,7 +266,9 @@ def _syntax_problem(error: yaml.YAMLError, source: Source) -> Problem:
     if error.context_mark and (mark.line >= len(lines) or "simple key" in str(error.context)):
         mark = error.context_mark  # noticed only later: point at where it began
     number = min(mark.line + 1, len(lines))
-    for earlier, text in enumerate(lines[:number], 1):  # the parser stumbles only on a later line
+    # The parser may stumble only on the next line with content. Further back, it could be a script's own text.
+    filled = [(n, text) for n, text in enumerate(lines[:number], 1) if text.strip()[:1] not in ("", "#")]
+    for earlier, text in filled[-2:]:
         if re.match(r" *(?:- +)?(?:[\w-]+:|-)\xa0", text):
             cause = "not valid YAML: a no-break space follows the ':' or '-', as in text copied from a web page"
             return Problem(cause, "type a plain space", source.name, earlier)

@@ -138,10 +138,12 @@ def test_the_sample_job_list_imports_and_renders(tmp_path, samples):
         (JOB_LIST.replace("= 4", '= "4"'), "4: 'gpus' does not hold what it should"),
         (JOB_LIST.replace("version = 1", "version = 2"), "1: only `version = 1`"),
         (JOB_LIST.replace("= 4", "=\xa04"), "4: not valid TOML: Invalid value; replace the no-break space"),
+        ('[[jobs]]\nname = "a\u202e"\ncommand = "b"', "2: 'name' does not hold"),
+        ('[[jobs]]\nname = "a"\ncommand = "b"\nhosts = ["host0\u200b"]', "4: 'hosts' does not hold"),
         ("a = " + "[" * 50_000, "1: it is nested too deeply"),
         ("a." * 500_000 + "a = 1", "1: nesting is deeper"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_job_list(tmp_path, text, said):
     result = ci_matrix(write_files(tmp_path, {"jobs.toml": text}), "import", "jobs.toml")

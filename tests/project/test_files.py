@@ -30,6 +30,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         (RUNNER, "kind: cuda\n\tlabels: [a]", 2, "not tabs"),
         (RUNNER, "kind:\xa0cuda\nlabels: [a]", 1, "a no-break space follows"),
         (RUNNER, "kind: cuda\nlabels:\xa0[a]\nmodel: H100", 2, "a no-break space follows"),
+        (RUNNER, "maintenance: |\n  note:\xa0away\nkind: cuda\nlabels: [a]\n\tmodel: b", 5, "not tabs"),
+        (RUNNER, "kind:\xa0cuda\n\n# a comment\nlabels: [a]", 1, "a no-break space follows"),
         (RUNNER, "```yaml\nkind: cuda\n```", 1, "Markdown fence"),
         (RUNNER, b"kind: cuda\n# caf\xe9", 2, "not UTF-8"),
         (RUNNER, BOMB, 7, "aliases expand past the limit"),
