@@ -37,7 +37,8 @@ def test_a_new_users_first_hour(repository, tmp_path, source):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)  # by way of the sdist
-    run(tmp_path / "venv/bin/pip", "install", "--no-compile", next(tmp_path.glob("*.whl"), f"git+file://{repository}"))
+    python = tmp_path / "venv/bin/python"  # bin/pip would run it as python3.N, and messages would name that
+    run(python, "-m", "pip", "install", "--no-compile", next(tmp_path.glob("*.whl"), f"git+file://{repository}"))
     folder = write_files(tmp_path / "project", {FILE: HAND_WRITTEN})
 
     def ci_matrix(*args, stdin=None):
@@ -76,9 +77,10 @@ def test_a_new_users_first_hour(repository, tmp_path, source):
     assert run_workflow(folder, FILE, tools=gaudi("1.19.1")).record().verdict == "passed"
     (saved,) = save(tmp_path, night(0))
     assert ci_matrix("report", "--records", saved.parent, "--out", "site")[0] == 0
-    code, said = ci_matrix("export", saved, "--to", "wandb")
-    assert code == 2 and said.startswith(f"wandb needs a library that is not installed; run: {tmp_path}/venv/bin/")
-    assert said.endswith(" -m pip install 'wandb>=0.32'\n")
+    assert ci_matrix("export", saved, "--to", "wandb") == (
+        2,
+        f"wandb needs a library that is not installed; run: {python} -m pip install 'wandb>=0.32'\n",
+    )
 
 
 def test_the_hooks_under_real_pre_commit(repository, tmp_path):
