@@ -118,6 +118,11 @@ def test_a_job_list(tmp_path):
     )
 
 
+def test_a_job_list_may_quote_its_version(tmp_path):
+    write_files(tmp_path, {"jobs.toml": 'version = "1"\n[[jobs]]\nname = "a"\ncommand = "true"\n'})
+    assert list(imported_jobs(tmp_path, "jobs.toml")) == ["a"]
+
+
 def test_an_h200_is_not_an_h20(tmp_path):
     write_files(
         tmp_path, {"jobs.toml": JOB_LIST, "runners/host0.yaml": "kind: cuda\nmodel: H200\ndevices: 8\nlabels: [lab]"}
