@@ -1,6 +1,7 @@
-"""`ci-matrix guard`: runs a command, passes its output on, and stops it with evidence if it hangs.
+"""`ci-matrix guard` runs a command, passes its output on, and stops it with evidence if it hangs.
 
-Judging is pure:  patterns (data) > lines > progress, activity, stacks > judge
-Watching:         command, relay, listener, procfs, sockets > supervisor
-After a hang:     dumps, flight > evidence, stop > report > hang
+Running:        main > run > command, relay
+Watching:       procfs, descriptors, files, sockets, outside > sampler > supervisor < listener, heartbeat
+Judging, pure:  patterns > lines > repeats > progress; activity, writes, summary, stacks > judge
+After a hang:   dumps, environment, ranks, flight > evidence, stop > report > publish > hang
 """

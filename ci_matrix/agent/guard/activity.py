@@ -1,26 +1,20 @@
-"""What a tree of processes is doing, told from its counters. Pure.
+"""Tells from the counters of a tree of processes whether it may be working. This module is pure.
 
-Counters cannot tell a spin from a computation, so the answer is only whether it may be working.
+Counters cannot tell a spin from a computation, so that is all that it can tell.
 """
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass, field
 from typing import Iterator, NamedTuple, Sequence
 
-from ci_matrix.agent.guard import patterns
-
 # Shares of a core. A poll that starts Python each time takes about 0.2, all of it in short-lived children.
-_OWN_CPU = 0.1
+_OWN_CPU = 0.05  # enough to feed a device
 _POOL_CPU, _POOL_MEMBER_CPU = 0.3, 0.03
 _CHILDREN_CPU = 0.45
-# Bytes a second. A poll reads a status file, writes a log line, or asks and is answered.
-_WRITES = 2_000
+_TICK = 0.01  # seconds, by which a count of CPU time may be off
+# Bytes a second. A poll reads a status file, or starts a program that answers in a few lines.
 _READS = 500_000
 _CHILDREN_WRITES = 100_000
-_ONE_WAY = 200
-_BOTH_WAYS = 100_000
 
 
 class Process(NamedTuple):
@@ -36,23 +30,24 @@ class Process(NamedTuple):
     children_faults: int = 0  # rises with each such child, however brief
     major_faults: int = 0
     threads: int = 1
+    is_fork: bool = False  # it still runs the program of the process that forked it
     is_runnable: bool = False  # a thread has a core, or waits for one or for a disk
     read: int = 0  # bytes, its ended children's included
     written: int = 0
     written_itself: int = 0  # by its main thread
-    is_piped: bool = False  # its stdout is a pipe to another process, which may hold lines back
+    stored: int = 0  # bytes of files that it has changed on a disk, its ended children's included
+    is_opaque: bool = False  # those counters are not ours to read, as under `sudo`
+    exit_status: int | None = None  # as `waitpid` gives it, while the process is a zombie
 
     @property
     def key(self) -> tuple[int, int]:
         return self.pid, self.born
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     at: float
     processes: Sequence[Process] | None  # None where they could not be read
-    output: int = 0  # bytes that the guard has seen so far
-    connections: dict[int, tuple[int, int]] = field(default_factory=dict)  # bytes sent and received
+    work: str | None = None  # any sign since the last sample, such as traffic, in words that complete "although ..."
 
 
 class Work(NamedTuple):
@@ -68,22 +63,20 @@ def find_work(window: Sequence[Sample]) -> Work | None:
     seconds = last.at - first.at
     earlier = {process.key: process for process in first.processes}
     lasting = [(earlier[now.key], now) for now in last.processes if now.key in earlier]
-    for _, now in lasting:
-        if re.fullmatch(patterns.REMOTE_CLIENTS, now.name):
-            return Work(f"{now.name} may be running work that the guard cannot see")
-    moving = next(_moving_data(first, last, lasting), None)
+    moving = last.work or next(_moving_data(lasting, seconds), None)
     if moving:
         return Work(moving)
 
     # On a crowded machine a computation gets little CPU, but it never sleeps.
-    runnable = [{process.key for process in sample.processes or () if process.is_runnable} for sample in window]
+    runnable = [_runnable(sample) for sample in window]
     shares = {now: (now.cpu - before.cpu) / seconds for before, now in lasting}
     own = sum(shares.values())
     children = (_cpu(last.processes) - _cpu(first.processes)) / seconds - own
     brief = set.union(*runnable) - {now.key for now in shares}
     if children >= _CHILDREN_CPU or all(keys & brief for keys in runnable[1:-1] or runnable):
         return Work("short-lived processes keep using the CPU")
-    busy = [now for now, share in shares.items() if share >= _OWN_CPU or all(now.key in keys for keys in runnable)]
+    least = _OWN_CPU + _TICK / seconds
+    busy = [now for now, share in shares.items() if share >= least or all(now.key in keys for keys in runnable)]
     pool = [now for now, share in shares.items() if share >= _POOL_MEMBER_CPU]
     if sum(shares[now] for now in pool) >= _POOL_CPU and not busy:
         busy = pool
@@ -93,25 +86,26 @@ def find_work(window: Sequence[Sample]) -> Work | None:
     return Work(f"{busy[0].name} {doing}", tuple(now.pid for now in busy))
 
 
+def has_just_woken(window: Sequence[Sample]) -> bool:
+    """Whether a process wanted a core in both of the last samples, which may be the start of work or of its exit."""
+    return bool(_runnable(window[-1]) & _runnable(window[-2]))
+
+
+def _runnable(sample: Sample) -> set[tuple[int, int]]:
+    return {process.key for process in sample.processes or () if process.is_runnable}
+
+
 def _cpu(processes: Sequence[Process]) -> float:
     return sum(process.cpu + process.children_cpu for process in processes)
 
 
-def _moving_data(first: Sample, last: Sample, lasting: list[tuple[Process, Process]]) -> Iterator[str]:
-    seconds, output = last.at - first.at, last.output - first.output
+def _moving_data(lasting: list[tuple[Process, Process]], seconds: float) -> Iterator[str]:
     for before, now in lasting:
-        written = now.written - before.written - 2 * output  # tee writes each line twice
-        if now.is_piped and written > 0:
-            yield f"{now.name} writes to a pipe that holds its output back"
-        if now.children_faults != before.children_faults:
+        if before.is_opaque and now.is_opaque:
+            yield f"{now.name} belongs to another user, so the guard cannot see what it writes"
+        elif now.children_faults != before.children_faults:
             # Starting a program reads megabytes, so reads say nothing here.
-            if written >= _CHILDREN_WRITES * seconds:
+            if now.written - before.written >= _CHILDREN_WRITES * seconds:
                 yield "short-lived processes keep writing"
-        elif written >= _WRITES * seconds:
-            yield f"{now.name} keeps writing"
         elif now.read - before.read >= _READS * seconds or now.major_faults - before.major_faults >= 10 * seconds:
             yield f"{now.name} keeps reading"
-    for connection in first.connections.keys() & last.connections.keys():
-        less, more = sorted(b - a for a, b in zip(first.connections[connection], last.connections[connection]))
-        if more >= (_BOTH_WAYS if less else _ONE_WAY) * seconds:
-            yield "data keeps moving over the network"

@@ -1,18 +1,20 @@
-"""What is gathered from a hung command before anything is killed, within a time limit."""
+"""Gathers evidence from a command before anything is killed, within a time limit."""
 
 from __future__ import annotations
 
-import contextlib
 import re
-import threading
 import time
-from dataclasses import dataclass, field
-from typing import Callable
+from dataclasses import dataclass, field, replace
+from typing import Callable, Mapping
 
 from ci_matrix.agent.guard import dumps, patterns, procfs
 from ci_matrix.agent.guard.activity import Process
+from ci_matrix.agent.guard.environment import current_test, current_variables, initial_variables
+from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.flight import flight_dumps
-from ci_matrix.agent.guard.stacks import Stack, with_ranks
+from ci_matrix.agent.guard.outside import OutsideEvidence
+from ci_matrix.agent.guard.ranks import Rank, absences, own_ranks, rank_of
+from ci_matrix.agent.guard.stacks import Stack, group, with_ranks
 from ci_matrix.agent.guard.stop import freeze
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.probe import probe
@@ -20,25 +22,35 @@ from ci_matrix.core.escape import strip_ansi
 from ci_matrix.vendors.reading import Reading
 
 _CLOCK_SLACK = 5  # between a file's time and ours
+_NATIVE_GROUPS = 4  # reading native frames loads every library's symbols
 
 
 @dataclass
-class Evidence:
+class HangEvidence:
     output: str = ""
+    at: float = 0.0  # on the clock of the processes' starts
     processes: list[Process] = field(default_factory=list)
     commands: dict[int, str] = field(default_factory=dict)
     kernel_waits: dict[int, str] = field(default_factory=dict)
+    variables: dict[int, dict[str, str]] = field(default_factory=dict)  # they are never saved
+    files: dict[str, str] = field(default_factory=dict)  # the end of each log that the processes wrote, by its path
     pythons: list[int] = field(default_factory=list)
     stacks: list[Stack] = field(default_factory=list)
+    absences: list[str] = field(default_factory=list)  # ranks that have died or never started, in words
     devices: Reading | None = None
     flight: dict[str, bytes] = field(default_factory=dict)
+    outside: OutsideEvidence = field(default_factory=OutsideEvidence)
 
     @property
-    def test(self) -> str | None:
-        """A stack knows best. The output names a test only in verbose modes, and may name one that has ended."""
-        frames = dict.fromkeys(f"{s.test.file}::{s.test.function}" for s in self.stacks if s.test)
-        if frames:
-            return ", ".join(list(frames)[:3])
+    def running_test(self) -> str | None:
+        """pytest knows best, and then a stack."""
+        ids = [test for test in map(current_test, self.variables.values()) if test]
+        tests = dict.fromkeys(ids or (stack.test.as_test_id() for stack in self.stacks if stack.test))
+        return ", ".join(list(tests)[:3]) or None
+
+    @property
+    def last_named_test(self) -> str | None:
+        """The output names a test only in verbose modes."""
         for line in reversed(self.output.splitlines()[-200:]):
             named = re.search(patterns.TEST_NAMES, line[:2000])
             if re.search(patterns.TEST_RESULTS, line[:2000]):
@@ -48,48 +60,87 @@ class Evidence:
         return None
 
 
-def gather(supervisor: Supervisor, kind: str | None, seconds: float) -> Evidence:
-    """Each part runs in a thread that can be left behind: even reading /proc blocks on a stuck driver."""
-    began, evidence = time.monotonic(), Evidence(strip_ansi(supervisor.output.tail()))
-    since = time.time() - (began - supervisor.started) - _CLOCK_SLACK
-    ranks: dict[int, int] = {}
+def gather(supervisor: Supervisor, kind: str | None, seconds: float, may_harm: bool) -> HangEvidence:
+    """Unless it may harm them, the processes are neither paused nor signalled."""
+    began = time.monotonic()
+    evidence = HangEvidence(strip_ansi(supervisor.output.tail()), began)
+    since = supervisor.started_on_the_clock - _CLOCK_SLACK
     found: dict[int, Stack | None] = {}
+    loops: list[int] = []
+    outside = [OutsideEvidence()]
+
+    def until(share: float, parts: Mapping[str, Callable[[], object]]) -> None:
+        tasks = [Task(supervisor.errors, doing, part) for doing, part in parts.items()]
+        for task in tasks:
+            task.has_ended(began + seconds * share - time.monotonic())
 
     def read_processes() -> None:
-        evidence.processes = supervisor.tree.members()
-        pythons = [process for process in evidence.processes if dumps.is_python(process.pid)]
-        evidence.pythons = [process.pid for process in pythons]
-        for process in evidence.processes:
-            evidence.kernel_waits[process.pid] = procfs.read(process.pid, "wchan").decode(errors="replace")
-            evidence.commands[process.pid] = procfs.command_line(process.pid)
-        ranks.update(dumps.launcher_ranks(pythons))
+        processes = evidence.processes = supervisor.tree.members()
+        evidence.pythons = [process.pid for process in processes if dumps.is_python(process.pid)]
+        loops.extend(filter(dumps.sleeps_in_an_event_loop, evidence.pythons))
+        for pid in (process.pid for process in processes):
+            evidence.kernel_waits[pid] = procfs.read(pid, "wchan").decode(errors="replace")
+            evidence.commands[pid] = procfs.command_line(pid)
+            evidence.variables[pid] = initial_variables(pid)
+        if supervisor.sampler:
+            supervisor.sampler.roster.update(processes, supervisor.tree.zombies(), began)
+            evidence.files = supervisor.sampler.files.log_tails()
+        # This is slow, and time may run out. No rank and no secret may then be taken for absent.
+        for pid in (process.pid for process in processes):
+            evidence.variables[pid] = current_variables(pid) or evidence.variables[pid]
 
-    _within(began + seconds * 0.2, read_processes)
-    _within(
-        began + seconds * 0.6,
-        lambda: found.update(dumps.spy_on(evidence.pythons, seconds * 0.35)),
-        lambda: setattr(evidence, "devices", probe(kind, seconds * 0.35)),
-        lambda: evidence.flight.update(flight_dumps([p.pid for p in evidence.processes], since)),
-    )
-    lacking = [pid for pid in evidence.pythons if not found.get(pid)]
-    if lacking:
-        # Frozen first: as soon as one rank dies, its peers and their launcher leave the places where they hung.
-        freeze(supervisor.tree.members)
-        for pid in sorted(lacking, key=lambda pid: pid not in ranks):
-            if time.monotonic() < began + seconds:
-                found[pid] = dumps.abort_for_stack(pid, supervisor.output, began + seconds)
-    parents = {process.pid: process.parent for process in evidence.processes}
-    evidence.stacks = with_ranks([stack for stack in found.copy().values() if stack], ranks, parents)
+    def read_stacks() -> None:
+        found.update(dumps.spy_on(evidence.pythons, seconds * 0.3, *([] if may_harm else ["--nonblocking"])))
+        firsts = [members[0].pid for members in group(_ranked(evidence, found))[:_NATIVE_GROUPS] if may_harm]
+        native = dumps.spy_on(firsts, began + seconds * 0.55 - time.monotonic(), "--native")
+        found.update((pid, stack) for pid, stack in native.items() if stack)
+
+    def end_for_stacks() -> None:
+        _end_for_stacks(supervisor, evidence, found, loops, began + seconds)
+
+    until(0.25, {"reading the processes": read_processes})
+    pids = [process.pid for process in evidence.processes]
+    parts: dict[str, Callable[[], object]] = {
+        "reading stacks": read_stacks,
+        "asking the devices": lambda: setattr(evidence, "devices", probe(kind, seconds * 0.35)),
+        "saving flight recorders": lambda: evidence.flight.update(flight_dumps(pids, since, may_ask=may_harm)),
+    }
+    until(0.6, parts)
+    left = began + seconds * 0.8 - time.monotonic()
+    until(0.9, {"looking into containers": lambda: outside.append(supervisor.outside.evidence(left, may_harm))})
+    if may_harm:
+        until(1.05, {"having stacks dumped": end_for_stacks})
+    evidence = replace(evidence, variables=evidence.variables.copy())  # a part that was left behind may add to them
+    evidence.stacks, evidence.outside = [*_ranked(evidence, found), *outside[-1].stacks], outside[-1]
+    waiting = [stack.pid for stack in evidence.stacks if stack.waits_for_a_peer]
+    ended = list(supervisor.sampler.roster.ended.values()) if supervisor.sampler else []
+    evidence.absences = [*absences(evidence.processes, _ranks(evidence), ended, waiting), *evidence.outside.absences]
     return evidence
 
 
-def _within(deadline: float, *parts: Callable[[], object]) -> None:
-    def attempt(part: Callable[[], object]) -> None:
-        with contextlib.suppress(Exception):  # the other parts are still worth having
-            part()
+def _end_for_stacks(
+    supervisor: Supervisor, evidence: HangEvidence, found: dict[int, Stack | None], loops: list[int], deadline: float
+) -> None:
+    """pytest would swallow an interrupted task's traceback, and the test's id says as much."""
+    loops = [pid for pid in loops if not current_test(evidence.variables.get(pid, {}))]
+    wanted = [pid for pid in evidence.pythons if not found.get(pid) or pid in loops]
+    if wanted:
+        # As soon as one rank dies, its peers and their launcher would leave the places where they hung.
+        freeze(supervisor.tree.members)
+    processes = [process for process in evidence.processes if process.pid in wanted]
+    for pid in dumps.in_order_of_ending(processes, _ranks(evidence), deadline, last=loops):
+        task = dumps.interrupt_for_task(pid, supervisor.output, deadline) if pid in loops else None
+        stack = found.get(pid) or dumps.abort_for_stack(pid, supervisor.output, deadline)
+        found[pid] = stack.with_task_of(task) if stack and task else stack or task
 
-    threads = [threading.Thread(target=attempt, args=(part,), daemon=True) for part in parts]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+
+def _ranks(evidence: HangEvidence) -> dict[int, Rank]:
+    """A shell that starts a rank has the rank's variables too."""
+    processes = [process for process in evidence.processes if process.name not in patterns.SHELLS]
+    return own_ranks(processes, {p.pid: rank_of(evidence.variables.get(p.pid, {})) for p in processes})
+
+
+def _ranked(evidence: HangEvidence, found: dict[int, Stack | None]) -> list[Stack]:
+    parents = {process.pid: process.parent for process in evidence.processes}
+    numbers = {pid: rank.number for pid, rank in _ranks(evidence).items()}
+    return with_ranks([stack for stack in found.copy().values() if stack], numbers, parents)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from ci_matrix.agent.guard import procfs
+from ci_matrix.agent.guard.environment import initial_variables
 
 _FILE_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _PIPE_VARIABLE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
@@ -19,17 +20,17 @@ _DUMP_SECONDS = 3
 _MOST_BYTES = 30_000_000
 
 
-def flight_dumps(pids: Sequence[int], since: float) -> dict[str, bytes]:
+def flight_dumps(pids: Sequence[int], since: float, may_ask: bool) -> dict[str, bytes]:
     """By file name. They are pickles: copied, and never loaded. `since` keeps out an earlier run's."""
     places: set[tuple[Path, str]] = {_pattern(Path(os.path.expanduser(prefix))) for prefix in _USUAL_PREFIXES}  # noqa: PTH111
     pipes = set()
     for pid in pids:
         folder = Path(procfs.link(pid, "cwd") or ".")
-        found = procfs.variables(pid, (*_FILE_VARIABLES, _PIPE_VARIABLE))
+        found = initial_variables(pid)
         places |= {(folder, pattern) for pattern in _TORCHTITAN if folder.parent != folder}
         places |= {_pattern(folder / found[name]) for name in _FILE_VARIABLES if found.get(name)}
         pipes |= {_pattern(folder / found[_PIPE_VARIABLE])} if found.get(_PIPE_VARIABLE) else set()
-    if sum(map(_ask_for_dump, _matches(pipes))):
+    if may_ask and sum(map(_ask_for_dump, _matches(pipes))):
         time.sleep(_DUMP_SECONDS)
     dumps: dict[str, bytes] = {}
     for path in _matches(places):

@@ -6,6 +6,7 @@ import math
 import re
 from typing import Callable, Mapping, NamedTuple, TypeVar
 
+from ci_matrix.agent.guard.options import ON_HANG
 from ci_matrix.agent.job import limit_variable
 from ci_matrix.core.durations import OFF, parse_duration
 from ci_matrix.core.errors import BadInputError, Problem
@@ -24,6 +25,7 @@ class Limits(NamedTuple):
     exit: float = 2 * 60.0
     timeout: float = OFF
     progress: re.Pattern[str] | None = None
+    on_hang: str = "stop"
 
 
 def resolve_limits(
@@ -55,7 +57,22 @@ def resolve_limits(
             setting("timeout", parse_duration, OFF), _less_margin(step_seconds, 90), _less_margin(job_seconds_left, 180)
         ),
         setting("progress", _parse_pattern, None),
+        setting("on-hang", parse_on_hang, usual.on_hang),
     )
+
+
+def for_clean_up(limits: Limits, seconds: float) -> Limits:
+    """A step that runs after preflight has stopped its job is stopped after that long, whatever `on-hang` says."""
+    kept = limits if limits.on_hang == "stop" else Limits(OFF, OFF, OFF)
+    return kept._replace(timeout=min(kept.timeout, seconds))
+
+
+def parse_on_hang(text: str) -> str:
+    """The ValueError reads `cause; fix`."""
+    choice = text.strip().lower()
+    if choice not in ON_HANG:
+        raise ValueError(f"{text!r} is not something to do on a hang; write {' or '.join(ON_HANG)}")
+    return choice
 
 
 def _less_margin(seconds: float, margin: float) -> float:

@@ -1,14 +1,16 @@
-"""Hands the command's output to `Progress`, at a cost that does not grow with a flood."""
+"""Hands text from the screen and from files to `Progress`, at a cost that does not grow with a flood."""
 
 from __future__ import annotations
 
 import re
+from typing import Sequence
 
-from ci_matrix.agent.guard.progress import Progress
-from ci_matrix.agent.guard.relay import Stream
+from ci_matrix.agent.guard.progress import Heard, Progress
 
-_READ_WHOLE = 6000  # bytes at a time
-_END = 1500
+_READ_WHOLE, _READ_WHOLE_IF_PRESSING = 1500, 6000  # bytes at a time
+_END = 800
+_SEARCHED_FOR_TESTS = 1 << 16
+_TEST_EDGES = rb"test session starts| in \d+\.\d+s"
 _MOST_SHAPES = 150
 _SHAPE_LENGTH = 60
 _DIGITS = b"0123456789abcdef"
@@ -19,25 +21,32 @@ class Listener:
         self.progress = Progress(pattern)
         self._pattern = pattern
 
-    def hears_progress(self, stream: Stream, is_pressing: bool) -> bool:
-        """Of a flood, only the end is read, until it is pressing to find news in it."""
-        writes, has_gap = stream.take()
-        if not has_gap and sum(map(len, writes)) <= _READ_WHOLE:
-            return bool(writes) and self.progress.read(stream, map(_text, writes))
-        self.progress.skip(stream)
-        data = b"".join(writes if is_pressing else writes[-20:])
+    def hear(self, source: object, writes: Sequence[bytes], has_gap: bool, is_pressing: bool) -> Heard:
+        """Of a flood, only the end is read, until it is pressing to find something new in it."""
+        size = sum(map(len, writes))
+        if not has_gap and size <= (_READ_WHOLE_IF_PRESSING if is_pressing else _READ_WHOLE):
+            return self.progress.read(source, map(_text, writes))
+        is_flood = has_gap or size > _SEARCHED_FOR_TESTS
+        (self.progress.forget if is_flood else self.progress.skip)(source)
+        data = b"".join(writes[-200:] if is_flood and not is_pressing else writes)
         if is_pressing and self._pattern and self._pattern.search(_text(data).replace("\r", "\n")):
-            return True
-        _, newline, end = data[-_END:].partition(b"\n")
-        sampled = _one_of_each_shape(data[: len(data) - len(end)]) if is_pressing else b""
-        return self.progress.read(stream, [_text(sampled), _text(end if newline else data[-_END:])])
+            return Heard(is_progress=True, goes_on=True)
+        _, newline, end = data[-_END:].replace(b"\r", b"\n").partition(b"\n")
+        end = data[-len(end) :] if newline and end.strip() else data[-_END:]
+        lines = data[: -len(end)].replace(b"\r", b"\n").split(b"\n") if is_pressing or not is_flood else []
+        edges = [] if is_flood else [line for line in lines if re.search(_TEST_EDGES, line)]
+        sampled = [line for line in _one_of_each_shape(lines[1:-1]) if line not in edges] if is_pressing else []
+        heard = self.progress.read(source, [_text(b"\n".join([*edges[-_MOST_SHAPES:], *sampled, end]))])
+        heard.goes_on = True
+        return heard
 
 
-def _one_of_each_shape(data: bytes) -> bytes:
-    """A rare step counter must not drown among a thousand like warnings."""
-    lines = data.replace(b"\r", b"\n").split(b"\n")[1:-1]
-    by_shape = {line[: 2 * _SHAPE_LENGTH].translate(None, _DIGITS)[:_SHAPE_LENGTH]: line for line in lines}
-    return b"".join(line + b"\n" for line in list(by_shape.values())[-_MOST_SHAPES:])
+def _one_of_each_shape(lines: Sequence[bytes]) -> list[bytes]:
+    """A rare step counter must not drown among a thousand like warnings, so the rarest shapes are kept."""
+    by_shape: dict[bytes, list[bytes]] = {}
+    for line in lines:
+        by_shape.setdefault(line[: 2 * _SHAPE_LENGTH].translate(None, _DIGITS)[:_SHAPE_LENGTH], []).append(line)
+    return [alike[-1] for alike in sorted(by_shape.values(), key=len)[:_MOST_SHAPES]]
 
 
 def _text(data: bytes) -> str:

@@ -1,72 +1,89 @@
-"""The command's processes, from /proc. Any of them may end while it is being read."""
+"""Reads the command's processes from /proc. Any of them may end while it is being read."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import time
-from pathlib import Path
 from typing import Collection, Iterator
 
+from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.activity import Process
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _MOST_THREADS = 64
+_FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags
 
 
 class Tree:
-    """All that the command started, and nothing else."""
+    """Finds all that the command started, and nothing else. `helpers` are the guard's own children."""
 
-    def __init__(self, root: int, own_pipes: Collection[int]) -> None:
+    def __init__(self, root: int, helpers: Collection[int] = ()) -> None:
         first = _stat(root)
         self._birth = (first.born, first.pid) if first else (0, root)
-        self._own_pipes = {f"pipe:[{inode}]" for inode in own_pipes}
+        self._helpers = helpers
         self._known: dict[tuple[int, int], Process] = {}
-        self._previous = self._known
-        self._older: set[tuple[str, int]] = set()  # than the command: they need no second look
+        self._sampled: dict[tuple[int, int], Process] = {}
+        self._strangers: dict[int, int] = {}  # they need no second look; the inode tells when a pid is used again
 
     def members(self) -> list[Process]:
-        """The living ones, parents first."""
+        """Lists the living ones, parents first."""
         children: dict[int, list[Process]] = {}
         found = []
-        for process in self._younger():
+        for process in self._candidates():
             if process.key in self._known or process.parent == os.getpid():
                 found.append(process)
             else:
                 children.setdefault(process.parent, []).append(process)
         for process in found:  # it grows
             found += children.pop(process.pid, ())
-        self._previous, self._known = self._known, {process.key: process for process in found}
-        # A process whose main thread alone has ended also reads as a zombie.
-        return sorted((p for p in found if p.state not in "ZX" or p.threads > 1), key=lambda p: (p.born, p.pid))
+        self._known = {process.key: process for process in found}
+        return sorted((p for p in found if p.exit_status is None), key=lambda p: (p.born, p.pid))
+
+    def zombies(self) -> list[Process]:
+        """Lists those that had ended at the last look, and that no parent had yet waited for."""
+        return [process for process in self._known.values() if process.exit_status is not None]
 
     def sample(self) -> list[Process]:
-        """With their counters of input and output."""
-        return [self._with_counters(process) for process in self.members()]
+        """Lists the living ones with their counters of input and output."""
+        self._sampled = {p.key: _with_counters(p, self._sampled.get(p.key)) for p in self.members()}
+        return list(self._sampled.values())
 
-    def _younger(self) -> Iterator[Process]:
+    def _candidates(self) -> Iterator[Process]:
         with os.scandir("/proc") as entries:
-            listed = {(entry.name, entry.inode()) for entry in entries if entry.name.isdigit()}
-        self._older &= listed
-        for name, inode in listed - self._older:
-            process = _stat(int(name))
-            if process and process.born < self._birth[0]:
-                self._older.add((name, inode))
-            elif process and (process.parent != os.getpid() or (process.born, process.pid) >= self._birth):
+            listed = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+        strangers = self._strangers = dict(self._strangers.items() & listed.items())
+        guard, known = os.getpid(), {pid for pid, _ in self._known}
+        for pid in sorted(listed.keys() - strangers.keys() - {guard, *self._helpers}):
+            process = _stat(pid)
+            if not process:
+                continue
+            is_older = process.born < self._birth[0] or (process.parent == guard and (process.born, pid) < self._birth)
+            is_engines = process.name in patterns.CONTAINER_KEEPERS
+            if is_older or is_engines or (process.parent in strangers and pid not in known):
+                strangers[pid] = listed[pid]
+            else:
                 yield process
 
-    def _with_counters(self, process: Process) -> Process:
-        pid, before = process.pid, self._previous.get(process.key)
-        whole, itself = read(pid, "io").split(), read(pid, f"task/{pid}/io").split()
-        stdout = link(pid, "fd/1")
-        has_run = before is not None and before.cpu != process.cpu
-        return process._replace(
-            is_runnable=process.state in "RD" or (has_run and process.threads > 1 and _has_runnable_thread(pid)),
-            read=int(whole[1]) if whole else 0,
-            written=int(whole[3]) if whole else 0,
-            written_itself=int(itself[3]) if itself else 0,
-            is_piped=stdout.startswith("pipe:") and stdout not in self._own_pipes,
-        )
+
+def _with_counters(process: Process, before: Process | None) -> Process:
+    pid = process.pid
+    whole = [int(count) for count in read(pid, "io").split()[1::2]]
+    if len(whole) < 7:
+        # One that is ending has no counters either, and keeps those that it had.
+        last = before if before and state(pid) in "ZX" else process
+        return last._replace(is_runnable=process.state in "RD", is_opaque=state(pid) not in "ZX")
+    is_alone = process.threads == 1 and not process.children_faults
+    itself = whole[1] if is_alone else int(b"".join(read(pid, f"task/{pid}/io").split()[3:4]) or 0)
+    has_run = before is not None and before.cpu != process.cpu
+    return process._replace(
+        is_runnable=process.state in "RD" or (has_run and process.threads > 1 and _has_runnable_thread(pid)),
+        read=whole[0],
+        written=whole[1],
+        written_itself=itself,
+        stored=whole[5] - whole[6],
+    )
 
 
 def read(pid: int, name: str) -> bytes:
@@ -89,18 +106,13 @@ def link(pid: int, name: str) -> str:
 
 def entries(pid: int, folder: str) -> list[str]:
     with contextlib.suppress(OSError):
-        return [path.name for path in Path(f"/proc/{pid}/{folder}").iterdir()]
+        return os.listdir(f"/proc/{pid}/{folder}")  # noqa: PTH208 - a Path for each of 1,000 descriptors is slow
     return []
 
 
-def variables(pid: int, names: Collection[str]) -> dict[str, str]:
-    """Only the named ones, as the process started with them."""
-    pairs = (os.fsdecode(entry).partition("=") for entry in read(pid, "environ").split(b"\0"))
-    return {name: value for name, _, value in pairs if name in names}
-
-
 def command_line(pid: int) -> str:
-    return read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
+    words = read(pid, "cmdline").rstrip(b"\0").decode(errors="replace").split("\0")
+    return shlex.join(words) if len(words) > 1 else words[0]  # a process that has renamed itself has one word
 
 
 def state(pid: int) -> str:
@@ -108,14 +120,25 @@ def state(pid: int) -> str:
     return process.state if process else "X"
 
 
+def has_signal(pid: int, field: str, number: int) -> bool:
+    """Whether a mask in the process's status, such as `SigCgt` for the caught ones, holds the signal."""
+    mask = read(pid, "status").partition(f"\n{field}:".encode())[2].split()[:1]
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
 def _stat(pid: int) -> Process | None:
-    head, _, rest = read(pid, "stat").rpartition(b") ")
+    return parse_stat(read(pid, "stat"))
+
+
+def parse_stat(text: bytes) -> Process | None:
+    """Reads the text of /proc/PID/stat, which is empty for a process that has gone."""
+    head, _, rest = text.rpartition(b") ")
     fields = rest.split()
     if len(fields) < 20:
         return None
     born = int(fields[19])
     return Process(
-        pid,
+        int(head.partition(b" ")[0]),
         parent=int(fields[1]),
         group=int(fields[2]),
         name=head.partition(b"(")[2].decode(errors="replace"),
@@ -127,6 +150,9 @@ def _stat(pid: int) -> Process | None:
         children_faults=int(fields[8]),
         major_faults=int(fields[9]),
         threads=int(fields[17]),
+        is_fork=bool(int(fields[6]) & _FORKED_WITHOUT_EXEC),
+        # A process whose main thread alone has ended also reads as a zombie.
+        exit_status=int(fields[-1]) if fields[0] in b"ZX" and int(fields[17]) <= 1 else None,
     )
 
 

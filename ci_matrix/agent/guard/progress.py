@@ -1,164 +1,129 @@
-"""Whether output says something new. Pure: text goes in, and no clock is read."""
+"""Reads text as it is written, in pieces, and tells whether it shows progress and whether the tests have ended.
+
+This module is pure: text goes in, and no clock is read.
+"""
 
 from __future__ import annotations
 
 import re
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass
-from typing import Generic, Iterable, TypeVar
+from typing import Iterable
 
 from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.lines import gist_of, is_wait, shorten, without_numbers
+from ci_matrix.agent.guard.repeats import Recent, Repeats
 from ci_matrix.core.escape import strip_ansi
 
-T = TypeVar("T")
-
-_REMEMBERED = 10_000  # lines
 # What ends a line, or sends the cursor back to draw over it.
 _BREAKS = r"(\r{0,8}\n|\r|\x08+|\x1b\[[0-9;]{0,12}[AFGH])"
-
-
-class _Recent(Generic[T]):
-    """A value for each of the texts that came last."""
-
-    def __init__(self) -> None:
-        self._values: OrderedDict[int, T] = OrderedDict()
-
-    def swap(self, text: str, value: T) -> T | None:
-        before = self._values.pop(hash(text), None)
-        self._values[hash(text)] = value
-        if len(self._values) > _REMEMBERED:
-            self._values.popitem(last=False)
-        return before
-
-    def get(self, text: str) -> T | None:
-        return self._values.get(hash(text))
+_MOST_SOURCES = 1000
 
 
 @dataclass
-class _OpenLine:
-    """The end of a stream, which no newline has closed yet."""
+class Heard:
+    """What one piece of text showed."""
 
-    text: str = ""
+    is_progress: bool = False
+    summary: str | None = None  # of the tests, if the text does not go on after it
+    goes_on: bool = False  # it has more than the warnings that may follow a summary
+
+
+@dataclass
+class _Source:
+    """A stream or a file."""
+
+    open_line: str = ""  # its end, which no newline has closed yet
     is_redrawn: bool = False
+    sessions: int = 0  # runs of tests that have begun there, and not ended
+    summary: str | None = None  # if that was its last line
 
 
 class Progress:
-    """Reads what each stream wrote since the last call, and remembers what has been said."""
-
     def __init__(self, pattern: re.Pattern[str] | None = None) -> None:
-        self.summary: str | None = None  # the last test summary
-        self.summaries = 0
-        self.is_summary_last = False  # no new work has shown since
         self._pattern = pattern
-        self._matched = False
-        self._open: dict[object, _OpenLine] = {}
-        self._novelties = 0
-        self._seen: _Recent[int] = _Recent()  # the count of novelties when a gist last came
-        self._positions: _Recent[tuple[list[int], int]] = _Recent()  # and how often in a row they rose
+        self._repeats, self._names = Repeats(), Repeats()
+        self._sources: dict[object, _Source] = {}
+        self._beginnings: Recent[bool] = Recent()
         self._last_lines: deque[str] = deque(maxlen=50)
-        self._monitor_columns: set[int] = set()
+        self._is_in_epilogue = False
 
-    def read(self, stream: object, writes: Iterable[str]) -> bool:
-        """Whether there was progress. Writes stay apart, since a test's dot is a write of its own."""
-        line = self._open.setdefault(stream, _OpenLine())
-        self._matched = False
-        news, was_open, added = False, bool(line.text), ""
+    @property
+    def are_tests_running(self) -> bool:
+        """Whether more runs have begun than ended, so that a summary was an inner run's, or one shard's."""
+        return any(source.sessions for source in self._sources.values())
+
+    def read(self, key: object, writes: Iterable[str]) -> Heard:
+        """Reads what one source wrote since the last call. Writes stay apart, since a test's mark is one of its own."""
+        source = self._sources[key] = self._sources.pop(key, _Source())
+        if len(self._sources) > _MOST_SOURCES:
+            del self._sources[next(iter(self._sources))]
+        heard, was_open, added = Heard(), bool(source.open_line), ""
         for write in writes:
             *closed, rest = re.split(_BREAKS, write)
             for text, ending in zip(closed[::2], closed[1::2]):
-                news |= self._closed(shorten(strip_ansi(line.text + text)), line.is_redrawn or "\n" not in ending)
-                line.text, line.is_redrawn, was_open, added = "", "\n" not in ending, False, ""
+                source.is_redrawn |= "\n" not in ending
+                self._close_line(key, shorten(strip_ansi(source.open_line + text)), heard)
+                source.open_line, source.is_redrawn, was_open, added = "", "\n" not in ending, False, ""
             rest = strip_ansi(rest)
-            line.text, added = shorten(line.text + rest), shorten(added + rest)
-            if rest and not line.is_redrawn and re.fullmatch(patterns.TEST_DOTS, line.text):
-                news |= self._work()
-        if added:
-            self._match(line.text, beyond=len(line.text) - len(added))
-            news |= self._grown(line, added) if was_open else self._begun(line.text)
-        return self._matched if self._pattern else news
+            source.open_line, added = shorten(source.open_line + rest), shorten(added + rest)
+        if added.strip():
+            is_new = self._has_grown(source, added) if was_open else self._has_begun(source)
+            self._note(heard, source.open_line, is_new, beyond=len(source.open_line) - len(added))
+        return heard
 
-    def skip(self, stream: object) -> None:
-        """Some of the stream went unread."""
-        self._open.pop(stream, None)
-        self.is_summary_last = False
+    def is_new_name(self, path: str) -> bool:
+        """Whether a new file shows progress by its name alone, as `case-17.done` does, and `beat-10:42:07` does not."""
+        return self._names.is_new(path)
 
-    def _closed(self, line: str, is_redrawn: bool) -> bool:
+    def skip(self, key: object) -> None:
+        """Forgets the open line of a source, since what followed it went unread."""
+        if key in self._sources:
+            self._sources[key] = _Source(sessions=self._sources[key].sessions)
+
+    def forget(self, key: object) -> None:
+        """Forgets all of a source, which starts again, or of which so much went unread that tests may have ended."""
+        self._sources.pop(key, None)
+
+    def _close_line(self, key: object, line: str, heard: Heard) -> None:
         if not line.strip():
-            return False
-        self._match(line)
-        self._last_lines.append(line)
+            return
+        source = self._sources[key]
+        self._last_lines.append(without_numbers(line))
+        source.sessions += bool(re.search(patterns.SESSION_STARTS, line))
+        summary = None
         if re.search(patterns.SUMMARIES, line.strip()):
-            self.summary, self.is_summary_last = line.strip("= "), True
-            self.summaries += 1
-            return True
-        if self.is_summary_last and re.search(patterns.SUMMARY_ENDINGS, line):
-            self.summary = f"{self.summary}: {line}"
-            return True
-        if re.search(patterns.TEST_RESULTS, line) or (not is_redrawn and re.fullmatch(patterns.TEST_DOTS, line)):
-            return self._work(line)
-        return self._is_news(line)
+            summary, source.sessions = line.strip("= "), max(source.sessions - 1, 0)
+        elif source.summary and re.search(patterns.SUMMARY_ENDINGS, line):
+            summary = f"{source.summary}: {line}"
+        is_row = not source.is_redrawn and re.fullmatch(patterns.FULL_ROW_OF_MARKS, line)
+        self._note(heard, line, bool(summary or is_row) or self._repeats.is_new(line, key))
+        source.summary = summary
+        heard.summary = summary or heard.summary
 
-    def _begun(self, text: str) -> bool:
+    def _has_begun(self, source: _Source) -> bool:
         """A buffer may have cut the line anywhere, so its numbers are not judged until it is whole."""
-        self._forget_summary_unless_notice(text)
-        shape = without_numbers(gist_of(text).text)
-        if self._seen.swap(f"\n{shape}", 0) is not None:
-            return False
-        start = without_numbers(text).rstrip("~.,: ")
-        return not any(without_numbers(line).startswith(start) for line in self._last_lines)
+        text = source.open_line
+        if not source.is_redrawn and re.fullmatch(patterns.FIRST_MARKS, text):
+            return True
+        shape, start = without_numbers(gist_of(text).text), without_numbers(text).rstrip("~.,: ")
+        is_known = self._beginnings.get(shape)
+        self._beginnings.put(shape, True)
+        return not is_known and not any(line.startswith(start) for line in self._last_lines)
 
-    def _grown(self, line: _OpenLine, added: str) -> bool:
-        if line.is_redrawn:
-            return self._is_news(line.text)
-        if is_wait(line.text):
-            return False
-        return self._work() if re.fullmatch(patterns.GROWING_BAR, added) else self._is_news(added)
+    def _has_grown(self, source: _Source, added: str) -> bool:
+        """Any row of marks that grows is progress, except for dots after a notice of waiting."""
+        if source.is_redrawn:
+            return self._repeats.is_new(source.open_line)
+        if re.search(r"\d", added):
+            return self._repeats.is_new(added)
+        return bool(added.strip(". ")) or not is_wait(source.open_line)
 
-    def _is_news(self, line: str) -> bool:
-        if self._is_monitor_row(line):
-            return False
-        text, is_notice = gist_of(line)
-        if self._seen.get(text) is None:
-            self._novelties += not is_notice
-        before = self._seen.swap(text, self._novelties)
-        if is_notice:
-            return before is None
-        # A known line is news once more after something new: the same phases, for the next model.
-        return (self._has_advanced(text) or before != self._novelties) and self._work(line)
-
-    def _has_advanced(self, gist: str) -> bool:
-        """Two rises in a row: bars that are stuck at different places also differ from line to line."""
-        numbers = [int(re.sub(r"\D", "", found)[:18]) for found in re.findall(patterns.POSITIONS, gist)]
-        if not numbers:
-            return False
-        stem = re.sub(patterns.POSITIONS, "", gist)
-        if "%" in stem:
-            stem = re.sub(patterns.BARS, "", stem)
-        before, rises = self._positions.get(stem) or (numbers, 0)
-        if numbers != before:
-            rises = rises + 1 if numbers > before else 0
-        self._positions.swap(stem, (numbers, rises))
-        return numbers > before and rises >= 2
-
-    def _is_monitor_row(self, line: str) -> bool:
-        fields = line.replace(" [", "[").replace(",", " ").lstrip("# ").split()
-        if re.search(patterns.MONITOR_HEADERS, line):
-            self._monitor_columns.add(len(fields))
-            return False
-        if len(fields) not in self._monitor_columns or re.search(patterns.COUNTERS, line):
-            return False
-        return 2 * sum(field[0].isdigit() or field == "-" for field in fields) >= len(fields)
-
-    def _work(self, line: str = "") -> bool:
-        if self.is_summary_last and not re.search(patterns.EPILOGUES, line):
-            self.is_summary_last = False
-        return True
-
-    def _forget_summary_unless_notice(self, text: str) -> None:
-        if self.is_summary_last and not gist_of(text).is_notice and not re.search(patterns.SUMMARY_ENDINGS, text):
-            self._work(text)
-
-    def _match(self, line: str, beyond: int = -1) -> None:
-        if self._pattern and not self._matched:
-            self._matched = any(found.end() > beyond for found in self._pattern.finditer(line))
+    def _note(self, heard: Heard, line: str, is_new: bool, beyond: int = -1) -> None:
+        if self._pattern:
+            heard.is_progress |= any(found.end() > beyond for found in self._pattern.finditer(line))
+        else:
+            heard.is_progress |= is_new
+        self._is_in_epilogue = bool(re.search(patterns.EPILOGUES, line) or (self._is_in_epilogue and line[0].isspace()))
+        if not self._is_in_epilogue:
+            heard.summary, heard.goes_on = None, True

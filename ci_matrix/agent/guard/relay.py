@@ -7,10 +7,13 @@ import fcntl
 import os
 import re
 import select
+import stat
 import threading
 import time
 from collections import deque
 from typing import Callable
+
+from ci_matrix.agent.guard.errors import Errors
 
 _CHUNK = 1 << 18
 _MOST_UNREAD = 1 << 20  # bytes
@@ -27,6 +30,7 @@ class Stream:
     def __init__(self, destination: int, output: Output) -> None:
         self.destination = destination
         self.source, self.inlet = os.pipe()
+        self.error: OSError | None = None  # why some of the output was lost, unless its reader had gone
         with contextlib.suppress(OSError):
             fcntl.fcntl(self.source, _F_SETPIPE_SZ, _CHUNK)
         self.inode = os.fstat(self.source).st_ino
@@ -74,11 +78,15 @@ class Stream:
         if data and self._output.diverted is not None:
             self._output.diverted.append(data)
             return len(data)
-        self._keep(data)
+        with self._output.errors.caught("keeping the output"):
+            self._keep(data)
         self._is_writing = True
-        if not data or not write_out(self.destination, data):
+        error = write_out(self.destination, data)
+        if not data or isinstance(error, BrokenPipeError):
             self.is_open = False
             os.close(self.source)  # with the reader gone, the command gets the SIGPIPE that it would have
+        elif error:
+            self.error = error
         self._is_writing = False
         return len(data)
 
@@ -103,7 +111,8 @@ class Stream:
 class Output:
     """The command's stdout and stderr."""
 
-    def __init__(self, copy: Callable[[bytes], object] | None = None) -> None:
+    def __init__(self, errors: Errors, copy: Callable[[bytes], object] | None = None) -> None:
+        self.errors = errors
         self.lock = threading.Lock()
         self.size = 0
         self.masks: set[bytes] = set()
@@ -117,6 +126,21 @@ class Output:
     @property
     def inodes(self) -> set[int]:
         return {stream.inode for stream in self.streams}
+
+    @property
+    def inlets(self) -> tuple[int, int]:
+        """The command's stdout and stderr. It gets a device that refuses all writes as it is, to fail as it would."""
+        first, last = self.streams[0].inlet, self.streams[-1].inlet
+        return 1 if _refuses_writes(1) else first, 2 if _refuses_writes(2) else last
+
+    def say(self, descriptor: int, text: str, seconds: float) -> None:
+        """Writes the guard's own words on a fresh line, and waits no longer than that, since nobody may be reading."""
+        stream = self.streams[min(descriptor, len(self.streams)) - 1]
+        data = (b"" if stream.ends_in_newline else b"\n") + text.encode(errors="replace")
+        stream.ends_in_newline = True
+        printer = threading.Thread(target=write_out, args=(descriptor, data), daemon=True)
+        printer.start()
+        printer.join(seconds)
 
     def start(self) -> None:
         for stream in self.streams:
@@ -138,7 +162,7 @@ class Output:
 
     def close(self, seconds: float | None = None) -> None:
         """Passes on what is left. With no limit, it waits for a slow reader as the command itself would have."""
-        os.close(self._close)
+        os.write(self._close, b"!")
         for stream in self.streams:
             stream.thread.join(seconds)
 
@@ -150,8 +174,8 @@ class Output:
                     _relay_detached(stream)
 
 
-def write_out(descriptor: int, data: bytes) -> bool:
-    """False if the reader has gone. A full disk only loses the bytes."""
+def write_out(descriptor: int, data: bytes) -> OSError | None:
+    """Writes all of the bytes, or gives the error that prevented it."""
     view = memoryview(data)
     while view:
         try:
@@ -159,8 +183,17 @@ def write_out(descriptor: int, data: bytes) -> bool:
         except BlockingIOError:
             select.select([], [descriptor], [])
         except OSError as error:
-            return not isinstance(error, BrokenPipeError)
-    return True
+            return error
+    return None
+
+
+def _refuses_writes(descriptor: int) -> bool:
+    try:
+        if stat.S_ISCHR(os.fstat(descriptor).st_mode) and not os.isatty(descriptor):
+            os.write(descriptor, b"")
+    except OSError:
+        return True
+    return False
 
 
 def _relay_detached(stream: Stream) -> None:

@@ -1,15 +1,17 @@
-"""A hang in words: a few lines for the log and the summary, and the files of its evidence. Pure."""
+"""Puts a hang into words: a few lines for the log and the summary, and the files of its evidence. It is pure."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Iterator, Sequence
 
-from ci_matrix.agent.guard.evidence import Evidence
+from ci_matrix.agent.guard import patterns
+from ci_matrix.agent.guard.evidence import HangEvidence
 from ci_matrix.agent.guard.lines import shorten
-from ci_matrix.agent.guard.stacks import Stack, group, name_group
+from ci_matrix.agent.guard.stacks import TASK, Stack, Thread, group, name_group
 from ci_matrix.agent.redact import Redactor
-from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text
+from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text, strip_ansi
 from ci_matrix.core.findings import Finding
 
 FIXES = {
@@ -19,15 +21,16 @@ FIXES = {
     "timeout": "if it was making progress, raise timeout, or the step's or the job's timeout-minutes",
 }
 
+_LASTING_SECONDS = 1.5
 _STATES = {"R": "running", "S": "sleeping", "D": "uninterruptible", "T": "stopped", "t": "traced", "Z": "zombie"}
-_GROUPS_SHOWN, _LINES_SHOWN, _FRAMES_SHOWN, _LINES_SAVED = 4, 5, 12, 500
+_GROUPS_SHOWN, _THREADS_SHOWN, _LINES_SHOWN, _FRAMES_SHOWN, _LINES_SAVED = 4, 2, 5, 12, 500
 
 
 @dataclass(frozen=True)
 class Report:
     """Nothing in it is a secret."""
 
-    findings: Sequence[Finding]  # the hang, and then any fault
+    findings: Sequence[Finding]  # the hang or the cancel, and then any fault
     facts: Sequence[tuple[str, str]]
     odd_stack: str
     last_lines: Sequence[str]
@@ -48,7 +51,7 @@ class Report:
 
     def as_summary(self, where: str | None) -> str:
         hang, *faults = self.findings
-        lines = [f"### Hung: {markdown_text(hang.message)}", ""]
+        lines = [f"### {hang.verdict.value.capitalize()}: {markdown_text(hang.message)}", ""]
         lines += [f"- **{markdown_text(label)}**: {markdown_code(text)}" for label, text in self.facts]
         lines += [f"- **{f.verdict}**: {markdown_text(f.message)}; {markdown_text(f.fix)}" for f in faults]
         lines += [f"- **Next**: {hang.fix}", f"- **Evidence**: {markdown_text(where or 'could not be saved')}"]
@@ -58,16 +61,15 @@ class Report:
 
 
 def make_report(
-    findings: Sequence[Finding], step: str, tests_result: str | None, evidence: Evidence, redact: Redactor
+    findings: Sequence[Finding], step: str, tests_result: str | None, evidence: HangEvidence, redact: Redactor
 ) -> Report:
     groups = group(evidence.stacks)
-    output = [shorten(line.rpartition("\r")[2]) for line in redact(evidence.output).replace("\r\n", "\n").split("\n")]
-    output = [line for line in output if line.strip()]
-    named = [("Step", step), ("The tests' own result", tests_result), ("Test", None if tests_result else evidence.test)]
-    named += [(name_group(members), _place(members[0])) for members in _telling(groups)]
-    if not groups and evidence.processes:
-        youngest = evidence.processes[-1]
-        named.append((f"process {youngest.pid}", evidence.commands.get(youngest.pid) or youngest.name))
+    output = _screen_lines(evidence.output, redact)
+    test = evidence.running_test or (None if tests_result else evidence.last_named_test)
+    is_over = not test or findings[0].rule == "exit-timeout"  # a forked child still has the test that left it behind
+    named = [("Step", step), ("The tests' own result", tests_result if is_over else None), ("Test", test)]
+    named += [("Missing", absence) for absence in evidence.absences[:_GROUPS_SHOWN]]
+    named += [*_held_by_the_kernel(evidence), *_places(groups), *_awaited_program(evidence)]
     facts = [(label, redact(text)[:400]) for label, text in named if text]
     odd_stack = redact("\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3))) if groups else ""
     stacks = [line for members in groups for line in (*_stack_lines(members, 200, threads=100), "")]
@@ -80,24 +82,67 @@ def make_report(
         "processes.txt": list(_process_lines(evidence, redact)),
         "stacks.txt": redact("\n".join(stacks)).split("\n") if stacks else ["No Python process was running."],
         "devices.txt": list(_device_lines(evidence)),
+        **{name: redact(text).splitlines() for name, text in evidence.outside.files.items()},
     }
+    for path, text in evidence.files.items():
+        texts.setdefault("logs.txt", []).extend([f"==> {redact(path)}", *_screen_lines(text, redact)[-_LINES_SAVED:]])
     files = {name: "".join(f"{line}\n" for line in lines).encode(errors="replace") for name, lines in texts.items()}
     files.update((f"flight-recorder/{name}", data) for name, data in evidence.flight.items())
     return Report(findings, facts, odd_stack, [line[-300:] for line in output[-_LINES_SHOWN:]], files)
 
 
-def _telling(groups: Sequence[Sequence[Stack]]) -> Sequence[Sequence[Stack]]:
-    """Launchers and helpers are in the file; beside ranks or the user's own code, they are noise."""
+def _screen_lines(text: str, redact: Redactor) -> list[str]:
+    """Gives what a terminal would have left of it."""
+    lines = (shorten(line.rpartition("\r")[2]) for line in redact(strip_ansi(text)).replace("\r\n", "\n").split("\n"))
+    return [line for line in lines if line.strip()]
+
+
+def _held_by_the_kernel(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
+    """No stack shows that a process is suspended, or stuck in a driver."""
+    for process in [process for process in evidence.processes if process.state in "TD"][:_GROUPS_SHOWN]:
+        wait = evidence.kernel_waits.get(process.pid, "").strip("0") or "the kernel"
+        doing = "is stopped by a signal" if process.state == "T" else f"waits for a disk or a driver, in {wait}"
+        yield "Blocked", f"process {process.pid} ({process.name}) {doing}"
+
+
+def _places(groups: Sequence[Sequence[Stack]]) -> Iterator[tuple[str, str]]:
+    """Launchers and helpers are in the file. Beside ranks or the user's own code, they are noise."""
     ranks = [members for members in groups if members[0].rank is not None]
-    return (ranks or [members for members in groups if members[0].own_frame] or groups)[:_GROUPS_SHOWN]
+    shown = (ranks or [members for members in groups if members[0].thread.own_frame] or groups)[:_GROUPS_SHOWN]
+    for members in shown:
+        first = members[0]
+        others = [thread for thread in first.threads if thread is not first.thread]
+        if first.is_exiting:
+            awaited = next((thread for thread in others if thread.own_frame), others[0] if others else None)
+            what = f"{awaited.name} at {_place(awaited)}" if awaited else "a child"
+            yield name_group(members), f"exiting, and waiting for {what}"
+            continue
+        yield (
+            name_group(members),
+            ("an asyncio task waits at " if first.thread.name == TASK else "") + _place(first.thread),
+        )
+        if members is shown[0] and first.thread.name != TASK:
+            places = {_place(thread): thread.name for thread in reversed(others) if thread.own_frame}
+            yield from (
+                (f"{name_group(members)}, {name}", place) for place, name in list(places.items())[-_THREADS_SHOWN:]
+            )
 
 
-def _place(stack: Stack) -> str:
-    frame, innermost = stack.own_frame or stack.frames[0], stack.frames[0]
-    if stack.is_exiting:
-        others = [thread.frames[0] for thread in stack.threads[1:]]
-        return f"exiting, and waiting for {f'a thread at {others[0]}' if others else 'a child'}"
-    return str(frame) if frame == innermost else f"{frame}, within {innermost.function}"
+def _awaited_program(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
+    """Gives the youngest process that has no stack, which its parents are waiting for. A poll's turns are too young."""
+    lasting = [p for p in evidence.processes if evidence.at - p.started >= _LASTING_SECONDS] or evidence.processes
+    explained = {*(process.parent for process in lasting), *(stack.pid for stack in evidence.stacks)}
+    leaves = [process for process in lasting if process.pid not in explained]
+    sources = [process for process in leaves if process.name not in patterns.FILTERS | patterns.READERS]
+    for process in (sources if sources or evidence.stacks else leaves)[-1:]:
+        yield f"process {process.pid}", evidence.commands.get(process.pid) or process.name
+
+
+def _place(thread: Thread) -> str:
+    frame, innermost = thread.own_frame or thread.frames[0], thread.frames[0]
+    place = str(frame) if frame == innermost else f"{frame}, within {innermost.function}"
+    native = next((call for call in thread.native if not re.search(patterns.RUNTIME_CALLS, call)), None)
+    return f"{place}, in native {native}" if native else place
 
 
 def _stack_lines(members: Sequence[Stack], frames: int, threads: int) -> Iterator[str]:
@@ -107,10 +152,11 @@ def _stack_lines(members: Sequence[Stack], frames: int, threads: int) -> Iterato
     for thread in first.threads[:threads]:
         if len(first.threads) > 1:
             yield f"  {thread.name}:"
+        yield from (f"    native {call[:200]}" for call in thread.native[: frames // 3])
         yield from (f"    {frame}" for frame in thread.frames[:frames])
 
 
-def _process_lines(evidence: Evidence, redact: Redactor) -> Iterator[str]:
+def _process_lines(evidence: HangEvidence, redact: Redactor) -> Iterator[str]:
     yield f"{'PID':>8} {'STATE':<18} {'CPU s':>8} {'WAITS IN':<24} COMMAND"
     paths: dict[int, tuple[int, ...]] = {}
     for process in evidence.processes:
@@ -123,7 +169,7 @@ def _process_lines(evidence: Evidence, redact: Redactor) -> Iterator[str]:
         yield f"{process.pid:>8} {state:<18} {process.cpu:>8.1f} {wait:<24} {indent}{command}"
 
 
-def _device_lines(evidence: Evidence) -> Iterator[str]:
+def _device_lines(evidence: HangEvidence) -> Iterator[str]:
     reading = evidence.devices
     if not reading:
         yield "No vendor's tool answered."
@@ -133,4 +179,4 @@ def _device_lines(evidence: Evidence) -> Iterator[str]:
     for device in reading.devices:
         memory = "unknown" if device.memory_used is None else f"{device.memory_used} of {device.memory_total} MiB"
         yield f"device {device.index}: {device.model or 'unknown model'}, memory in use: {memory}"
-    yield from (f"{problem.verdict}: {problem.reason}" for problem in reading.problems)
+    yield from (f"{problem.verdict}: {problem.message}" for problem in reading.problems)

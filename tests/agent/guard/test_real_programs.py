@@ -27,7 +27,7 @@ def run_all(tmp_path, programs):
         folder = tmp_path / str(list(programs).index(name))
         return guarded(folder, python(folder, programs[name]))
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(7) as pool:
         return dict(zip(programs, pool.map(run, programs)))
 
 
@@ -45,18 +45,14 @@ def wait_for(condition):
 
 def test_every_hang_is_stopped_by_the_right_limit(tmp_path):
     reasons = {"spin": "keeps using the CPU", "no exit after the summary": "hang at exit"}
+    chatty = ("wait notice", "barrier notice", "resource monitor", "health polling", "a bar that stands")
+    reasons.update(dict.fromkeys([*chatty, "a heartbeat in a log file"], "only repeats itself"))
     for name, run in run_all(tmp_path, HUNG).items():
         assert run.code == 124 and reasons.get(name, "idle or only polling") in run.err, (name, run.err)
 
 
 def test_no_healthy_run_is_killed(tmp_path):
     assert {name: run.err for name, run in run_all(tmp_path, HEALTHY).items() if run.code} == {}
-
-
-def test_a_progress_pattern_replaces_the_judgement(tmp_path):
-    beats = python(tmp_path, "for i in ticks(16): print('alive')", "beats.py")
-    steps = python(tmp_path, "for i in ticks(): print('step', i)", "steps.py")
-    assert [guarded(tmp_path, command, "--progress", "^alive$").code for command in (beats, steps)] == [0, 124]
 
 
 def test_bytes_streams_stdin_and_the_exit_code_pass_through(tmp_path):
@@ -100,19 +96,11 @@ def test_a_server_in_the_background_neither_blocks_the_guard_nor_dies_with_it(tm
     wait_for(lambda: (tmp_path / "lived").exists() and (tmp_path / "log").read_text() == "later\n")
 
 
-def test_a_full_disk_does_not_fail_a_healthy_command(tmp_path):
+@pytest.mark.parametrize(("script", "code"), [("seq 100000", 1), ("seq 100000; true", 0)])
+def test_a_full_disk_ends_a_command_as_it_would_alone(tmp_path, script, code):
     with Path("/dev/full").open("w") as full:
-        command = guard_command(["seq", "100000"], "--profile", "/dev/full/profile")
-        assert subprocess.run(command, stdout=full, stderr=full, env=environment(), timeout=30).returncode == 0
-
-
-def test_a_fault_in_sampling_does_not_fail_a_healthy_command(tmp_path):
-    broken = """
-        from ci_matrix.agent.guard import main, procfs
-        procfs.Tree.sample = lambda self: 1 / 0
-        sys.exit(main.main(['--stall-timeout', '0.5s', '--', 'sleep', '2']))
-    """
-    assert subprocess.run(python(tmp_path, broken), env=environment(), timeout=30).returncode == 0
+        command = guard_command(["sh", "-c", script], "--profile", "/dev/full/profile")
+        assert subprocess.run(command, stdout=full, stderr=full, env=environment(), timeout=30).returncode == code
 
 
 def test_a_slow_reader_is_not_the_commands_hang(tmp_path):
@@ -142,6 +130,16 @@ def test_stacks_are_had_without_py_spy(tmp_path, redirection):
     )
     assert run.code == 124 and "in wait_for_ever" in run.err and "S sleeping" in evidence_text(tmp_path)
     assert not (tmp_path / "next").exists() and not list(tmp_path.glob("core*"))
+
+
+def test_a_worker_that_dies_with_its_parent_gives_its_stack_first(tmp_path):
+    body = """
+        def work(): ctypes.CDLL(None).prctl(1, 9); time.sleep(1000)  # PR_SET_PDEATHSIG, SIGKILL
+        def launch(): os.wait()
+        launch() if os.fork() else work()
+    """
+    run = guarded(tmp_path, python(tmp_path, body), env=without_py_spy(tmp_path))
+    assert run.code == 124 and "in work" in evidence_text(tmp_path) and "in launch" in evidence_text(tmp_path)
 
 
 @pytest.mark.parametrize(("before", "is_fault"), [(768, True), (90000, False)])

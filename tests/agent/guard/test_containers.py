@@ -1,0 +1,132 @@
+"""The shim in front of an engine's client, and the reading of a container from within. Real engines are in e2e/."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ci_matrix.agent.guard.containers import inside
+from ci_matrix.agent.guard.containers.shim import install_shim
+from tests.support.machines import path_with
+from tests.support.programs import guarded
+
+ECHOING_CLIENT = '#!/bin/bash\nprintf "%s\\0" "$@"; cat; exit 7\n'
+
+
+@pytest.fixture
+def call(tmp_path):
+    """Runs `docker` through the shim, and gives the words that reached the client, and the calls that were noted."""
+    shim, path = install_shim({"PATH": path_with(tmp_path, {"docker": ECHOING_CLIENT}), "RUNNER_TEMP": str(tmp_path)})
+
+    def run(*words, **variables):
+        environ = {"PATH": path, **(variables or {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": ""})}
+        done = subprocess.run(["docker", *words], env=environ, input="typed", capture_output=True, text=True)
+        *passed, stdin = done.stdout.replace(shim.mark, "MARK").split("\0")
+        assert (done.returncode, stdin, done.stderr) == (7, "typed", "")
+        return passed, shim.new_calls()
+
+    run.shim = shim
+    return run
+
+
+MARKING = ["--env", "MARK=1", "--env", "PYTHONFAULTHANDLER", "--env", "PYTHONUNBUFFERED"]
+
+
+@pytest.mark.parametrize(
+    "words", [["ps", "-a"], ["build", "-t", "run", "."], ["compose", "run", "x"], ["--version"], ["logs", "exec"]]
+)
+def test_a_command_that_starts_nothing_goes_through_unchanged(call, words):
+    assert call(*words) == (words, [])
+
+
+@pytest.mark.parametrize(
+    "start", [["run"], ["create"], ["container", "run"], ["-H", "run", "--debug", "--config=/c", "run"]]
+)
+def test_a_new_container_is_marked_and_keeps_every_word(call, start):
+    rest = ["-e", "A=two words", "image", "sh", "-c", "echo '$(x)' \"*\"\n\t;", ""]
+    passed, (noted,) = call(*start, *rest)
+    assert passed == [*start, "--label", f"MARK={noted.client}", *MARKING, *rest]
+    assert noted.engine[2:] == tuple(word for word in start[:-1] if word != "container")
+
+
+@pytest.mark.parametrize(
+    ("options", "user"),
+    [
+        ([], ""),
+        (["-it", "-e", "A=1", "--workdir", "/w"], ""),
+        (["--user", "ci", "-w", "/w"], "ci"),
+        (["-itu", "1000:1000"], "1000:1000"),
+        (["-uroot", "--env=A=1"], "root"),
+        (["--user=ci", "--env-file", "vars", "-d"], "ci"),
+    ],
+)
+def test_an_exec_is_noted_with_its_container_and_its_user(call, options, user):
+    passed, (noted,) = call("exec", *options, "tests", "pytest", "-u", "other")
+    assert passed == ["exec", *MARKING, *options, "tests", "pytest", "-u", "other"]
+    assert (noted.container, noted.user) == ("tests", user)
+
+
+def test_the_guard_reaches_the_engine_that_the_step_reached(call):
+    _, (noted,) = call("run", "image", DOCKER_HOST="unix:///other.sock")
+    assert noted.engine[:2] == ("env", "DOCKER_HOST=unix:///other.sock")
+
+
+@pytest.mark.parametrize("mount", ["--volume={}:/usr/bin/docker", "--mount=type=bind,src={},dst=/usr/bin/docker"])
+def test_a_step_that_mounts_the_client_mounts_the_real_one(call, mount):
+    passed, (noted,) = call("run", mount.format(call.shim.folder / "docker"), "image")
+    assert passed[-2] == mount.format(noted.engine[1])
+
+
+def test_a_variable_that_the_step_has_unset_is_not_passed_on(call):
+    assert call("exec", "tests", "true", HOME="/")[0] == ["exec", "--env", "MARK=1", "tests", "true"]
+
+
+def test_an_earlier_steps_shim_is_taken_off_a_path_that_was_handed_on(tmp_path):
+    path = path_with(tmp_path, {"docker": ECHOING_CLIENT})
+    _, handed_on = install_shim({"PATH": path, "RUNNER_TEMP": str(tmp_path)})
+    shim, own = install_shim({"PATH": handed_on, "RUNNER_TEMP": str(tmp_path)})
+    assert own == f"{shim.folder}:{path}"
+
+
+def test_where_no_engine_is_installed_there_is_no_shim(tmp_path):
+    assert install_shim({"PATH": str(tmp_path)}) is None
+
+
+def test_a_container_that_was_started_past_the_shim_is_left_alone_and_named(tmp_path):
+    client = tmp_path / "elsewhere" / "docker"
+    client.parent.mkdir()
+    client.symlink_to("/bin/sh")
+    done = guarded(tmp_path, [str(client), "-c", "sleep 99; true", "run"], "--busy-timeout", "3s")
+    assert done.code == 124
+    assert "may be running work that the guard cannot see" in done.err
+    assert "cannot tell which container is this step's" in done.err
+
+
+def look(mark):
+    return inside.read_view(subprocess.run(["sh", "-c", inside.LOOK, "sh", mark], capture_output=True).stdout.decode())
+
+
+def test_only_marked_processes_and_their_children_are_the_steps_and_their_files_are_progress(tmp_path):
+    mark = f"MARK_{os.getpid()}"
+    script = "exec 3>log; env -i sleep 99 & echo $!; read go; echo line >&3; echo written; read go; kill $!"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen(["sh", "-c", script], cwd=tmp_path, env={**os.environ, mark: "1"}, **pipes) as step:
+        child = int(step.stdout.readline())
+        before, idle = look(mark), look(mark)
+        print(file=step.stdin)
+        step.stdout.readline()
+        after = look(mark)
+        described = subprocess.run(["sh", "-c", inside.DESCRIBE, "sh", str(step.pid)], capture_output=True, text=True)
+    assert {process.pid for process in after.own} == {step.pid, child}
+    assert os.getpid() in {process.pid for process in after.processes}
+    assert (inside.has_written(before, idle), inside.has_written(idle, after)) == (False, True)
+    description = inside.read_descriptions(described.stdout)[step.pid]
+    assert (description.command, description.is_python, description.variables[mark]) == (f"sh -c {script}", False, "1")
+
+
+@pytest.mark.parametrize(
+    "text", ["", 'exec: "sh": executable file not found', f"1/stat:{Path('/proc/1/stat').read_text()}"]
+)
+def test_a_container_whose_script_did_not_finish_is_not_seen(text):
+    assert inside.read_view(text) is None

@@ -1,0 +1,41 @@
+"""Where the guard's limits come from."""
+
+import pytest
+
+from ci_matrix.agent.guard.limits import Limits, for_clean_up, resolve_limits
+from ci_matrix.core.durations import OFF
+from ci_matrix.core.errors import BadInputError
+
+
+def test_the_defaults_hold_where_a_setting_is_empty():
+    limits = resolve_limits({}, {"CI_MATRIX_STALL_TIMEOUT": "", "CI_MATRIX_STEP_MINUTES": ""}, {"exit-timeout": ""})
+    assert limits == Limits() == (900, 3600, 120, OFF, None, "stop")
+
+
+def test_a_flag_wins_over_the_step_which_wins_over_the_job():
+    job = {"stall-timeout": "1m", "exit-timeout": "1m", "timeout": "9h", "progress": "^ok", "on-hang": " Warn"}
+    step = {"CI_MATRIX_STALL_TIMEOUT": "2m", "CI_MATRIX_EXIT_TIMEOUT": "2s"}
+    limits = resolve_limits({"exit-timeout": "3s"}, step, job)
+    assert limits[:4] == (120, 480, 3, 9 * 3600) and limits.progress.search("a\nok") and limits.on_hang == "warn"
+    assert resolve_limits({"progress": "off"}, {}, job).progress is None
+
+
+@pytest.mark.parametrize(
+    ("minutes", "job_left", "expected"),
+    [("10", OFF, 510), ("", 3600, 3420), ("1", 3600, 45), ("0", OFF, OFF), ("", -5, OFF), ("", 0.4, 0.3)],
+)
+def test_the_guard_acts_before_githubs_own_limits(minutes, job_left, expected):
+    assert resolve_limits({}, {"CI_MATRIX_STEP_MINUTES": minutes}, {}, job_left).timeout == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("variable", "text"), [("STEP_MINUTES", "-1"), ("STEP_MINUTES", "soon"), ("PROGRESS", "("), ("ON_HANG", "kill")]
+)
+def test_a_bad_setting_is_named(variable, text):
+    with pytest.raises(BadInputError, match=f"CI_MATRIX_{variable}"):
+        resolve_limits({}, {f"CI_MATRIX_{variable}": text}, {})
+
+
+def test_clean_up_is_cut_short_and_no_limit_that_only_warned_starts_to_stop():
+    assert for_clean_up(Limits(stall=5, timeout=60), 120) == Limits(stall=5, timeout=60)
+    assert for_clean_up(Limits(stall=5, timeout=60, on_hang="warn"), 120) == Limits(OFF, OFF, OFF, 120)
