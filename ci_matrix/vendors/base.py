@@ -1,72 +1,43 @@
-"""What a vendor's module provides, and the part of its rules file that all vendors share."""
+"""What a vendor's module provides, as its `VENDOR`. Only the rules and `judge` are required."""
 
 from __future__ import annotations
 
-import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Mapping, Protocol
+from typing import Callable, Mapping, Sequence, Tuple
 
-from ci_matrix.vendors.model import Host, Judgement
-
-if TYPE_CHECKING:
-    from ci_matrix.vendors.reading import Reading
+from ci_matrix.core.findings import Finding
+from ci_matrix.core.versions import same_series
+from ci_matrix.vendors.model import DriverAnswer, Host, Software
+from ci_matrix.vendors.reading import Device, Reading
+from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.visibility import Selection
 
 Run = Callable[..., str]  # runs a command on a machine, and gives its output: "" where there is no such tool
+# Runs a Python program in the environment of the job's steps. Gives its output, and whether it ran out of time.
+RunProgram = Callable[[Path], Tuple[str, bool]]
 
 
 @dataclass(frozen=True)
-class Rules:
-    """One vendor's JSON file. Patterns are regular expressions that ignore case."""
-
-    kind: str
-    updated: str  # when the facts were last read from their sources
-    tool: str
-    container_options: str
-    idle_memory_mib: int  # what an unused device shows
-    versions: Mapping[str, Mapping[str, str]]  # driver, firmware, software: a `pattern` and an `example`
-    images: list[str]  # the first that matches a reference wins; see registry.software_of_image
-    named_releases: Mapping[str, str]
-    config_marks: list[str]  # variables or labels that only this vendor's images have
-    config_releases: Mapping[str, str]  # those that hold the release, with a pattern for it
-    installed: list[Mapping[str, Any]]  # a `variable`, `file` or `command`, and a `pattern` for the release
-    driver_files: Mapping[str, str]  # for where the tool is missing: a path, and words to put before its text
-    hints: Mapping[str, str]  # for audit: patterns for a `label`, container `options` and a `command`
-    model_names: Mapping[str, str]  # a name that people use, and a pattern for the models that it means
-    faults: list[Mapping[str, str]]  # a `pattern` in the tool's output, its `verdict`, `reason` and `fix`
-    fault_exit_codes: list[int]
-    devices_must_agree: bool  # whether a mix of models or firmware is a fault, or only worth a warning
-    compatibility: Mapping[str, Any]  # the vendor's module alone reads this
-
-    @classmethod
-    def beside(cls, module_file: str) -> Rules:
-        return cls(**json.loads(Path(module_file).with_suffix(".json").read_bytes()))
-
-    def comparable(self, field: str, text: str | None) -> str | None:
-        """A version without its build or hash: `1.18.0-ee698fb` is 1.18.0. None if it is no version."""
-        match = re.fullmatch(self.versions[field]["pattern"], (text or "")[:200], re.IGNORECASE | re.ASCII)
-        return match[1] if match else None
-
-    def check_version(self, field: str, text: str) -> None:
-        if not self.comparable(field, text):
-            example = self.versions[field]["example"]
-            raise ValueError(f"{text!r} is not a {self.kind} {field} version; write it like {example}")
-
-
-class Vendor(Protocol):
-    """A module of this package."""
-
-    RULES: Rules
-
-    def probe(self, run: Run) -> str:
-        """What the vendor's tools say of a machine. It only reads."""
-
-    def parse(self, text: str) -> Reading | None:
-        """From any of the tools' formats, or several in a row. None if the text holds none of them."""
-
-    def judge(self, release: str, host: Host) -> Judgement:
-        """A release of this vendor's software on one of its hosts."""
-
-    def same_driver(self, recorded: str, live: str) -> bool | None:
-        """Of two comparable versions. None if that cannot be told."""
+class Vendor:
+    rules: Rules
+    # Judges a release of this vendor's software against the driver and firmware of one of its hosts.
+    judge: Callable[[str, Host], Finding]
+    # Gives what the vendor's tools say of a machine. It only reads.
+    probe: Callable[[Run], str] = lambda run: ""
+    # Reads any of the tools' formats, or several in a row. Gives None if the text holds none of them.
+    parse: Callable[[str], Reading | None] = lambda text: None
+    # Compares two versions that `Rules.comparable` gave. Gives None if that cannot be told.
+    same_driver: Callable[[str, str], bool | None] = same_series
+    # Gives the reasons for which the container runtime would refuse an image with these variables.
+    judge_image_settings: Callable[[Mapping[str, str], Host], list[Finding]] = lambda settings, host: []
+    # Gives a finding if the software may have no code for the host's devices, whatever the driver.
+    judge_architecture: Callable[[Software, Host], Finding | None] = lambda software, host: None
+    # Gives the devices that these variables leave to a program, or None if they leave it all.
+    select_devices: Callable[[Sequence[Device], Mapping[str, str]], Selection | None] = lambda devices, environ: None
+    # Asks the driver's own library whether it can start work. The devices are those that the tool listed.
+    ask_driver: Callable[[RunProgram, Reading], DriverAnswer] = lambda run, reading: DriverAnswer()
+    # Gives the release that a tag spells without dots, such as `714`, or None if that is ambiguous.
+    release_of_digits: Callable[[str], str | None] = lambda digits: None
+    # The drivers that its data names, among which an upgrade is chosen.
+    known_drivers: Sequence[str] = ()

@@ -3,68 +3,112 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator, Sequence
+from typing import Iterator, Mapping, Sequence
 
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import Finding, Verdict, rank
 from ci_matrix.core.versions import Bound, in_series, numbers, same_series, satisfies
-from ci_matrix.vendors.model import Host, Judgement, Needs, Software, TeamRule
+from ci_matrix.vendors.model import Host, Needs, Software, TeamRule
 from ci_matrix.vendors.registry import VENDORS
+from ci_matrix.vendors.rules import Rules
 
-_BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct", "radeon", "intel", "r", "tm", "gpu"}
-# A name that a table cut short, or that a tool gives to any device that it does not know.
-_VAGUE_MODEL = re.compile(r"\.\.\.$|Radeon Graphics$|Graphics \[0x")
+_BRANDS = {"r", "tm", "gpu", *(brand for vendor in VENDORS.values() for brand in vendor.rules.model_brands)}
+_MEMORY = re.compile(r"(?<![a-z\d])(\d{1,3}) ?G(?:i?B)?(?![a-z\d])", re.IGNORECASE)
 _RECORD_IT = "record it with `check-firmware --probe --update`"
 
 
-def judge_fit(needs: Needs, host: Host, team_rules: Sequence[TeamRule] = ()) -> list[Judgement]:
-    """The software's judgement, and then one for each other need that is not known to be met."""
-    judgements = [judge_software(needs.software, host, team_rules)]
-    if needs.software and needs.software.kind != host.kind:
-        return judgements
-    judgements += _unmet_devices(needs, host)
-    judgements += _unmet_requirement("driver", needs.driver, host)
-    judgements += _unmet_requirement("firmware", needs.firmware, host)
-    return judgements
+def judge_fit(needs: Needs, host: Host, team_rules: Sequence[TeamRule] = ()) -> list[Finding]:
+    """Gives the finding on the software, and then one for each other need that is not known to be met."""
+    of_software = judge_software(needs.software, host, team_rules)
+    return [of_software] if of_software.rule == "other-vendor" else [of_software, *judge_needs(needs, host)]
 
 
-def judge_software(software: Software | None, host: Host, team_rules: Sequence[TeamRule] = ()) -> Judgement:
+def judge_needs(needs: Needs, host: Host) -> Iterator[Finding]:
+    """Judges all but the software."""
+    yield from _unmet_devices(needs, host)
+    yield from _unmet_requirement("driver", needs.driver, host)
+    yield from _unmet_requirement("firmware", needs.firmware, host)
+
+
+def judge_software(software: Software | None, host: Host, team_rules: Sequence[TeamRule] = ()) -> Finding:
+    vendor = VENDORS[host.kind]
+    if software and software.kind != host.kind and software.is_torch_wheel and not vendor.rules.has_torch_build:
+        software = None  # a plug-in drives the device, so torch's own build says nothing
     if software and software.kind != host.kind:
         reason = f"it is a {host.kind} machine, and the job's software is {software}"
-        return Judgement("other-vendor", Verdict.MISMATCH, reason, fix=f"send the job to a {software.kind} runner")
+        return Finding.of("other-vendor", Verdict.MISMATCH, reason, fix=f"send the job to a {software.kind} runner")
+    if not vendor.rules.compatibility and not (software and software.release):
+        return vendor.judge("", host)  # with no rules, a release would not help
     if not software or not software.release:
-        example = VENDORS[host.kind].RULES.versions["software"]["example"].partition(",")[0]
+        example = vendor.rules.versions["software"]["example"].partition(",")[0]
         reason = f"the job's {host.kind} release cannot be told, so it was not compared with the host"
-        return Judgement("unknown-software", Verdict.UNKNOWN, reason, fix=f"say it, like `software: {example}`")
-    return _team_judgement(software, host, team_rules) or VENDORS[host.kind].judge(software.release, host)
+        return Finding.of("unknown-software", Verdict.UNKNOWN, reason, fix=f"say it, like `software: {example}`")
+    of_vendor = filter(None, (vendor.judge_architecture(software, host), vendor.judge(software.release, host)))
+    return _team_judgement(software, host, team_rules) or max(of_vendor, key=lambda found: rank(found.verdict))
+
+
+def judge_image_settings(settings: Mapping[str, str], host: Host) -> list[Finding]:
+    return VENDORS[host.kind].judge_image_settings(settings, host)
 
 
 def same_model(kind: str, wanted: str, actual: str) -> bool | None:
-    """`H100` is `NVIDIA H100 80GB HBM3`, and `A10` is not `A10G`. None where a name is too vague to tell."""
-    for one, other in ((wanted, actual), (actual, wanted)):
-        pattern = VENDORS[kind].RULES.model_names.get("".join(_words(one)))
-        if (pattern and re.search(pattern, other, re.IGNORECASE)) or _is_within(_words(one), _words(other)):
-            return True
+    """`H100` is `NVIDIA H100 80GB HBM3`, and `A10` is not `A10G`. None where a name is too vague to tell.
+
+    Many names leave out the memory or the form factor, as `H100 PCIe` does its 80 GB.
+    """
+    rules = VENDORS[kind].rules
+    (wanted_chip, asked), (actual_chip, told) = (_apart_from_details(rules, name) for name in (wanted, actual))
+    if any(told.get(detail, value) != value for detail, value in asked.items()):
+        return False
+    is_same = _same_chip(rules, wanted_chip, actual_chip) if _words(wanted_chip) or not asked else True
+    return None if is_same and asked.keys() - told.keys() else is_same
+
+
+def _apart_from_details(rules: Rules, model: str) -> tuple[str, dict[str, str]]:
+    """Gives the name without its memory and form factor, and whichever of those it had."""
+    memory = _MEMORY.search(model[:200])
+    details = {"memory": memory[1]} if memory else {}
+    model = _MEMORY.sub("", model[:200])
+    for form, pattern in rules.model_forms.items():
+        model, times = re.subn(rf"(?<![a-z])(?:{pattern})(?![a-z])", "", model, flags=re.IGNORECASE)
+        details.update({"form": form} if times else {})
+    return model, details
+
+
+def _same_chip(rules: Rules, wanted: str, actual: str) -> bool | None:
+    ours, theirs = (set(re.findall("[a-z]+", name.lower())) for name in (wanted, actual))
+    if (ours - theirs).intersection(rules.model_variants):  # `RTX 3080` is within `RTX 3080 Ti`, and yet is not one
+        return None if is_vague(actual) else False
+    wanted_family, actual_family = (rules.model_names.get("".join(_words(name))) for name in (wanted, actual))
+    if wanted_family and (wanted_family == actual_family or re.search(wanted_family, actual, re.IGNORECASE)):
+        return True
+    if _is_within(_words(wanted), _words(actual)):
+        return True
+    if actual_family and re.search(actual_family, wanted, re.IGNORECASE):
+        return None  # an `MI300` may be an MI300A
+    if _is_within(_words(actual), _words(wanted)):
+        return True
     return None if is_vague(actual) or is_vague(wanted) else False
 
 
 def is_vague(model: str) -> bool:
-    return bool(_VAGUE_MODEL.search(model))
+    """Says whether a table cut the name short, or a tool gives it to any device that it does not know."""
+    return model.endswith("...") or any(re.search(vendor.rules.vague_models, model) for vendor in VENDORS.values())
 
 
 def same_version(kind: str, field: str, recorded: str, live: str) -> bool | None:
     vendor = VENDORS[kind]
-    ours, theirs = vendor.RULES.comparable(field, recorded), vendor.RULES.comparable(field, live)
+    ours, theirs = vendor.rules.comparable(field, recorded), vendor.rules.comparable(field, live)
     if not ours or not theirs:
         return None
     return vendor.same_driver(ours, theirs) if field == "driver" else same_series(ours, theirs)
 
 
-def find_drift(recorded: Host, live: Host) -> list[Judgement]:
+def find_drift(recorded: Host, live: Host) -> list[Finding]:
     """Only of what both know."""
 
-    def drift(what: str, now: object, then: object) -> Judgement:
+    def drift(what: str, now: object, then: object) -> Finding:
         reason = f"its {what} is {now}, and its runner file says {then}"
-        return Judgement(
+        return Finding.of(
             "drift", Verdict.DRIFT, reason, fix="if that is meant, record it with `check-firmware --update`"
         )
 
@@ -83,43 +127,52 @@ def find_drift(recorded: Host, live: Host) -> list[Judgement]:
         return [*found, drift("number of devices", live.devices, recorded.devices)]
     reason = f"only {live.devices} of the {recorded.devices} devices in its runner file are there"
     fix = "look for the missing ones on the host; if a job is meant to see fewer, correct `devices`"
-    return [*found, Judgement("device-missing", Verdict.RUNNER_FAULT, reason, fix=fix)]
+    return [*found, Finding.of("device-missing", Verdict.RUNNER_FAULT, reason, fix=fix)]
 
 
-def _team_judgement(software: Software, host: Host, team_rules: Sequence[TeamRule]) -> Judgement | None:
-    rules = VENDORS[host.kind].RULES
+def _team_judgement(software: Software, host: Host, team_rules: Sequence[TeamRule]) -> Finding | None:
+    rules = VENDORS[host.kind].rules
     version = rules.comparable("driver", host.driver) or rules.comparable("firmware", host.firmware)
     for rule in team_rules if version else ():
-        covers = not rule.software.release or in_series(numbers(software.release), numbers(rule.software.release))
+        covers = not rule.software.release or _is_in_series(software.release or "", rule.software.release)
         if version and rule.software.kind == software.kind and covers and satisfies(version, rule.host):
             fits = {Verdict.OK: "fits", Verdict.MISMATCH: "does not fit"}.get(rule.verdict, "may not fit")
             bounds = ",".join(map(str, rule.host))
             fix = "" if rule.verdict is Verdict.OK else f"install a version outside {bounds}, or use another image"
             evidence = f"the team's own line at {rule.source}: {rule.reason}"
-            return Judgement("team-rule", rule.verdict, f"{software} {fits} its version {version}", evidence, fix)
+            return Finding.of(
+                "team-rule", rule.verdict, f"{software} {fits} its version {version}", evidence=evidence, fix=fix
+            )
     return None
 
 
-def _unmet_devices(needs: Needs, host: Host) -> Iterator[Judgement]:
+def _is_in_series(release: str, series: str) -> bool:
+    if numbers(release) and numbers(series):
+        return in_series(numbers(release), numbers(series))
+    return f"{release}.".lower().replace("-", ".").startswith(f"{series}.".lower().replace("-", "."))
+
+
+def _unmet_devices(needs: Needs, host: Host) -> Iterator[Finding]:
     if needs.devices and host.devices is None:
-        reason = f"the job needs {needs.devices} devices, and their number is unknown"
-        yield Judgement("devices", Verdict.UNKNOWN, reason, fix=_RECORD_IT)
+        reason = f"its number of devices is unknown, and the job needs {needs.devices}"
+        yield Finding.of("devices", Verdict.UNKNOWN, reason, fix=_RECORD_IT)
     elif needs.devices and host.devices is not None and host.devices < needs.devices:
         reason = f"the job needs {needs.devices} devices, and it has {host.devices}"
-        yield Judgement("devices", Verdict.MISMATCH, reason, fix="send the job to a larger runner, or lower `devices`")
+        yield Finding.of("devices", Verdict.MISMATCH, reason, fix="send the job to a larger runner, or lower `devices`")
     if needs.model:
         is_same = same_model(host.kind, needs.model, host.model) if host.model else None
         reason = f"the job needs the model {needs.model}, and its own is {host.model or 'unknown'}"
         if is_same is None:
-            yield Judgement("model", Verdict.UNKNOWN, reason, fix=_RECORD_IT)
+            fix = "write its full name in its runner file, or ask only for what its name tells"
+            yield Finding.of("model", Verdict.UNKNOWN, reason, fix=fix if host.model else _RECORD_IT)
         elif not is_same:
-            yield Judgement("model", Verdict.MISMATCH, reason, fix="send the job to such a runner, or change `model`")
+            yield Finding.of("model", Verdict.MISMATCH, reason, fix="send the job to such a runner, or change `model`")
 
 
-def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Iterator[Judgement]:
+def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Iterator[Finding]:
     if not bounds:
         return
-    rules = VENDORS[host.kind].RULES
+    rules = VENDORS[host.kind].rules
     version = rules.comparable(field, getattr(host, field))
     # A pin may be pasted with its hash, which the host's version has lost.
     plain = [Bound(bound.operator, rules.comparable(field, bound.version) or bound.version) for bound in bounds]
@@ -128,9 +181,11 @@ def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Itera
     reason = f"the job requires {field} {wanted}, and its own is {version or 'unknown'}"
     if is_met is None:
         fix = "these versions have no order; pin one with ==" if version else _RECORD_IT
-        yield Judgement("requires", Verdict.UNKNOWN, reason, fix=fix)
+        yield Finding.of("requires", Verdict.UNKNOWN, reason, fix=fix)
     elif not is_met:
-        yield Judgement("requires", Verdict.MISMATCH, reason, "the target's `requires`", f"install {field} {wanted}")
+        yield Finding.of(
+            "requires", Verdict.MISMATCH, reason, evidence="the target's `requires`", fix=f"install {field} {wanted}"
+        )
 
 
 def _words(model: str) -> list[str]:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
-from ci_matrix.core.findings import Verdict
-from ci_matrix.core.versions import Version, compare, format_version, in_series, numbers, same_series
+from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.core.versions import Version, compare, format_version, in_series, numbers
 from ci_matrix.vendors import reading
-from ci_matrix.vendors.base import Rules, Run
-from ci_matrix.vendors.model import Host, Judgement
+from ci_matrix.vendors.base import Run, Vendor
+from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.reading import Device, Reading, field, find, number, value
+from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.visibility import Selection, listed_ids
 
-RULES = Rules.beside(__file__)
+RULES = Rules.load("gaudi")
 
 _RULE = "gaudi-release"
 _POLICY = RULES.compatibility["policy"]
@@ -20,8 +22,6 @@ _RELEASE_WITH_HASH = r"\d\.\d{1,3}\.\d{1,3}-[0-9a-f]{7}"
 _MARKS = re.compile(rf"HL-SMI|hl-smi|\bHL-\d{{3}}|hl-gaudi|habanalabs|{_RELEASE_WITH_HASH}\b")
 # `hl-1.20.0-fw-58`, with no chip in it, is the version of hl-smi, which an image brings along.
 _FIRMWARE = r"hl-gaudi\w{0,4}-(\d[\w.-]{0,60})"
-
-same_driver = same_series
 
 
 def probe(run: Run) -> str:
@@ -34,14 +34,13 @@ def parse(text: str) -> Reading | None:
     if not _MARKS.search(text):
         return None
     counted = [device for device, _ in reading.table_devices(text)] + list(_csv_devices(text))
-    listed = [
-        Device(index, field("Product Name", block), firmware=_firmware(block))
-        for index, block in reading.blocks(r"^ {0,9}\[(\d{1,3})\] AIP\b", text)
-    ]
+    blocks = list(reading.blocks(r"^ {0,9}\[(\d{1,3})\] AIP\b", text))
+    listed = [Device(index, field("Product Name", block), firmware=_firmware(block)) for index, block in blocks]
+    faults = [fault for index, block in blocks for fault in reading.known_faults(RULES, block, index)]
     is_whole = bool(counted) or len({device.index for device in listed}) == number(field("Attached AIPs", text))
     driver = field("Driver Version", text) or find(rf"^({_RELEASE_WITH_HASH})$", text)
     devices = counted + (listed or list(_firmware_lines(text)))
-    return reading.make_reading(RULES, text, devices, driver, is_whole=is_whole)
+    return reading.make_reading(RULES, text, devices, driver, faults, is_whole)
 
 
 def _firmware(text: str) -> str | None:
@@ -66,17 +65,22 @@ def _csv_devices(text: str) -> Iterator[Device]:
         yield Device(find(r"^(\d{1,3}),", line) or str(index), model, driver)
 
 
-def judge(release: str, host: Host) -> Judgement:
+def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
+    """The variable lists module ids, which are not the tool's indices."""
+    (variable,) = RULES.process_visibility
+    ids = listed_ids(variable, environ)
+    return Selection(variable, len(ids)) if ids else None
+
+
+def judge(release: str, host: Host) -> Finding:
     driver, firmware = RULES.comparable("driver", host.driver), RULES.comparable("firmware", host.firmware)
     leading = driver or firmware
     if not leading:
         reason = f"its driver and firmware are unknown, so gaudi {release} could not be checked"
-        return Judgement(_RULE, Verdict.UNKNOWN, reason, fix="record them with `check-firmware --probe --update`")
+        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix="record them with `check-firmware --probe --update`")
     part = "driver and firmware" if driver == firmware else "driver" if driver else "firmware"
     judgement = _judge_part(release, part, leading)
     if not driver or not firmware or judgement.verdict is Verdict.MISMATCH:
-        return judgement
-    if compare(numbers(firmware), numbers(driver)) >= 0:
         return judgement
     # No report isolates the component, so a known-bad pair holds for the firmware too.
     lagging = _judge_part(release, "firmware", firmware)
@@ -86,29 +90,31 @@ def judge(release: str, host: Host) -> Judgement:
     if is_behind and lagging.verdict is not Verdict.OK and judgement.verdict is Verdict.OK:
         reason = f"gaudi {release} fits its driver {driver}, but its firmware {firmware} lags behind"
         evidence = "a field report, not Intel's rule: a host with driver 1.24.1 and firmware 1.21.2 worked"
-        return Judgement(_RULE, Verdict.WARN, reason, evidence, f"install firmware {driver} when you can")
+        return Finding.of(_RULE, Verdict.WARN, reason, evidence=evidence, fix=f"install firmware {driver} when you can")
     return judgement
 
 
-def _judge_part(release: str, part: str, version: str) -> Judgement:
+def _judge_part(release: str, part: str, version: str) -> Finding:
     software, host = numbers(release), numbers(version)
     pair, gap = _known_pair(software, host), software[1] - host[1]
     what, on = f"gaudi {release}", f"its {part} {version}"
     if pair and pair["verdict"] == "ok":
-        return Judgement(_RULE, Verdict.OK, f"{what} is known to work on {on}", pair["evidence"])
+        return Finding.of(_RULE, Verdict.OK, f"{what} is known to work on {on}", evidence=pair["evidence"])
     if software[0] != host[0]:
         reason = f"nothing is known of {what} on {on}, another major version"
-        return Judgement(_RULE, Verdict.UNKNOWN, reason, fix=_fix(software, host))
+        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix=_fix(software, host))
     if pair or gap >= 2:
         evidence = pair["evidence"] if pair else _POLICY
-        return Judgement(_RULE, Verdict.MISMATCH, f"{what} does not fit {on}", evidence, _fix(software, host))
+        return Finding.of(
+            _RULE, Verdict.MISMATCH, f"{what} does not fit {on}", evidence=evidence, fix=_fix(software, host)
+        )
     if gap:
         reason = f"{what} is {'one release newer' if gap > 0 else 'older'} than {on}, which may or may not work"
-        return Judgement(_RULE, Verdict.WARN, reason, _POLICY, _fix(software, host))
+        return Finding.of(_RULE, Verdict.WARN, reason, evidence=_POLICY, fix=_fix(software, host))
     if not _is_in_data(software):
         reason = f"{what} matches {on}, but is newer than ci-matrix's data of {RULES.updated}"
-        return Judgement(_RULE, Verdict.WARN, reason, fix="once it has passed, say so under `compatibility:`")
-    return Judgement(_RULE, Verdict.OK, f"{what} matches {on}", "image and host are of one release")
+        return Finding.of(_RULE, Verdict.WARN, reason, fix="once it has passed, say so under `compatibility:`")
+    return Finding.of(_RULE, Verdict.OK, f"{what} matches {on}", evidence="image and host are of one release")
 
 
 def _known_pair(software: Version, host: Version) -> Mapping[str, Any] | None:
@@ -133,3 +139,13 @@ def _fix(software: Version, host: Version) -> str:
     if lowest:
         return f"install driver and firmware {lowest}, the lowest version known to work, or {keep_host}"
     return f"install driver and firmware {format_version(software[:2])}.0 or a later patch, or {keep_host}"
+
+
+def _known_drivers() -> list[str]:
+    """Each release that the data covers, and the patches from which a newer image is known to work."""
+    major, newest = numbers(RULES.compatibility["newest_release"])
+    patches = (pair["from"] for pair in RULES.compatibility["pairs"] if "from" in pair)
+    return [*(f"{major}.{minor}.0" for minor in range(newest + 1)), *patches]
+
+
+VENDOR = Vendor(RULES, judge, probe, parse, select_devices=select_devices, known_drivers=_known_drivers())

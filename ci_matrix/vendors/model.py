@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Mapping, Tuple
 
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound
+
+Bounds = Tuple[Bound, ...]  # named, so that Python 3.8 can read it back from a file
 
 
 @dataclass(frozen=True)
 class Software:
-    """The accelerator stack inside an image. The release is None where only the vendor can be told."""
+    """The accelerator stack of an image or a wheel. The release is None where only the vendor can be told."""
 
     kind: str
     release: str | None = None
+    # Set for one of PyTorch's own builds, whose device code is known: its version, or "" where that is not pinned.
+    torch: str | None = None
+    is_torch_wheel: bool = False  # that build alone, and not an image that was made around it
 
     def __str__(self) -> str:
         return f"{self.kind} {self.release}" if self.release else self.kind
@@ -28,7 +34,20 @@ class Host:
     devices: int | None = None
     driver: str | None = None
     firmware: str | None = None
-    capability: str | None = None  # CUDA's compute capability, where a probe gave it
+    capability: str | None = None  # the devices' architecture, such as 9.0 or gfx942, where a probe gave it
+    driver_supports: str | None = None  # the newest release of the driver's library, as the job's steps load it
+
+
+@dataclass(frozen=True)
+class DriverAnswer:
+    """What the driver's library said when it was loaded as the job's steps would load it. None is unknown."""
+
+    problem: Finding | None = None
+    devices: int | None = None
+    capability: str | None = None
+    supports: str | None = None  # see Host.driver_supports
+    variables: Mapping[str, str] | None = None  # those that select devices, after the shell's start-up file
+    timed_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,8 +57,8 @@ class Needs:
     software: Software | None = None
     devices: int | None = None
     model: str | None = None
-    driver: tuple[Bound, ...] = ()
-    firmware: tuple[Bound, ...] = ()
+    driver: Bounds = ()
+    firmware: Bounds = ()
 
 
 @dataclass(frozen=True)
@@ -47,18 +66,7 @@ class TeamRule:
     """A line of `compatibility:`, which wins over the built-in rules."""
 
     software: Software  # a release with fewer parts covers its series: 1.21 covers 1.21.3
-    host: tuple[Bound, ...]
+    host: Bounds
     verdict: Verdict
     reason: str
     source: str  # where the team wrote it
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """One verdict on a host. Its texts name neither the runner nor the image: the caller knows those."""
-
-    rule: str
-    verdict: Verdict
-    reason: str
-    evidence: str | None = None
-    fix: str = ""

@@ -1,29 +1,34 @@
-"""What a vendor's tool said of a machine, and what the four parsers have in common."""
+"""What a vendor's tool said of a machine, and what the parsers have in common."""
 
 from __future__ import annotations
 
 import csv
+import itertools
 import json
 import re
+import textwrap
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Iterable, Iterator, Sequence
 
 from ci_matrix.core.escape import strip_ansi
-from ci_matrix.core.findings import Verdict
-from ci_matrix.vendors.base import Rules
-from ci_matrix.vendors.model import Host, Judgement
+from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.vendors.model import Host
+from ci_matrix.vendors.rules import Rules
 
 MAX_OUTPUT = 16_000_000  # bytes
 
 _LONGEST_LINE = 200_000  # JSON for eight devices comes on one line
 _MOST_DOCUMENTS = 200
+_MOST_DEVICES = 128
 # GitHub's time stamp, after the job and step names that `gh run view --log` adds.
 _LOG_PREFIX = re.compile(r"(?:[^\t]{0,200}\t[^\t]{0,200}\t)?\ufeff?\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ?")
+_BEFORE_TABLE = re.compile(r"^[ \t>]{1,40}(?=\||\+[-=]{3})", re.MULTILINE)
 _NOT_A_VALUE = re.compile(r"|n/?a|unknown|none|err!|\[.*\]", re.IGNORECASE)
 _JSON_OPENING = re.compile(r"^[ \t]{0,20}(?:\{|\[(?=\s{0,80}\{))", re.MULTILINE)
 _MEMORY = re.compile(r"(\d{1,9}) ?MiB {0,9}/ {0,9}(\d{1,9}) ?MiB")
 _TABLE_ROW = re.compile(r"\| {0,5}(\d{1,3}) {1,5}(\S[^|]{0,60})\| {0,9}[0-9A-Fa-f]{4,8}:[^|]{0,40}\|")
+_REST_OF_NAME = re.compile(r"\| {4,9}(\S[^|]{0,60})\| {1,80}\| {1,80}\|")
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,16 @@ class Device:
     memory_used: int | None = None  # MiB
     memory_total: int | None = None
     capability: str | None = None
+    uuid: str | None = None
 
 
 @dataclass(frozen=True)
 class Reading:
     host: Host
     devices: tuple[Device, ...] = ()
-    problems: tuple[Judgement, ...] = ()  # faults, and warnings
+    problems: tuple[Finding, ...] = ()  # faults, and warnings
+    device_problems: tuple[tuple[str, Finding], ...] = ()  # those of them that are one device's, by its index
+    timed_out: bool = False  # the tool did not answer, which the first problem says
 
     @property
     def is_faulty(self) -> bool:
@@ -49,12 +57,12 @@ class Reading:
 
 
 def tool_output(text: str) -> str:
-    """The text as the tool wrote it, where it was pasted from a job's log."""
+    """Gives the text as the tool wrote it, where it was pasted from a job's log, indented or quoted."""
     lines = []
     for line in strip_ansi(text).splitlines():
         prefix = _LOG_PREFIX.match(line)
         lines.append(line[prefix.end() if prefix else 0 :][:_LONGEST_LINE].rstrip())
-    return "\n".join(lines).replace("\xa0", " ")
+    return _BEFORE_TABLE.sub("", textwrap.dedent("\n".join(lines).replace("\xa0", " ")))
 
 
 def make_reading(
@@ -62,30 +70,36 @@ def make_reading(
     text: str,
     devices: Iterable[Device],
     driver: str | None = None,
-    problems: Iterable[Judgement] = (),
+    device_problems: Iterable[tuple[str, Finding]] = (),
     is_whole: bool = True,
 ) -> Reading:
     """`is_whole` is false where the text shows only some of the devices, so that their number is unknown."""
     merged = _merged(devices)
     host = Host(
         kind=rules.kind,
-        model=_commonest(device.model for device in merged),
+        model=commonest(device.model for device in largest(merged)),
         devices=len(merged) if merged and is_whole else None,
-        driver=rules.comparable("driver", driver or _commonest(device.driver for device in merged)),
-        firmware=rules.comparable("firmware", _commonest(device.firmware for device in merged)),
-        capability=_commonest(device.capability for device in merged),
+        driver=rules.comparable("driver", driver or commonest(device.driver for device in merged)),
+        firmware=rules.comparable("firmware", commonest(device.firmware for device in merged)),
+        capability=commonest(device.capability for device in largest(merged)),
     )
-    found = [*known_faults(rules, text), *problems, *_disagreements(rules, merged)]
-    return Reading(host, merged, tuple(dict.fromkeys(found)))
+    faults = list(known_faults(rules, text))
+    of_devices = dict.fromkeys([*((index, fault) for index, fault in faults if index), *device_problems])
+    explained = {fault.message for _, fault in of_devices}
+    of_host = [fault for index, fault in faults if not index and fault.message not in explained]
+    found = [*of_host, *(fault for _, fault in of_devices), *_disagreements(rules, merged)]
+    # Many devices can have one fault, which is said once.
+    return Reading(host, merged, tuple({fault.message: fault for fault in found}.values()), tuple(of_devices))
 
 
-def known_faults(rules: Rules, text: str) -> Iterator[Judgement]:
+def known_faults(rules: Rules, text: str, index: str = "") -> Iterator[tuple[str, Finding]]:
+    """Gives each with its device's index, or "" for the whole machine. `index` says that the text is one device's."""
     for fault in rules.faults:
-        match = re.search(fault["pattern"], text, re.IGNORECASE)
-        if match:
-            line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0].strip()[:300]
-            verdict = Verdict(fault["verdict"])
-            yield Judgement(fault["rule"], verdict, fault["reason"], f"the tool said: {line}", fault["fix"])
+        for match in itertools.islice(re.finditer(fault["pattern"], text, re.IGNORECASE), _MOST_DEVICES):
+            line = text[text.rfind("\n", 0, match.start()) + 1 : match.end() + 300].partition("\n")[0].strip()[:300]
+            verdict, evidence = Verdict(fault["verdict"]), f"the tool said: {line}"
+            finding = Finding.of(fault["rule"], verdict, fault["reason"], fault["fix"], evidence=evidence)
+            yield match.groupdict().get("device") or index, finding
 
 
 def value(text: object) -> str | None:
@@ -116,12 +130,17 @@ def blocks(heading: str, text: str) -> Iterator[tuple[str, str]]:
 
 
 def table_devices(text: str) -> Iterator[tuple[Device, str]]:
-    """From the table that hl-smi and nvidia-smi both print, each with its two rows."""
-    lines = text.split("\n")
-    for line, below in zip(lines, [*lines[1:], ""]):
+    """Reads the table that several vendors' tools print alike, and gives each device with its two rows."""
+    lines = [*text.split("\n"), ""]
+    for position, line in enumerate(lines):
         row = _TABLE_ROW.search(line)
         if row:
-            name = row[2].strip().rpartition(" ")[0]  # the cell ends with the persistence mode
+            name = row[2].strip().rpartition(" ")[0].strip()  # the cell ends with the persistence mode
+            for below in lines[position + 1 : position + 4]:
+                rest = _REST_OF_NAME.fullmatch(below)  # a long name can be wrapped
+                if not rest:
+                    break
+                name += f" {rest[1].strip()}"
             memory = _MEMORY.search(below)
             used, total = map(int, memory.groups()) if memory else (None, None)
             yield Device(row[1], value(name), memory_used=used, memory_total=total), f"{line}\n{below}"
@@ -174,18 +193,24 @@ def _merged(devices: Iterable[Device]) -> tuple[Device, ...]:
     for device in devices:
         earlier = by_index.get(device.index, device)
         known = {name: fact for name, fact in vars(device).items() if fact is not None}
-        if earlier.model and (device.model or "").endswith("..."):
+        if earlier.model and "..." in (device.model or ""):
             del known["model"]
         by_index[device.index] = replace(earlier, **known)
     return tuple(by_index.values())
 
 
-def _commonest(values: Iterable[str | None]) -> str | None:
+def largest(devices: Sequence[Device]) -> list[Device]:
+    """Of unlike devices a job works on those with most memory, and not on the display card beside them."""
+    most_memory = max((device.memory_total or 0 for device in devices), default=0)
+    return [device for device in devices if (device.memory_total or most_memory) == most_memory]
+
+
+def commonest(values: Iterable[str | None]) -> str | None:
     counts = Counter(filter(None, values))
     return counts.most_common(1)[0][0] if counts else None
 
 
-def _disagreements(rules: Rules, devices: Sequence[Device]) -> Iterator[Judgement]:
+def _disagreements(rules: Rules, devices: Sequence[Device]) -> Iterator[Finding]:
     for name in ("model", "driver", "firmware"):
         groups: dict[str, list[str]] = {}
         for device in devices:
@@ -195,7 +220,7 @@ def _disagreements(rules: Rules, devices: Sequence[Device]) -> Iterator[Judgemen
         if len(groups) > 1:
             is_fault = rules.devices_must_agree or name == "driver"
             listing = "; ".join(f"{fact} on {', '.join(on[:16])}" for fact, on in list(groups.items())[:8])
-            yield Judgement(
+            yield Finding.of(
                 "devices-disagree",
                 Verdict.RUNNER_FAULT if is_fault else Verdict.WARN,
                 f"its devices disagree in {name}: {listing}",

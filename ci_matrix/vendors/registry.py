@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import re
+from importlib import import_module
 from typing import Iterable, Mapping
 
-from ci_matrix.vendors import cuda, gaudi, rocm, xpu
-from ci_matrix.vendors.base import Rules, Vendor
+from ci_matrix.vendors.base import Vendor
 from ci_matrix.vendors.model import Software
 from ci_matrix.vendors.reading import Reading, tool_output
+from ci_matrix.vendors.rules import Rules
 
-_MODULES: tuple[Vendor, ...] = (gaudi, cuda, rocm, xpu)
-VENDORS: Mapping[str, Vendor] = {vendor.RULES.kind: vendor for vendor in _MODULES}
+_KINDS = ("gaudi", "cuda", "rocm", "xpu", "ascend", "other")
+VENDORS: Mapping[str, Vendor] = {kind: import_module(f"ci_matrix.vendors.{kind}").VENDOR for kind in _KINDS}
 
 _LONGEST_REFERENCE = 1000
 
@@ -25,26 +26,47 @@ def parse_software(text: str) -> Software:
         raise ValueError(f"{text!r} is not accelerator software; {fix}")
     kind, release = match.groups()
     if release:
-        VENDORS[kind].RULES.check_version("software", release)
-    return Software(kind, VENDORS[kind].RULES.comparable("software", release))
+        VENDORS[kind].rules.check_version("software", release)
+    return Software(kind, VENDORS[kind].rules.comparable("software", release))
 
 
 @functools.lru_cache(maxsize=4096)
 def software_of_image(reference: str) -> Software | None:
-    """From its name. A pattern's groups are `release`, or `major` and `minor`, or the `name` of a release."""
+    """Reads it from the image's name."""
     name = reference[:_LONGEST_REFERENCE].partition("@")[0]
-    return _likeliest(_named(vendor.RULES, name) for vendor in VENDORS.values())
+    return _likeliest(_first_match(vendor, vendor.rules.images, name) for vendor in VENDORS.values())
+
+
+def software_of_package(part: str, text: str) -> Software | None:
+    """Reads it with one part of the rules' `wheels`, whose patterns match from the start of a line."""
+    if not _any_wheel_pattern(part).search(text):
+        return None
+    patterns = {
+        kind: [f"(?m)^(?:{pattern})" for pattern in v.rules.wheels.get(part, ())] for kind, v in VENDORS.items()
+    }
+    return _likeliest(_first_match(vendor, patterns[kind], text) for kind, vendor in VENDORS.items())
+
+
+@functools.lru_cache(maxsize=None)
+def _any_wheel_pattern(part: str) -> re.Pattern[str]:
+    """After each step, hundreds of installed packages are turned away by this one pattern."""
+    patterns = "|".join(pattern for vendor in VENDORS.values() for pattern in vendor.rules.wheels.get(part, ()))
+    return re.compile(re.sub(r"\?P<\w+>", "", f"(?m)^(?:{patterns})"), re.IGNORECASE | re.ASCII)
 
 
 def software_of_config(settings: Mapping[str, str]) -> Software | None:
-    """From an image's variables and labels."""
-    return _likeliest(_configured(vendor.RULES, settings) for vendor in VENDORS.values())
+    """Reads it from an image's variables and labels."""
+    return _likeliest(_configured(vendor.rules, settings) for vendor in VENDORS.values())
 
 
 def kind_hinted(place: str, text: str) -> str | None:
     """The vendor that a runner's `label`, container `options` or a `command` points to."""
-    hinted = (kind for kind, v in VENDORS.items() if re.search(v.RULES.hints[place], text, re.IGNORECASE))
+    hinted = (kind for kind, v in VENDORS.items() if re.search(v.rules.hints[place], text, re.IGNORECASE))
     return next(hinted, None)
+
+
+def is_vendor_package(name: str) -> bool:
+    return any(re.match(vendor.rules.packages, name) for vendor in VENDORS.values())
 
 
 def parse_output(text: str, expected: str) -> Reading | None:
@@ -55,15 +77,19 @@ def parse_output(text: str, expected: str) -> Reading | None:
     return next(telling, None) or next(filter(None, readings), None)
 
 
-def _named(rules: Rules, name: str) -> Software | None:
-    for pattern in rules.images:
-        match = re.search(pattern, name, re.IGNORECASE | re.ASCII)
-        if match:
-            parts = match.groupdict()
-            if "major" in parts:
-                return Software(rules.kind, f"{parts['major']}.{parts['minor']}")
-            return Software(rules.kind, parts.get("release") or rules.named_releases.get(parts.get("name", "")))
-    return None
+def _first_match(vendor: Vendor, patterns: Iterable[str], text: str) -> Software | None:
+    """A pattern's groups are `release`, `major` and `minor`, `digits`, or the `name` of a release; and `torch`."""
+    match = next(filter(None, (re.search(pattern, text, re.IGNORECASE | re.ASCII) for pattern in patterns)), None)
+    if not match:
+        return None
+    parts = match.groupdict()
+    if parts.get("major"):
+        release: str | None = f"{parts['major']}.{parts['minor']}"
+    elif parts.get("digits"):
+        release = vendor.release_of_digits(parts["digits"])
+    else:
+        release = parts.get("release") or vendor.rules.named_releases.get(parts.get("name", ""))
+    return Software(vendor.rules.kind, release and release.lower(), parts.get("torch"))
 
 
 def _configured(rules: Rules, settings: Mapping[str, str]) -> Software | None:

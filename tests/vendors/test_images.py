@@ -1,6 +1,6 @@
 import pytest
 
-from ci_matrix.vendors.dockerfile import base_image
+from ci_matrix.software.dockerfile import base_image
 from ci_matrix.vendors.registry import parse_software, software_of_config, software_of_image
 
 
@@ -22,6 +22,24 @@ from ci_matrix.vendors.registry import parse_software, software_of_config, softw
         ("rocm/dev-ubuntu-24.04:7.1.1-complete", "rocm 7.1.1"),
         ("rocm/dev-ubuntu-24.04:latest", "rocm"),
         ("intel/oneapi-basekit:2025.0.2-0-devel-ubuntu22.04", "xpu 2025.0.2"),
+        ("nvidia/cuda:9.2-devel", "cuda 9.2"),
+        ("registry.acme.com/mirror/cuda:12.4.1-devel", "cuda 12.4.1"),
+        ("acme/cuda:0.12.4", "cuda"),
+        ("acme/cuda:3.1.0_build2", "cuda"),
+        ("acme/cuda:24.04", "cuda"),
+        ("acme/cuda:0.12.4-cuda12.8", "cuda 12.8"),
+        ("acme/serve:rocm-0.6.3", "rocm"),
+        ("nvcr.io/nvidia/pytorch:23.05-py3", "cuda 12.1"),
+        ("nvcr.io/nvidia/pytorch:23.11-py3", "cuda"),
+        ("acme/ci:v0.5-rocm700-mi30x", "rocm 7.0.0"),
+        ("acme/ci:rocm64", "rocm 6.4"),
+        ("acme/ci:rocm624", "rocm 6.2.4"),
+        ("acme/ci:rocm711", "rocm 7.1.1"),
+        ("acme/ci:rocm713", "rocm"),
+        ("acme-rocm714:latest", "rocm 7.14"),
+        ("acme/ci:rocm7141", "rocm 7.14.1"),
+        ("acme/ci:v0.6-rocm10-mi35x", "rocm 10"),
+        ("acme/ci:rocm1000", "rocm 10.0.0"),
         ("acme/barracuda:12.4", "None"),
         ("acme/cuda-and-rocm:1", "None"),
         ("ubuntu:22.04@sha256:cu124" + "0" * 59, "None"),

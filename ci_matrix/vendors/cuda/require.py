@@ -8,10 +8,11 @@ from __future__ import annotations
 import re
 from typing import Mapping
 
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound, parse_version
-from ci_matrix.vendors import cuda
-from ci_matrix.vendors.model import Host, Judgement
+from ci_matrix.vendors.cuda.architecture import capability_of
+from ci_matrix.vendors.cuda.judging import RULES, newest_release_for
+from ci_matrix.vendors.model import Host
 
 _TERM = re.compile(r"([A-Za-z]{1,20})(!=|<=|>=|=|<|>)(.{1,80})")
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # Go's ParseBool
@@ -22,28 +23,30 @@ class _InvalidTermError(Exception):
     pass
 
 
-def judge_requirements(environment: Mapping[str, str], host: Host) -> list[Judgement]:
+def judge_requirements(environment: Mapping[str, str], host: Host) -> list[Finding]:
     """Only those that fail: passing proves little, as NGC's images say `cuda>=9.0` whatever they hold."""
-    driver = cuda.RULES.comparable("driver", host.driver)
-    if host.kind != "cuda" or not driver or environment.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
+    driver = RULES.comparable("driver", host.driver)
+    if not driver or environment.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
         return []
-    facts = {"cuda": cuda.newest_release_for(driver), "driver": driver, "arch": cuda.capability_of(host)}
+    facts = {"cuda": newest_release_for(driver), "driver": driver, "arch": capability_of(host)}
     judgements = []
     for name, text in _requirements(environment).items():
         try:
             is_met = evaluate(text, facts, _brands(host.model))
         except _InvalidTermError as error:
             reason = f"the image's {name} has the term {str(error)[:80]!r}, which the container runtime refuses"
-            judgements.append(Judgement("nvidia-require", Verdict.MISMATCH, reason, _EVIDENCE, "correct the image"))
+            judgements.append(
+                Finding.of("nvidia-require", Verdict.MISMATCH, reason, evidence=_EVIDENCE, fix="correct the image")
+            )
             continue
         wanted = f"the image's {name} ({text.split()[0][:80]}, or what else it lists)" if text.split() else ""
         fix = "install a driver that it lists, or set NVIDIA_DISABLE_REQUIRE=1 in the container"
         if is_met is False:
             reason = f"its driver {driver} does not meet {wanted}"
-            judgements.append(Judgement("nvidia-require", Verdict.MISMATCH, reason, _EVIDENCE, fix))
+            judgements.append(Finding.of("nvidia-require", Verdict.MISMATCH, reason, evidence=_EVIDENCE, fix=fix))
         elif is_met is None:
             reason = f"whether it meets {wanted} depends on what its runner file does not say"
-            judgements.append(Judgement("nvidia-require", Verdict.UNKNOWN, reason, fix="record its `model`"))
+            judgements.append(Finding.of("nvidia-require", Verdict.UNKNOWN, reason, fix="record its `model`"))
     return judgements
 
 
@@ -95,7 +98,7 @@ def _requirements(environment: Mapping[str, str]) -> dict[str, str]:
 
 def _brands(model: str | None) -> tuple[str, ...]:
     """How NVML's brands map to these names is not documented, so each likely one must give the same answer."""
-    forward = cuda.RULES.compatibility["forward"]
+    forward = RULES.compatibility["forward"]
     if re.search(forward["has"], model or "", re.IGNORECASE):
         return ("nvidia", "tesla")
     if re.search("titan", model or "", re.IGNORECASE):

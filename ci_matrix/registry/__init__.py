@@ -1,0 +1,1 @@
+"""Asks an image registry what an image holds."""

@@ -1,0 +1,222 @@
+"""Reads an image's configuration from its registry, by the OCI distribution protocol. No layer is pulled."""
+
+from __future__ import annotations
+
+import hashlib
+import ipaddress
+import json
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.project.yaml_edit import scalar
+from ci_matrix.registry.credentials import DOCKER_HUB, Credentials, saved_credentials
+from ci_matrix.vendors.model import Software
+from ci_matrix.vendors.reading import dig, objects
+from ci_matrix.vendors.registry import software_of_config
+
+if TYPE_CHECKING:
+    import requests
+
+_SECONDS_PER_READ, _SECONDS_PER_IMAGE = 10, 30
+_LARGEST_REPLY = 4 << 20
+_MANIFESTS = ", ".join(
+    (
+        "application/vnd.oci.image.index.v1+json",
+        "application/vnd.oci.image.manifest.v1+json",
+        "application/vnd.docker.distribution.manifest.list.v2+json",
+        "application/vnd.docker.distribution.manifest.v2+json",
+    )
+)
+_DIGEST = r"sha(?:256|512):[0-9a-f]{64,128}"
+_NAME = re.compile(rf"([a-z0-9][a-z0-9._/-]{{0,255}})(?::(\w[\w.-]{{0,127}}))?(?:@({_DIGEST}))?", re.ASCII)
+
+
+class _RegistryError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Inspection:
+    reference: str
+    settings: Mapping[str, str] = field(default_factory=dict)  # its variables and labels
+    failure: str | None = None
+
+    @property
+    def software(self) -> Software | None:
+        return software_of_config(self.settings)
+
+    def applied_to(self, want: Any) -> Any:
+        """What is in the image wins over what its name says."""
+        found, known = self.software, want.needs.software
+        software = found if found and (found.release or not known) else known
+        return replace(want, needs=replace(want.needs, software=software), environment=self.settings)
+
+    def judgement(self, known: Software | None) -> Finding | None:
+        """What there is to say beyond what was `known`."""
+        found = self.software
+        if self.failure:
+            fix = "check the name and the network, `docker login` to its registry, or record its `software:` by hand"
+            return Finding.of(
+                "inspect", Verdict.UNKNOWN, f"{self.reference} could not be inspected: {self.failure}", fix=fix
+            )
+        if not found or not found.release:
+            reason = f"the configuration of {self.reference} names no release either"
+            fix = "look inside the image, and record its `software:` under `images:` in ci-matrix.yaml"
+            return None if known and known.release else Finding.of("unknown-release", Verdict.UNKNOWN, reason, fix=fix)
+        if known and known.kind == found.kind and f"{found.release}.".startswith(f"{known.release}."):
+            return None
+        line = f"{{image: {scalar(self.reference, in_flow=True)}, software: {found}}}"
+        fix = f"so that render knows it offline, give it an alias under `images:` in ci-matrix.yaml: {line}"
+        verdict = Verdict.WARN if known and known.release else Verdict.OK
+        return Finding.of("inspect", verdict, f"{self.reference} holds {found}, says its registry", fix=fix)
+
+
+def inspect_image(reference: str) -> Inspection:
+    import requests
+
+    try:
+        host, repository, version = split_reference(reference)
+        with requests.Session() as session:
+            config = _Repository(session, host, repository).configuration(version)
+    except _RegistryError as error:
+        return Inspection(reference, failure=str(error))
+    except requests.RequestException as error:  # its text could show a signed address
+        return Inspection(reference, failure=f"its registry could not be reached ({type(error).__name__})")
+    labels, variables = dig(config, "config", "Labels"), dig(config, "config", "Env")
+    settings = {name: str(text) for name, text in labels.items()} if isinstance(labels, dict) else {}
+    settings.update(str(entry).partition("=")[::2] for entry in (variables if isinstance(variables, list) else ()))
+    return Inspection(reference, settings)
+
+
+def split_reference(reference: str) -> tuple[str, str, str]:
+    """The registry, the repository, and the digest or tag."""
+    reference = reference.removeprefix("docker://")
+    host, slash, rest = reference.partition("/")
+    if not slash or not ("." in host or ":" in host or host == "localhost"):
+        host, rest = DOCKER_HUB, reference
+    name = _NAME.fullmatch(rest)
+    if not name or ".." in rest or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]{0,250}(?::\d{1,5})?", host):
+        raise _RegistryError("it is not an image's name")
+    host = DOCKER_HUB if host in ("docker.io", "index.docker.io") else host
+    repository = f"library/{name[1]}" if host == DOCKER_HUB and "/" not in name[1] else name[1]
+    return host, repository, name[3] or name[2] or "latest"
+
+
+class _Repository:
+    def __init__(self, session: requests.Session, host: str, name: str) -> None:
+        self._session, self._host, self._name = session, host, name
+        self._deadline = time.monotonic() + _SECONDS_PER_IMAGE
+        self._scheme = "https"
+        self._authorization: str | None = None
+
+    def configuration(self, version: str) -> Any:
+        manifest = self._read(f"manifests/{version}")
+        if images := objects(dig(manifest, "manifests")):
+            manifest = self._read(f"manifests/{_digest_of(min(images, key=_distance_from_a_runner))}")
+        return self._read(f"blobs/{_digest_of(dig(manifest, 'config'))}")
+
+    def _read(self, path: str) -> Any:
+        reply = self._get(path)
+        if reply.status_code == 401 and not self._authorization:
+            reply.close()
+            self._authorization = self._authorize(reply.headers.get("WWW-Authenticate", ""))
+            reply = self._get(path)
+        data = self._body(reply, "its registry")
+        algorithm, _, digest = path.partition("/")[2].partition(":")
+        if digest and hashlib.new(algorithm, data).hexdigest() != digest:
+            raise _RegistryError("its registry sent something other than what was asked for")
+        return _parsed(data)
+
+    def _get(self, path: str) -> requests.Response:
+        import requests
+
+        url = f"{self._scheme}://{self._host}/v2/{self._name}/{path}"
+        try:
+            return self._send("GET", url, self._authorization, headers={"Accept": _MANIFESTS})
+        except requests.exceptions.SSLError:
+            if not _is_loopback(url) or self._scheme == "http":  # as Docker, which trusts only loopback
+                raise
+        self._scheme = "http"
+        return self._get(path)
+
+    def _authorize(self, challenge: str) -> str | None:
+        credentials = saved_credentials(self._host) or Credentials()
+        if not challenge.lower().startswith("bearer"):
+            return credentials.basic
+        offered = {name.lower(): text for name, text in re.findall(r'(\w{1,20})="([^"]{0,2000})"', challenge)}
+        realm = offered.get("realm", "")
+        if not realm.startswith("https://") and not (_is_loopback(realm) and self._scheme == "http"):
+            raise _RegistryError("its registry asks to log in at an address without TLS")
+        asked = {"service": offered.get("service", self._host), "scope": f"repository:{self._name}:pull"}
+        if credentials.identity_token:
+            grant = {
+                "grant_type": "refresh_token",
+                "refresh_token": credentials.identity_token,
+                "client_id": "ci-matrix",
+            }
+            reply = self._send("POST", realm, None, data={**asked, **grant})
+        else:
+            reply = self._send("GET", realm, credentials.basic, params=asked)
+        answer = _parsed(self._body(reply, "its registry's log-in"))
+        token = dig(answer, "token") or dig(answer, "access_token")
+        return f"Bearer {token}" if isinstance(token, str) and re.fullmatch("[!-~]+", token) else None
+
+    def _send(self, verb: str, url: str, authorization: str | None, **options: Any) -> requests.Response:
+        """requests drops the header on a redirect to another host, such as a blob's store."""
+
+        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers.update({"Authorization": authorization} if authorization else {})
+            return request
+
+        return self._session.request(verb, url, auth=authorize, stream=True, timeout=_SECONDS_PER_READ, **options)
+
+    def _body(self, reply: requests.Response, who: str) -> bytes:
+        causes = {
+            401: "it needs a log-in, or the image does not exist",
+            403: "access is denied",
+            404: "there is no such image",
+            429: "too many requests",
+        }
+        with reply:
+            if reply.status_code != 200:
+                raise _RegistryError(
+                    f"{who} answered {reply.status_code} ({causes.get(reply.status_code, 'an error')})"
+                )
+            data = bytearray()
+            for chunk in reply.iter_content(1024):
+                data += chunk
+                if len(data) > _LARGEST_REPLY or time.monotonic() > self._deadline:
+                    raise _RegistryError(f"the reply of {who} is too large or too slow")
+        return bytes(data)
+
+
+def _distance_from_a_runner(entry: Mapping[str, Any]) -> tuple[bool, bool]:
+    """An index also lists attestations, whose platform is `unknown`."""
+    return dig(entry, "platform", "os") != "linux", dig(entry, "platform", "architecture") != "amd64"
+
+
+def _digest_of(descriptor: Any) -> str:
+    digest = dig(descriptor, "digest")
+    if not isinstance(digest, str) or not re.fullmatch(_DIGEST, digest):
+        raise _RegistryError("its manifest names no configuration")
+    return digest
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        raise _RegistryError("its registry's reply is not JSON") from None
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,119 @@
+"""Huawei Ascend. The software is CANN, and a device is a chip, of which a card can hold two.
+
+Its versions are not all numbers: `25.0.rc1.1` is a released driver, and `8.1.RC1` a released CANN.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Iterator, Mapping, Sequence
+
+from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.vendors import reading
+from ci_matrix.vendors.base import Run, Vendor
+from ci_matrix.vendors.model import Host
+from ci_matrix.vendors.reading import Device, Reading, field, find, value
+from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.visibility import Selection, listed_ids
+
+RULES = Rules.load("ascend")
+
+_PAIRS = RULES.compatibility["drivers_by_release"]
+_KNOWN_DRIVERS = sorted({driver for pair in _PAIRS.values() for driver in pair["supported"]})
+_MARKS = re.compile(r"npu-smi|Hugepages-Usage|ascendhal_version|NPU ID {0,80}:|Ascend driver")
+# The banner has the tool's version first, and then the driver's.
+_DRIVER_LINES = (
+    r"npu-smi \S{1,40} {1,120}Version: {0,9}(\S{1,40})",
+    r"^Version=(\S{1,40})",
+    r"Software Version {0,80}: (\S{1,40})",
+)
+# A chip has two rows. Rows of the process table differ in the second cell, which holds a number there.
+_CHIP = re.compile(
+    r"^\| {0,5}(?P<card>\d{1,3}) {1,12}(?:\| {0,5})?(?P<name>\w[\w-]{2,40}) {0,40}"
+    r"\| {0,9}(?P<health>[A-Za-z]{2,12}) {0,40}\|.{0,200}\n"
+    r"\| {0,5}(?P<chip>\d{0,3}) {0,12}(?P<id>\d{0,3}) {0,40}\|(?P<usage>.{0,200})",
+    re.MULTILINE,
+)
+
+
+def probe(run: Run) -> str:
+    table = run("npu-smi", "info")
+    chip = _CHIP.search(table)
+    if not chip:
+        return table
+    # The firmware takes a command for each card, and cards are flashed together, so only the first is asked.
+    board = run("npu-smi", "info", "-t", "board", "-i", chip["card"])
+    return f"{table}\n{board}" if field("Firmware Version", board) else table
+
+
+def parse(text: str) -> Reading | None:
+    if not _MARKS.search(text) and not any(reading.known_faults(RULES, text)):
+        return None
+    chips = {(chip["card"], chip["chip"]): chip for chip in _CHIP.finditer(text)}
+    devices = [_device(chip) for chip in chips.values()]
+    if len({device.index for device in devices}) < len(devices):  # an older tool gives chips no number of their own
+        devices = [replace(device, index=str(position)) for position, device in enumerate(devices)]
+    problems = [pair for device, chip in zip(devices, chips.values()) for pair in _health(device.index, chip["health"])]
+    driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
+    found = reading.make_reading(RULES, text, devices, driver, problems)
+    firmware = RULES.comparable("firmware", field("Firmware Version", text))
+    return replace(found, host=replace(found.host, firmware=firmware))
+
+
+def _device(chip: re.Match[str]) -> Device:
+    """HBM is the last column, on chips that have it."""
+    amounts = re.findall(r"(\d{1,9}) {0,9}/ {0,9}(\d{1,9})", chip["usage"])
+    used, total = map(int, amounts[-1]) if amounts else (None, None)
+    return Device(chip["id"] or chip["card"], value(chip["name"]), memory_used=used, memory_total=total)
+
+
+def _health(index: str, health: str) -> Iterator[tuple[str, Finding]]:
+    """Many working 310B4 boards show `Alarm`, so only `Critical` is a fault."""
+    message, fix = (
+        f"the health of NPU {index} is {health}",
+        "run `npu-smi info -t health` on the host, and tell its owner",
+    )
+    if health.lower() == "critical":
+        yield index, Finding.of("device-error", Verdict.RUNNER_FAULT, message, fix)
+    elif health.lower() != "ok":
+        yield index, Finding.of("device-warning", Verdict.WARN, message, fix)
+
+
+def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
+    """A program numbers the chips that it can reach from 0, whatever their cards' numbers."""
+    (variable,) = RULES.process_visibility
+    ids = listed_ids(variable, environ)
+    if not ids:
+        return None
+    indices = tuple(device.index for position, device in enumerate(devices) if str(position) in ids)
+    return Selection(variable, len(ids), indices if len(indices) == len(ids) else None)
+
+
+def same_driver(recorded: str, live: str) -> bool | None:
+    return _starts_with(recorded, live) or _starts_with(live, recorded)
+
+
+def judge(release: str, host: Host) -> Finding:
+    driver, what = RULES.comparable("driver", host.driver), f"ascend {release}"
+    if not driver:
+        message = f"its driver is unknown, so {what} could not be checked"
+        return Finding.of("ascend-driver", Verdict.UNKNOWN, message, "record it with `check-firmware --probe --update`")
+    row: Mapping[str, list[str]] = next((row for series, row in _PAIRS.items() if _starts_with(release, series)), {})
+    evidence = RULES.compatibility["source"]
+    if any(_starts_with(driver, series) for series in row.get("supported", ())):
+        return Finding.of("ascend-driver", Verdict.OK, f"{what} is supported on its driver {driver}", evidence=evidence)
+    if any(_starts_with(driver, series) for series in row.get("unsupported", ())):
+        fix = f"install driver {row['supported'][0]} or later, or use an earlier CANN"
+        message = f"{what} does not fit its driver {driver}"
+        return Finding.of("ascend-driver", Verdict.MISMATCH, message, fix, evidence=evidence)
+    message = f"ci-matrix's data of {RULES.updated} does not say whether {what} runs on its driver {driver}"
+    return Finding.of("ascend-driver", Verdict.UNKNOWN, message, "once it has passed, say so under `compatibility:`")
+
+
+def _starts_with(version: str, series: str) -> bool:
+    parts = re.split("[.-]", series.lower())
+    return re.split("[.-]", version.lower())[: len(parts)] == parts
+
+
+VENDOR = Vendor(RULES, judge, probe, parse, same_driver, select_devices=select_devices, known_drivers=_KNOWN_DRIVERS)

@@ -1,0 +1,112 @@
+"""Runs amd-smi or rocm-smi, and reads each of their formats."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Iterator, Mapping, Sequence
+
+from ci_matrix.vendors import reading
+from ci_matrix.vendors.base import Run
+from ci_matrix.vendors.reading import Device, Reading, dig, field, find, number, value
+from ci_matrix.vendors.rocm.judging import RULES
+from ci_matrix.vendors.visibility import Selection, listed_ids
+
+_MARKS = re.compile(r'AMD-?SMI|MARKET_NAME|amdgpu|ROC[mk]|"card\d|"gpu_data"|"asic"')
+# `ROCm version` is the tool's own install, and an in-kernel driver prints `Linuxversion...`: neither is read.
+_VERSION = r"(\d{1,2}(?:\.\d{1,9}){1,3})\b"
+_DRIVER_LINES = (
+    rf'(?i)amdgpu[ _]version"?: {{0,9}}"?{_VERSION}',
+    rf'Driver version"?: {{0,9}}"?{_VERSION}',
+    rf"^amdgpu[/,] ?{_VERSION}.{{0,200}}: installed",
+)
+# amd-smi with no arguments gives each GPU two rows.
+_TABLE_ROWS = re.compile(
+    r"^\| [0-9a-f]{4}:[0-9a-f:.]{7} {1,40}([^|\n]{1,60})\|.{0,200}\n"
+    r"\| {1,5}(\d{1,3}) [^|\n]{0,60}\|(?:.{0,80}? (\d{1,9})/(\d{1,9}) ([MG])B)?",
+    re.MULTILINE | re.IGNORECASE,
+)
+_MIB = 2**20
+
+
+def probe(run: Run) -> str:
+    static = run("amd-smi", "static", "--json")
+    found = parse(static)
+    if found and found.devices:
+        version = "" if found.host.driver else run("amd-smi", "version")
+        return "\n".join([static, version, run("amd-smi", "metric", "--mem-usage", "--json")])
+    # amd-smi is missing from older releases, and can need a closer driver than ROCm itself does.
+    older = run("rocm-smi", "--showdriverversion", "--showproductname", "-v", "--showmeminfo", "vram", "--json")
+    return older or static
+
+
+def parse(text: str) -> Reading | None:
+    if not _MARKS.search(text) and not any(reading.known_faults(RULES, text)):
+        return None
+    devices = [device for document in reading.json_objects(text) for device in _json_devices(document)]
+    devices += [*_table_devices(text), *_static_devices(text)]
+    driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
+    return reading.make_reading(RULES, text, devices, driver)
+
+
+def _table_devices(text: str) -> Iterator[Device]:
+    firmware = find(r"(?i)^\| (?:VBIOS|IFWI) version: {0,20}(\S{1,80})", text)
+    for name, index, used, total, unit in _TABLE_ROWS.findall(text):
+        scale = 1024 if unit == "G" else 1
+        memory = (int(used) * scale, int(total) * scale) if unit else (None, None)
+        yield Device(index, _model(name), None, firmware, *memory)
+
+
+def _static_devices(text: str) -> Iterator[Device]:
+    """Reads `amd-smi static` without --json."""
+    for index, block in reading.blocks(r"^GPU: (\d{1,3})$", text):
+        image = find(r"^ +(?:VBIOS|IFWI):\n(?: {5,}.*\n){0,4}? {5,}PART_NUMBER: (.*)", block)
+        driver = find(rf"^ +DRIVER:\n(?: {{5,}}.*\n){{0,4}}? {{5,}}(?:DRIVER_)?VERSION: {_VERSION}", block)
+        target = field("TARGET_GRAPHICS_VERSION", block)
+        yield Device(index, _model(field("MARKET_NAME", block)), driver, image, capability=target)
+
+
+def _json_devices(document: dict[str, Any]) -> Iterator[Device]:
+    for gpu in reading.objects(document.get("gpu_data", document)):  # amd-smi 6 prints a bare list
+        if isinstance(gpu.get("gpu"), int):
+            driver = value(dig(gpu, "driver", "version") or dig(gpu, "driver", "driver_version"))
+            image = gpu.get("ifwi") or gpu.get("vbios")
+            yield Device(
+                str(gpu["gpu"]),
+                _model(dig(gpu, "asic", "market_name")),
+                RULES.comparable("driver", driver),
+                value(dig(image, "part_number")) or value(dig(image, "version")),
+                number(dig(gpu, "mem_usage", "used_vram", "value")),
+                number(dig(gpu, "vram", "size", "value")),
+                value(dig(gpu, "asic", "target_graphics_version")),
+            )
+    for name, card in document.items():  # rocm-smi
+        if re.fullmatch(r"card\d{1,3}", name) and isinstance(card, dict):
+            facts = {key.lower(): fact for key, fact in card.items()}
+            yield Device(
+                name[len("card") :],
+                _model(facts.get("card series")) or _model(facts.get("device name")),
+                firmware=value(facts.get("vbios version")),
+                memory_used=number(facts.get("vram total used memory (b)"), _MIB),
+                memory_total=number(facts.get("vram total memory (b)"), _MIB),
+                capability=value(facts.get("gfx version")),
+            )
+
+
+def _model(text: object) -> str | None:
+    name = value(text)
+    return None if not name or name.startswith("0x") else name
+
+
+def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
+    """The runtime's variable is applied first, and HIP's to what it left. Neither numbers GPUs as amd-smi does."""
+    runtime, *of_hip = RULES.process_visibility
+    if environ.get(runtime) == "":
+        return Selection(runtime, 0, ())
+    hip = next((variable for variable in of_hip if listed_ids(variable, environ)), None)
+    count, selection = len(devices), None
+    for variable in filter(None, (runtime, hip)):
+        ids = listed_ids(variable, environ)
+        if ids:
+            count = sum(not devices or not entry.isdigit() or (number(entry) or 0) < count for entry in ids)
+            selection = Selection(variable, count)
+    return selection
