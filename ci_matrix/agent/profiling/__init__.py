@@ -1,0 +1,1 @@
+"""Collects and reads what a training run leaves. A job's summary and `ci-matrix traces` share this code."""

@@ -1,0 +1,1 @@
+"""Lists and serves a downloaded profile, and exports run records to trackers."""
