@@ -1,7 +1,6 @@
 name: ci-matrix
 description: >-
-  Checks that this machine fits the job's accelerator software, and provides
-  `shell: ci-matrix guard -- bash -e {0}`, which stops a step that hangs.
+  Checks that this machine fits the job's accelerator software, and stops later steps that hang, with their stacks.
 
 inputs:
   image:
@@ -15,6 +14,13 @@ inputs:
   preflight:
     description: "`enforce` stops the job on a mismatch or a fault, `warn` only reports, `off` checks nothing."
     default: enforce
+  guard-steps:
+    description: >-
+      `all` guards every later `run:` step, in composite actions too. `named` guards only those with
+      `shell: ci-matrix guard -- bash -e {0}`.
+    default: named
+  on-hang:
+    description: "`stop`, the default, ends a step that hangs. `warn` reports it and lets it go on."
   stall-timeout:
     description: How long a guarded step may be idle with no progress (15m), or `off`.
   busy-timeout:
@@ -35,8 +41,8 @@ inputs:
     description: A DeepSpeed or torchtitan configuration, whose settings are kept in the run record.
   finish:
     description: >-
-      `true`, in a last step with `if: always()`, uploads the final run record with the guard's evidence
-      and the profile, and does nothing else.
+      `true`, in a last step with `if: always() && env.CI_MATRIX_HOME`, uploads the final run record with the
+      guard's evidence and the profile, and does nothing else.
     default: "false"
   job-status:
     description: Leave it out. It tells `finish` how the job has gone.
@@ -57,11 +63,14 @@ runs:
       if: inputs.finish != 'true'
       shell: sh
       env:
+        CI_MATRIX_GUARD: "off"
         CI_MATRIX_INPUT_IMAGE: ${{ inputs.image }}
         CI_MATRIX_INPUT_SOFTWARE: ${{ inputs.software }}
         CI_MATRIX_INPUT_DEVICES: ${{ inputs.devices }}
         CI_MATRIX_INPUT_MODEL: ${{ inputs.model }}
         CI_MATRIX_INPUT_PREFLIGHT: ${{ inputs.preflight }}
+        CI_MATRIX_INPUT_GUARD_STEPS: ${{ inputs.guard-steps }}
+        CI_MATRIX_INPUT_ON_HANG: ${{ inputs.on-hang }}
         CI_MATRIX_INPUT_STALL_TIMEOUT: ${{ inputs.stall-timeout }}
         CI_MATRIX_INPUT_BUSY_TIMEOUT: ${{ inputs.busy-timeout }}
         CI_MATRIX_INPUT_EXIT_TIMEOUT: ${{ inputs.exit-timeout }}
@@ -81,11 +90,12 @@ runs:
     # A composite action cannot have a `post` step, so a hand-written workflow uses the action again.
     - name: Finish the run record
       id: finish
-      if: always() && inputs.finish == 'true'
+      if: always() && inputs.finish == 'true' && env.CI_MATRIX_HOME
       shell: sh
       env:
+        CI_MATRIX_GUARD: "off"
         CI_MATRIX_JOB_STATUS: ${{ inputs.job-status }}
-      run: '[ -z "${CI_MATRIX_HOME:-}" ] || "$CI_MATRIX_HOME/bin/ci-matrix" finish'
+      run: if [ -e "$CI_MATRIX_HOME/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; fi # a step may clear RUNNER_TEMP
 
     # The watchdog can read preflight's record while the job is still running.
     - name: Upload the run record

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Iterable, Mapping
+from typing import Iterable, Iterator, Mapping, Sequence
 
-from ci_matrix.agent.record import Record
 from ci_matrix.core.escape import markdown_code, markdown_text, one_line, workflow_command
 from ci_matrix.core.findings import Finding, Level
 from ci_matrix.core.formats import as_annotation, as_text
+from ci_matrix.records.record import Record
 
 
 def warn(message: str) -> None:
@@ -25,6 +25,13 @@ def show_findings(findings: Iterable[Finding]) -> None:
             print(as_annotation(finding))
 
 
+def show_unguarded(findings: Sequence[Finding]) -> None:
+    if findings:
+        print(*(f"ci-matrix: {as_text(finding)}" for finding in findings), sep="\n", flush=True)
+        lines = (f"- {markdown_text(f'{finding.message}; {finding.fix}'.rstrip('; '))}\n" for finding in findings)
+        add_summary(f"\n### Steps that ran unguarded\n\n{''.join(lines)}\n")
+
+
 def set_outputs(outputs: Mapping[str, object]) -> None:
     _append("GITHUB_OUTPUT", "".join(f"{name}={one_line(str(value))}\n" for name, value in outputs.items()))
 
@@ -33,12 +40,16 @@ def add_summary(markdown: str) -> None:
     _append("GITHUB_STEP_SUMMARY", markdown)
 
 
+def summary_lines(findings: Iterable[Finding]) -> Iterator[str]:
+    for finding in findings:
+        yield f"- **{finding.verdict}**: {markdown_text(finding.message)}"
+        details = (("Fix", finding.fix), ("Why", finding.evidence)) if finding.level is not Level.NOTE else ()
+        yield from (f"  - {label}: {markdown_text(text)}" for label, text in details if text)
+
+
 def preflight_summary(record: Record, stopped: bool) -> str:
     lines = [f"### Preflight: {record.preflight}{', so the tests did not run' if stopped else ''}", ""]
-    for finding in record.findings:
-        lines.append(f"- **{finding.verdict}**: {markdown_text(finding.message)}")
-        details = (("Fix", finding.fix), ("Why", finding.evidence)) if finding.level is not Level.NOTE else ()
-        lines += [f"  - {label}: {markdown_text(text)}" for label, text in details if text]
+    lines += summary_lines(record.findings)
     host = record.host
     facts = {
         "Runner": record.runner,
@@ -52,6 +63,11 @@ def preflight_summary(record: Record, stopped: bool) -> str:
     if record.image:
         lines += ["", f"Image: {markdown_code(record.image)}"]
     return "\n".join([*lines, ""])
+
+
+def guarding_summary(guards_all: bool) -> str:
+    guarded = "`run:` steps in bash or sh" if guards_all else "steps with `shell: ci-matrix guard`"
+    return f"\nFrom here on, {guarded} are guarded. JavaScript and Docker actions are not.\n"
 
 
 def _append(variable: str, text: str) -> None:

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import json
 import os
+import re
 import socket
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 _TIME_LIMIT = 2  # seconds
 _SIZE_LIMIT = 1_000_000
+
+
+def own_container() -> str | None:
+    """The id of the container that this process is in. Docker and Podman both mount its /etc/hostname by that."""
+    with contextlib.suppress(OSError):
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
+        found = re.search(r"containers/([0-9a-f]{64})/\S* /etc/hostname ", mounts)
+        return found[1] if found else None
+    return None
 
 
 def container_image(container_id: str) -> tuple[str | None, str | None]:

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import platform
 import re
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Mapping
 
-from ci_matrix.agent.record import JobFacts
-
-_PYTHON_LIMIT = 10  # seconds
-_ASK_PYTHON = "import sys; print('', sys.version.split()[0], *filter(None, sys.path), sep='\\0', end='')"
-_DISTRIBUTION = re.compile(r"([^-]+)-([^-]+)(?:-py[0-9][^/]*)?\.(?:dist|egg)-info")
+from ci_matrix.agent.pythons import ask_python
+from ci_matrix.records.record import JobFacts
+from ci_matrix.software.installed import installed_packages
 
 
 def runner_name(environ: Mapping[str, str]) -> str:
@@ -76,23 +72,13 @@ def job_deadline(environ: Mapping[str, str], minutes: float | None, now: float) 
     return (started if started + minutes * 60 > now else now) + minutes * 60
 
 
-def python_facts(workspace: Path | None = None) -> tuple[str | None, dict[str, str]]:
-    """The version and packages of the job's Python: a virtual environment's in `workspace`, else PATH's."""
+def python_facts(workspace: Path | None = None, interpreter: str | None = None) -> tuple[str | None, dict[str, str]]:
+    """Reads the version and packages of `interpreter`, else of a virtual environment in `workspace`, else PATH's."""
     environments = [str(workspace / name / "bin/python") for name in (".venv", "venv")] if workspace else []
-    python = next(filter(None, map(shutil.which, [*environments, "python3", "python"])), None)
+    python = next(
+        filter(None, map(shutil.which, [*filter(None, [interpreter]), *environments, "python3", "python"])), None
+    )
     if not python:
         return None, {}
-    try:
-        done = subprocess.run(
-            [python, "-B", "-c", _ASK_PYTHON], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PYTHON_LIMIT
-        )
-        _, version, *folders = os.fsdecode(done.stdout).split("\0")
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return None, {}
-    # Folder names alone: reading each package's metadata would take seconds in a large image.
-    packages: dict[str, str] = {}
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            for match in filter(None, (_DISTRIBUTION.fullmatch(entry.name) for entry in Path(folder).iterdir())):
-                packages.setdefault(re.sub(r"[-_.]+", "-", match[1]).lower(), match[2])
-    return version, dict(sorted(packages.items()))
+    version, folders = ask_python(python)
+    return version, {name: package.version for name, package in sorted(installed_packages(folders).items())}

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping, TypeVar
 
 from ci_matrix.agent.job import LIMIT_NAMES
-from ci_matrix.agent.plain import from_plain
-from ci_matrix.agent.preflight import Request, Tracked, declared_software
+from ci_matrix.agent.preflight import Request, TrackedHost, declared_software
 from ci_matrix.core.durations import parse_duration
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.versions import Bound
+from ci_matrix.records.serialization import deserialize
 from ci_matrix.vendors.model import Host, Needs, TeamRule
 from ci_matrix.vendors.registry import parse_software, software_of_image
 
@@ -31,6 +31,7 @@ class Inputs:
     target: str | None
     profile: bool
     settings: str | None
+    traces: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class _Plan:
     driver: tuple[Bound, ...] = ()
     firmware: tuple[Bound, ...] = ()
     team_rules: tuple[TeamRule, ...] = ()
-    fleet: tuple[Tracked, ...] = ()
+    fleet: tuple[TrackedHost, ...] = ()
+    traces: dict[str, str] = field(default_factory=dict)
 
 
 def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | None = None) -> Inputs:
@@ -54,21 +56,25 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
             problems.append(Problem.from_error(error, f"the action's input {name}"))
             return None
 
-    read("finish", _one_of("false", "true"))  # action.yml acts on it; a misspelling would end up here
+    # action.yml and setup.sh act on these two; a misspelling ends up here.
+    read("finish", _one_of("false", "true"))
+    read("guard-steps", _one_of("all", "named"))
     plan = read("plan", _plan) or _Plan()
     image = read("image", str) or (None if plan.image_on_host else container_image)
     software = declared_software(read("software", parse_software), software_of_image(image) if image else None)
     needs = Needs(software, read("devices", _count), read("model", str), plan.driver, plan.firmware)
     in_image = bool(environ.get("CI_MATRIX_IN_CONTAINER")) and not plan.image_on_host
-    limits = {name: read(name, _pattern if name == "progress" else _duration) for name in LIMIT_NAMES}
+    parsers = {**dict.fromkeys(LIMIT_NAMES, _duration), "progress": _pattern, "on-hang": _one_of("stop", "warn")}
+    limits = {name: read(name, parse) for name, parse in parsers.items()}
     inputs = Inputs(
         request=Request(runner, needs, image, in_image, plan.image_on_host, plan.team_rules, plan.fleet),
         mode=read("preflight", _one_of(ENFORCE, WARN, OFF)) or ENFORCE,
         limits={name: text for name, text in limits.items() if text},
         job_minutes=read("job-timeout-minutes", _minutes),
-        target=read("target", str) or environ.get("CI_MATRIX_TARGET"),
+        target=read("target", str) or environ.get("CI_MATRIX_TARGET") or None,
         profile=read("profile", _one_of("true", "false")) == "true",
         settings=read("settings", str),
+        traces=plan.traces,
     )
     if problems:
         raise BadInputError(*problems)
@@ -119,6 +125,7 @@ def _plan(text: str) -> _Plan:
             firmware=_bounds(requires.get("firmware", ())),
             team_rules=tuple(map(_team_rule, plan.get("compatibility", ()))),
             fleet=tuple(map(_tracked, plan.get("runners", ()))),
+            traces={key: str(text) for key, text in plan.get("traces", {}).items()},
         )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise ValueError("it is not as render writes it; run `ci-matrix render`, or leave it out") from None
@@ -133,6 +140,6 @@ def _team_rule(line: Any) -> TeamRule:
     return TeamRule(software, host, Verdict(line["verdict"]), line["reason"], line["source"])
 
 
-def _tracked(entry: Any) -> Tracked:
+def _tracked(entry: Any) -> TrackedHost:
     names, globs = (tuple(map(str, entry.get(key, ()))) for key in ("names", "match"))
-    return Tracked(from_plain(Host, entry), names, globs, entry.get("maintenance"))
+    return TrackedHost(deserialize(Host, entry), names, globs, entry.get("maintenance"))

@@ -1,45 +1,55 @@
 """What the steps of one job share, in the folder that CI_MATRIX_HOME names.
 
-    job.json     written once, by preflight
-    steps/       one file for each guarded step, so that steps side by side need no lock
-    masks        what steps have given to `::add-mask::`, for later steps to redact
-    artifact/    uploaded: record.json and evidence/
-    profile/     uploaded on its own
+    bin/, guarded-shells/   on PATH: copies of launcher.sh
+    lib/                    a copy of the agent, and a link to the Python that runs it
+    inputs/                 the action's inputs, until preflight has read them
+    guards-all              is there if every step is to be guarded
+    job.json                written by preflight
+    seen/                   one file for each step's script that the launcher met; see step_scripts.py
+    running/                one file for each guard that has not ended
+    steps/                  one file for each guarded step, so that steps side by side need no lock
+    masks                   what steps have given to `::add-mask::`, for later steps to redact
+    artifact/               uploaded: record.json and evidence/
+    profile/                uploaded on its own
 
-Annotations are spelt as Python 3.8 can evaluate them, for `from_plain`.
+Annotations are spelt as Python 3.8 can evaluate them, for `deserialize`.
 """
 
 import contextlib
 import json
 import os
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Dict, Iterable, List, Mapping, Optional, Type, TypeVar
 
-from ci_matrix.agent.plain import from_plain, to_plain
-from ci_matrix.agent.record import RECORD_FILE, RECORD_LIMIT, Record, Step, dump_record, read_record
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.files import read_bytes, write_all
 from ci_matrix.core.findings import Finding
+from ci_matrix.records.record import RECORD_FILE, RECORD_LIMIT, Record, Step, dump_record, now, read_record
+from ci_matrix.records.serialization import deserialize, serialize
 
 T = TypeVar("T")
 
 HOME_VARIABLE = "CI_MATRIX_HOME"
 LIMIT_NAMES = ("stall-timeout", "busy-timeout", "exit-timeout", "timeout", "progress")
+STOP_JOB = 78  # the scripts take any other exit code of preflight for our own bug, which must not stop a job
+CLEAN_UP_SECONDS = 120.0  # for each step that still runs once preflight has stopped the job
 
 
 @dataclass(frozen=True)
-class Job:
+class JobState:
     home: str
     limits: Dict[str, str] = field(default_factory=dict)  # the action's inputs, by LIMIT_NAMES, as typed
     deadline: Optional[float] = None  # when GitHub ends the job, as time.time(), with no margin taken off
     stopped_by: Optional[Finding] = None  # why preflight stopped the job
+    preflight: str = "enforce"  # or warn, or off
     kind: Optional[str] = None  # the vendor whose tool answered
     profile: bool = False
     settings: Optional[str] = None  # the training configuration's path, as typed
+    traces: Dict[str, str] = field(default_factory=dict)  # where the project's traces are served
     image_on_host: bool = False  # `container: false`: the steps pull and start the image themselves
     nonce: str = "0"  # see artifact_name
+    kept_by_hook: Optional[str] = None  # in the state of the runner's hook: where it will keep the evidence
 
     @property
     def artifact_folder(self) -> Path:
@@ -50,19 +60,39 @@ class Job:
         return Path(self.home, "profile")
 
     @property
+    def guards_all(self) -> bool:
+        return Path(self.home, "guards-all").exists()
+
+    @property
+    def shells_folder(self) -> Path:
+        return Path(self.home, "guarded-shells")
+
+    @property
     def _masks_file(self) -> Path:
         return Path(self.home, "masks")
 
     def save(self) -> None:
         _write(Path(self.home, "job.json"), self)
 
-    def add_step(self, step: Step) -> None:
-        """Never raises: a full disk must not fail a healthy step."""
+    def stop(self, finding: Finding) -> None:
+        """Marks the job as stopped, so that later steps get only the time to clean up."""
         with contextlib.suppress(BadInputError):
-            _write(Path(self.home, "steps", f"{time.time_ns()}-{os.getpid()}.json"), step)
+            replace(self, stopped_by=finding).save()
+
+    def evidence_place(self, inside: str) -> str:
+        """Says where a person will find a folder of the artifact."""
+        if self.kept_by_hook:
+            return f"{inside.replace('evidence', self.kept_by_hook, 1)} on the runner"
+        return f"{inside} in the job's ci-matrix artifact"
+
+    def add_step(self, step: Step) -> None:
+        """Records a step, in place of what this process said of it before. A full disk does not fail the step."""
+        started = (step.started_at or now()).timestamp()
+        with contextlib.suppress(BadInputError):
+            _write(Path(self.home, "steps", f"{started:.6f}-{os.getpid()}.json"), step)
 
     def steps(self) -> List[Step]:
-        """In the order in which they ended."""
+        """Lists the steps in the order in which they started."""
         steps = (_read(path, Step) for path in sorted(Path(self.home).glob("steps/[0-9]*.json")))
         return [step for step in steps if step]
 
@@ -77,6 +107,9 @@ class Job:
             return self._masks_file.read_bytes().splitlines()
         return []
 
+    def forget_masks(self) -> None:
+        self._masks_file.unlink(missing_ok=True)
+
     def save_record(self, record: Record) -> None:
         write_all({self.artifact_folder / RECORD_FILE: dump_record(record)})
 
@@ -89,18 +122,32 @@ def limit_variable(name: str) -> str:
     return f"CI_MATRIX_{name.upper().replace('-', '_')}"
 
 
-def current_job(environ: Mapping[str, str] = os.environ) -> Optional[Job]:
+def job_home(environ: Mapping[str, str] = os.environ) -> Optional[Path]:
+    """A copy of the agent serves the folder that holds it, since a job can have the action's and the hook's."""
+    copied_to = Path(__file__).parents[3]
+    if (copied_to / "guarded-shells").is_dir():
+        return copied_to
+    return Path(environ[HOME_VARIABLE]) if environ.get(HOME_VARIABLE) else None
+
+
+def current_job(environ: Mapping[str, str] = os.environ) -> Optional[JobState]:
     """None outside a job, and where preflight could not write."""
-    home = environ.get(HOME_VARIABLE)
-    return _read(Path(home, "job.json"), Job) if home else None
+    home = job_home(environ)
+    return read_job(home) if home else None
+
+
+def read_job(home: Path) -> Optional[JobState]:
+    """`home` takes the place of what was saved, since a container sees the folder under another name."""
+    job = _read(home / "job.json", JobState)
+    return replace(job, home=str(home)) if job else None
 
 
 def _write(path: Path, value: object) -> None:
-    write_all({path: json.dumps(to_plain(value)).encode()})
+    write_all({path: json.dumps(serialize(value)).encode()})
 
 
 def _read(path: Path, kind: Type[T]) -> Optional[T]:
     try:
-        return from_plain(kind, json.loads(read_bytes(path, RECORD_LIMIT)))
+        return deserialize(kind, json.loads(read_bytes(path, RECORD_LIMIT)))
     except (BadInputError, ValueError):
         return None

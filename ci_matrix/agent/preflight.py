@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Iterator, Mapping, Sequence
 
-from ci_matrix.agent.devices import held_devices, name_held, sees_a_part, shares_machine
-from ci_matrix.agent.probe import installed_software, probe
-from ci_matrix.core.findings import Finding, Level, Verdict, level_of, worst
+from ci_matrix.agent import devices
+from ci_matrix.agent.probe import ask_driver, installed_software, probe
+from ci_matrix.agent.pythons import Environment, find_environments
+from ci_matrix.agent.wheel_fit import judge_wheels
+from ci_matrix.core.findings import Finding, Level, Verdict, rank, worst
 from ci_matrix.core.versions import same_series
-from ci_matrix.vendors.fit import find_drift, judge_fit
-from ci_matrix.vendors.model import Host, Judgement, Needs, Software, TeamRule
+from ci_matrix.vendors.fit import find_drift, judge_needs, judge_software
+from ci_matrix.vendors.model import DriverAnswer, Host, Needs, Software, TeamRule
 from ci_matrix.vendors.reading import Reading
+from ci_matrix.vendors.registry import VENDORS
 
-# PyTorch's wheels bring these stacks along, so a bare host's own copy may never be loaded.
-_BUNDLED_IN_WHEELS = ("cuda", "rocm")
+_LOG = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Tracked:
+class TrackedHost:
     """What runner files say of like machines. With neither names nor globs, it may be any of them."""
 
     host: Host
@@ -37,14 +40,35 @@ class Request:
     in_image: bool = False  # this process runs inside the image under test
     image_on_host: bool = False  # the steps start the image themselves, so what is installed here is not it
     team_rules: tuple[TeamRule, ...] = ()
-    fleet: tuple[Tracked, ...] = ()
+    fleet: tuple[TrackedHost, ...] = ()
+    steps_follow: bool = True  # which may install other software; false in a terminal
+
+    @property
+    def runs_here(self) -> bool:
+        """Says whether the job's programs get the packages and libraries that this process can see."""
+        return self.in_image or not (self.image or self.image_on_host)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    findings: list[Finding]
+class Observed:
+    """All that was read from the machine."""
+
     reading: Reading | None = None
+    driver: DriverAnswer = field(default_factory=DriverAnswer)
+    toolkit: Software | None = None  # the vendor's stack, as it is installed outside Python
+    environments: Sequence[Environment] = ()
+    python_folders: Mapping[str, list[str]] = field(default_factory=dict)  # see find_environments
+
+
+@dataclass(frozen=True)
+class PreflightResult:
+    findings: list[Finding]
+    observed: Observed = field(default_factory=Observed)
     software: Software | None = None
+
+    @property
+    def reading(self) -> Reading | None:
+        return self.observed.reading
 
     @property
     def host(self) -> Host | None:
@@ -66,56 +90,129 @@ def declared_software(stated: Software | None, named: Software | None) -> Softwa
     return stated or named
 
 
-def check(request: Request) -> Outcome:
+def check(request: Request) -> PreflightResult:
     declared = request.needs.software
     kinds = [known.kind for known in (declared, *(entry.host for entry in _entries(request))) if known]
     reading = probe(kinds[0] if kinds else None)
-    installed = None
+    toolkit = None
     if request.in_image:
         kind = declared.kind if declared else reading.host.kind if reading else None
-        installed = installed_software(kind) or (None if declared else installed_software())
-    elif reading and not (request.image or request.image_on_host or (declared and declared.release)):
-        installed = installed_software(declared.kind if declared else reading.host.kind)
-    return judge(request, reading, installed, os.environ)
+        toolkit = installed_software(kind) or (None if declared else installed_software())
+    elif reading and request.runs_here and not (declared and declared.release):
+        toolkit = installed_software(declared.kind if declared else reading.host.kind)
+    # A driver that has hung its tool would only hang its library too.
+    driver = ask_driver(reading, os.environ) if reading and not reading.timed_out else DriverAnswer()
+    folders: dict[str, list[str]] = {}
+    environments = find_environments(os.environ, folders) if reading and request.runs_here else []
+    observed = Observed(reading, driver, toolkit, [each for each in environments if each.is_on_path], folders)
+    _LOG.debug("preflight found %s", observed)
+    return judge(request, observed, {**os.environ, **(driver.variables or {})})
 
 
-def judge(request: Request, reading: Reading | None, installed: Software | None, environ: Mapping[str, str]) -> Outcome:
-    software, judgements = _settle_software(request.needs.software, installed)
-    entries = _entries(request)
+def judge(request: Request, observed: Observed, environ: Mapping[str, str]) -> PreflightResult:
+    software, findings = _settle_software(request.needs.software, observed.toolkit)
+    entries, reading = _entries(request), observed.reading
     if entries and all(entry.maintenance for entry in entries):
         reason = f"it is in maintenance: {entries[0].maintenance}"
         fix = "take it offline on GitHub, or remove `maintenance` from its runner file and render again"
-        judgements.append(Judgement("maintenance", Verdict.RUNNER_FAULT, reason, fix=fix))
+        findings.append(Finding.of("maintenance", Verdict.RUNNER_FAULT, reason, fix=fix))
     if reading is None:
         reason = "no accelerator was found, so nothing was checked"
         fix = "put the vendor's tool on PATH, and pass the devices into the container"
-        judgements.append(Judgement("no-accelerator", Verdict.UNKNOWN, reason, fix=fix))
+        findings.append(Finding.of("no-accelerator", Verdict.UNKNOWN, reason, fix=fix))
     else:
-        fit = judge_fit(replace(request.needs, software=software), reading.host, request.team_rules)
-        if software and not request.needs.software and not request.in_image:
-            fit[0] = _doubt_host_software(fit[0], software)
-        judgements += [*reading.problems, *fit, *_drift(entries, reading.host, environ)]
-        judgements += _held_at_start(reading, request.needs.devices, environ)
-    ranked = sorted(judgements, key=lambda judgement: -list(Verdict).index(judgement.verdict))
-    return Outcome([_finding(judgement, request) for judgement in ranked], reading, software)
+        host = _jobs_host(request, reading, observed.driver, environ)
+        software, of_software = _judge_software(request, software, observed.environments, host)
+        findings += [*devices.visible_problems(reading, environ, observed.driver), *of_software]
+        if not software or software.kind == host.kind:
+            findings += _judge_needs(request.needs, reading, host, environ)
+        findings += _driver_problems(request, observed.driver)
+        findings += _drift(entries, reading.host, environ) if entries else [_untracked(request)]
+        findings += _held_at_start(reading, request.needs.devices, environ)
+    ranked = sorted(findings, key=lambda finding: -rank(finding.verdict))
+    return PreflightResult([about_runner(each, request.runner, request.image) for each in ranked], observed, software)
 
 
-def _finding(judgement: Judgement, request: Request) -> Finding:
-    # Upgrading a host must not break every pull request.
-    level = Level.WARNING if judgement.verdict is Verdict.DRIFT else level_of(judgement.verdict)
-    return Finding(
-        judgement.rule,
-        level,
-        judgement.verdict,
-        f"{request.runner}: {judgement.reason}",
-        judgement.fix,
-        judgement.evidence,
-        runner=request.runner,
-        image=request.image,
-    )
+def about_runner(finding: Finding, runner: str, image: str | None = None) -> Finding:
+    level = Level.WARNING if finding.verdict is Verdict.DRIFT else finding.level  # an upgrade must not fail every job
+    return replace(finding, level=level, message=f"{runner}: {finding.message}", runner=runner, image=image)
 
 
-def _entries(request: Request) -> list[Tracked]:
+def _jobs_host(request: Request, reading: Reading, driver: DriverAnswer, environ: Mapping[str, str]) -> Host:
+    """Describes the machine as the job's programs will find it."""
+    entries = _entries(request)
+    if not VENDORS[reading.host.kind].rules.tool and len(entries) == 1:
+        return entries[0].host  # it cannot be probed, so its runner file is believed
+    if request.image_on_host:
+        return reading.host  # a container has variables and libraries of its own
+    host = devices.visible_host(reading, environ, driver)
+    return replace(host, driver_supports=driver.supports) if request.runs_here else host
+
+
+def _judge_software(
+    request: Request, toolkit: Software | None, environments: Sequence[Environment], host: Host
+) -> tuple[Software | None, list[Finding]]:
+    """Gives what the job runs, and the findings on its wheels and on the toolkit of its image or host."""
+    judged = [
+        pair
+        for each in environments
+        for pair in judge_wheels(
+            each.wheels, host, request.team_rules, request.in_image or each.is_chosen or not request.steps_follow
+        )
+    ]
+    findings = [finding for _, finding in judged]
+    of_toolkit = judge_software(toolkit, host, request.team_rules)
+    wheel = next((wheel.software for wheel, _ in judged if wheel.software.kind == host.kind), None)
+    is_stated = request.in_image or bool(request.needs.software and request.needs.software.release)
+    if toolkit and toolkit.kind != host.kind:
+        return toolkit, [of_toolkit]
+    if wheel and not (toolkit and toolkit.release and is_stated):
+        return wheel, findings
+    is_bundled = VENDORS[host.kind].rules.bundled_in_wheels
+    if of_toolkit.verdict is Verdict.MISMATCH and is_bundled:
+        if wheel and request.in_image:
+            doubt = "but the installed wheels bring their own"
+            of_toolkit = of_toolkit.with_verdict(Verdict.WARN, message=f"{of_toolkit.message} ({doubt})")
+        elif not is_stated:
+            message = f"{of_toolkit.message} (it is installed on this host, but the job's packages may bring their own)"
+            of_toolkit = of_toolkit.with_verdict(
+                Verdict.WARN, message=message, fix="say what the job uses with `software`"
+            )
+    is_said = request.in_image and wheel and toolkit and same_series(wheel.release or "", toolkit.release or "")
+    return toolkit, findings if is_said else [of_toolkit, *findings]
+
+
+def _judge_needs(needs: Needs, reading: Reading, host: Host, environ: Mapping[str, str]) -> Iterator[Finding]:
+    selection = devices.selection_of(reading, environ)
+    is_narrowed = selection and host.devices is not None and host.devices != reading.host.devices
+    for finding in judge_needs(needs, host):
+        if selection and is_narrowed and finding.rule == "devices":
+            message = f"the job needs {needs.devices} devices, and {selection.variable} leaves it {host.devices}"
+            finding = replace(finding, message=message, fix=f"widen {selection.variable}, or lower `devices`")
+        yield finding
+    if selection and host.devices == 0 and not needs.devices:
+        message = f"{selection.variable} hides every device from the job"
+        yield Finding.of(
+            "devices", Verdict.WARN, message, f"unless that is meant, correct or unset {selection.variable}"
+        )
+
+
+def _driver_problems(request: Request, driver: DriverAnswer) -> Iterator[Finding]:
+    """A library that does not fit is nothing to a job whose image brings its own."""
+    if driver.problem and (request.runs_here or driver.problem.verdict is not Verdict.MISMATCH):
+        yield driver.problem
+
+
+def _untracked(request: Request) -> Finding:
+    """A team that keeps no runner files only gets a note."""
+    if not request.fleet:
+        return Finding.of("untracked-runner", Verdict.OK, "no runner file is known here, so drift is not checked")
+    message = "it matches no runner file, so drift and missing devices are not checked"
+    fix = "add a runner file of this name, or give one a `match` that covers it, and render again"
+    return Finding.of("untracked-runner", Verdict.WARN, message, fix)
+
+
+def _entries(request: Request) -> list[TrackedHost]:
     """Those that can describe this machine. An exact name wins over a glob."""
     name, fleet = request.runner.lower(), request.fleet
     return (
@@ -125,7 +222,7 @@ def _entries(request: Request) -> list[Tracked]:
     )
 
 
-def _settle_software(declared: Software | None, installed: Software | None) -> tuple[Software | None, list[Judgement]]:
+def _settle_software(declared: Software | None, installed: Software | None) -> tuple[Software | None, list[Finding]]:
     """What is installed wins, since a tag can move and a name can be wrong."""
     if not installed or not installed.release:
         return declared or installed, []
@@ -135,31 +232,27 @@ def _settle_software(declared: Software | None, installed: Software | None) -> t
         return installed, []
     reason = f"the image is said to hold {declared}, but holds {installed}, which is what was checked"
     fix = f"set `software: {installed}`, so that checks before the run see the same"
-    return installed, [Judgement("software-differs", Verdict.WARN, reason, fix=fix)]
+    return installed, [Finding.of("software-differs", Verdict.WARN, reason, fix=fix)]
 
 
-def _doubt_host_software(judgement: Judgement, software: Software) -> Judgement:
-    if judgement.verdict is not Verdict.MISMATCH or software.kind not in _BUNDLED_IN_WHEELS:
-        return judgement
-    reason = f"{judgement.reason} (it is installed on this host, but the job's packages may bring their own)"
-    return replace(judgement, verdict=Verdict.WARN, reason=reason, fix="say what the job uses with `software`")
-
-
-def _drift(entries: Sequence[Tracked], live: Host, environ: Mapping[str, str]) -> list[Judgement]:
+def _drift(entries: Sequence[TrackedHost], live: Host, environ: Mapping[str, str]) -> list[Finding]:
     """Against the closest of the entries."""
     options = []
     for entry in entries:
-        found = find_drift(replace(entry.host, devices=None) if sees_a_part(environ) else entry.host, live)
+        found = find_drift(replace(entry.host, devices=None) if devices.sees_a_part(environ) else entry.host, live)
         if not entry.names and not entry.globs:
             # It may be a smaller machine that nobody has recorded.
-            found = [replace(judgement, verdict=Verdict.DRIFT) for judgement in found]
+            found = [judgement.with_verdict(Verdict.DRIFT) for judgement in found]
         options.append(found)
-    return min(options, key=len, default=[])
+    return min(options, key=len)
 
 
-def _held_at_start(reading: Reading, needed: int | None, environ: Mapping[str, str]) -> Iterator[Judgement]:
+def _held_at_start(reading: Reading, needed: int | None, environ: Mapping[str, str]) -> Iterator[Finding]:
     """Never a fault: from here, an earlier job's leftovers look the same as a neighbour at work."""
-    held = held_devices(reading, environ)
-    if held and not (needed and len(reading.devices) - len(held) >= needed and not shares_machine(environ)):
+    held = devices.held_devices(reading, environ)
+    has_enough_free = (
+        needed and len(reading.devices) - len(held) >= needed and not devices.selection_of(reading, environ)
+    )
+    if held and not has_enough_free:
         fix = "unless the machine is shared on purpose, end the process or container that an earlier job left"
-        yield Judgement("memory-held", Verdict.WARN, f"memory is already in use on {name_held(held)}", fix=fix)
+        yield Finding.of("memory-held", Verdict.WARN, f"memory is already in use on {devices.name_held(held)}", fix=fix)

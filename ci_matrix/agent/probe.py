@@ -3,41 +3,45 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ci_matrix.core.durations import format_duration, parse_duration
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.vendors.base import Vendor
-from ci_matrix.vendors.model import Host, Judgement, Software
+from ci_matrix.vendors.model import DriverAnswer, Host, Software
 from ci_matrix.vendors.reading import MAX_OUTPUT, Reading, tool_output
 from ci_matrix.vendors.registry import VENDORS
+from ci_matrix.vendors.rules import Rules
 
 LIMIT_VARIABLE = "CI_MATRIX_PROBE_TIMEOUT"
 
-_DEFAULT_LIMIT = "45s"  # without persistence mode, nvidia-smi can take half a minute to wake eight GPUs
+_LOG = logging.getLogger(__name__)
+_MOST_LOGGED = 4000
+_DEFAULT_LIMIT = "45s"  # a driver that does not keep its devices awake can take half a minute to wake eight
 _SSH_CONNECT_LIMIT = 10
-_EXTRA_PATH = "/opt/rocm/bin:/usr/local/nvidia/bin"
 _NOT_FOUND = 127
 _CONNECTED = "ci-matrix: connected\n"
 
 
 @dataclass(frozen=True)
-class Ended:
+class ChildResult:
     code: int | None  # None if it ran out of time
     output: str
 
 
-def run_bounded(command: Sequence[str], seconds: float, environ: Mapping[str, str] | None = None) -> Ended:
+def run_bounded(command: Sequence[str], seconds: float, environ: Mapping[str, str] | None = None) -> ChildResult:
     """Both streams together. After the kill it does not wait: a process stuck in a driver never ends."""
     try:
         process = subprocess.Popen(
@@ -49,36 +53,56 @@ def run_bounded(command: Sequence[str], seconds: float, environ: Mapping[str, st
             start_new_session=True,
         )
     except OSError:
-        return Ended(_NOT_FOUND, "")
+        return ChildResult(_NOT_FOUND, "")
     try:
         output, code = process.communicate(timeout=min(max(seconds, 0), 86400))[0], process.returncode
     except subprocess.TimeoutExpired as expired:
         output, code = expired.output or b"", process.poll()  # it may have ended, and left a child its pipe
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
-    return Ended(code, output[:MAX_OUTPUT].decode(errors="replace"))
+    return ChildResult(code, output[:MAX_OUTPUT].decode(errors="replace"))
 
 
-def probe(kind: str | None = None, limit: float | None = None, ssh: str | None = None) -> Reading | None:
-    """None where no vendor's tool is there. `kind` is asked first; another vendor counts only if it is healthy."""
-    limit = limit or _limit()
+def probe(
+    kind: str | None = None, limit: float | None = None, ssh: str | None = None, environ: Mapping[str, str] = os.environ
+) -> Reading | None:
+    """Gives None where no vendor's tool is there. `kind` is asked first; another counts only if it is healthy."""
+    if kind and not VENDORS[kind].rules.tool:
+        return Reading(Host(kind))
+    limit = limit or probe_limit()
     readings = []
-    for vendor in sorted(VENDORS.values(), key=lambda vendor: vendor.RULES.kind != kind):
-        found = _probe_vendor(vendor, _Session(limit, ssh), is_expected=vendor.RULES.kind == kind)
+    for vendor in sorted(VENDORS.values(), key=lambda vendor: vendor.rules.kind != kind):
+        found = _probe_vendor(
+            vendor, _Session(vendor.rules, limit, ssh, environ), is_expected=vendor.rules.kind == kind
+        )
         if found and (found.host.kind == kind or (found.devices and not found.is_faulty)):
             return found
         readings += [found] if found and not kind else []
     return readings[0] if readings else None
 
 
+def ask_driver(reading: Reading, environ: Mapping[str, str], limit: float | None = None) -> DriverAnswer:
+    """Asks the driver's own library, loaded with the library path that a step with these variables would have."""
+
+    def run_program(path: Path) -> tuple[str, bool]:
+        command = [sys.executable, "-IS", str(path)]
+        # Some images pick their libraries in this start-up file. The first bash on PATH may be the guard's own.
+        bash = environ.get("BASH_ENV") and (shutil.which("bash", path=os.defpath) or shutil.which("bash"))
+        command = [bash, "-c", 'exec "$@"', "bash", *command] if bash else command
+        ended = run_bounded(command, limit or probe_limit(), environ)
+        return ended.output, ended.code is None
+
+    return VENDORS[reading.host.kind].ask_driver(run_program, reading)
+
+
 def installed_software(kind: str | None = None, root: Path = Path("/")) -> Software | None:
     """What is really installed where this runs."""
     for vendor in [VENDORS[kind]] if kind else VENDORS.values():
-        for source in vendor.RULES.installed:
+        for source in vendor.rules.installed:
             match = re.search(source["pattern"], _source_text(source, root))
-            release = match and vendor.RULES.comparable("software", match[1])
+            release = match and vendor.rules.comparable("software", match[1])
             if release:
-                return Software(vendor.RULES.kind, release)
+                return Software(vendor.rules.kind, release)
     return None
 
 
@@ -87,13 +111,13 @@ def _source_text(source: Mapping[str, Any], root: Path) -> str:
         return os.environ.get(source["variable"], "")
     if "command" in source:
         return run_bounded(source["command"], 10).output
-    try:
-        return Path(root, source["file"].lstrip("/")).read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
+    with contextlib.suppress(OSError):
+        for path in root.glob(os.path.expandvars(source["file"]).lstrip("/")):
+            return path.read_text(encoding="utf-8", errors="replace")
+    return ""
 
 
-def _limit() -> float:
+def probe_limit() -> float:
     try:
         return parse_duration(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT)
     except ValueError as error:
@@ -104,10 +128,12 @@ def _limit() -> float:
 class _Session:
     """One vendor's commands on one machine, which share a time limit."""
 
+    rules: Rules
     limit: float
     ssh: str | None
+    environ: Mapping[str, str]
     started: float = field(default_factory=time.monotonic)
-    ran: list[tuple[str, Ended]] = field(default_factory=list)
+    ran: list[tuple[str, ChildResult]] = field(default_factory=list)
 
     @property
     def hung_tool(self) -> str | None:
@@ -117,26 +143,32 @@ class _Session:
         if self.hung_tool:
             return ""
         seconds = self.started + self.limit - time.monotonic()
-        ended = _run_over_ssh(self.ssh, command, seconds) if self.ssh else _run_here(command, seconds)
+        ended = (
+            _run_over_ssh(self.ssh, self.rules, command, seconds)
+            if self.ssh
+            else _run_here(self.rules, command, seconds, self.environ)
+        )
+        _LOG.debug("%s ended with %s, and printed: %s", shlex.join(command), ended.code, ended.output[:_MOST_LOGGED])
         if ended.code == _NOT_FOUND:
             return ""
         self.ran.append((command[0], ended))
         return tool_output(ended.output) or " "
 
 
-def _run_here(command: Sequence[str], seconds: float) -> Ended:
-    program = shutil.which(command[0], path=f"{os.environ.get('PATH', os.defpath)}:{_EXTRA_PATH}")
+def _run_here(rules: Rules, command: Sequence[str], seconds: float, environ: Mapping[str, str]) -> ChildResult:
+    program = shutil.which(command[0], path=":".join([*os.get_exec_path(environ), *rules.tool_folders]))
     if not program:
-        return Ended(_NOT_FOUND, "")
-    # hl-smi prints nothing where a job has turned its console off.
-    return run_bounded([program, *command[1:]], seconds, {**os.environ, "ENABLE_CONSOLE": "true"})
+        return ChildResult(_NOT_FOUND, "")
+    return run_bounded([program, *command[1:]], seconds, {**environ, **rules.tool_variables})
 
 
-def _run_over_ssh(destination: str, command: Sequence[str], seconds: float) -> Ended:
+def _run_over_ssh(destination: str, rules: Rules, command: Sequence[str], seconds: float) -> ChildResult:
     # `timeout` there, where it exists, so that a hung tool is not left behind when ssh is killed here.
     limit = int(min(seconds, 86400)) + 5
+    variables = {**rules.tool_variables, "PATH": ":".join(["$PATH", *rules.tool_folders])}
+    exports = " ".join(f'{name}="{value}"' for name, value in variables.items())
     script = (
-        f"printf {shlex.quote(_CONNECTED)}; export ENABLE_CONSOLE=true PATH=$PATH:{_EXTRA_PATH}; "
+        f"printf {shlex.quote(_CONNECTED)}; export {exports}; "
         f"command -v {command[0]} >/dev/null || exit {_NOT_FOUND}; "
         f"exec $(command -v timeout >/dev/null && echo timeout -s KILL {limit}) {shlex.join(command)} 2>&1"
     )
@@ -147,11 +179,11 @@ def _run_over_ssh(destination: str, command: Sequence[str], seconds: float) -> E
         said = (before.strip().splitlines() or ["no answer" if ended.code is None else "ssh could not be run"])[-1]
         fix = f"make `ssh {destination} true` work without a prompt, or use --from or --github"
         raise CannotTellError(Problem(f"could not reach {destination} over SSH: {said[:300]}", fix))
-    return Ended(ended.code, output)
+    return ChildResult(ended.code, output)
 
 
 def _probe_vendor(vendor: Vendor, session: _Session, is_expected: bool) -> Reading | None:
-    rules = vendor.RULES
+    rules = vendor.rules
     text = vendor.probe(session.run)
     if not session.ran:
         # The module's own file still gives the driver, in a container that lacks the tool.
@@ -162,21 +194,23 @@ def _probe_vendor(vendor: Vendor, session: _Session, is_expected: bool) -> Readi
         return None
     found = vendor.parse(text) or Reading(Host(rules.kind))
     problem = _tool_problem(vendor, session, found)
-    return Reading(found.host, found.devices, (problem, *found.problems)) if problem else found
+    return replace(found, problems=(problem, *found.problems), timed_out=bool(session.hung_tool)) if problem else found
 
 
-def _tool_problem(vendor: Vendor, session: _Session, found: Reading) -> Judgement | None:
+def _tool_problem(vendor: Vendor, session: _Session, found: Reading) -> Finding | None:
     if session.hung_tool:
         reason = f"{session.hung_tool} did not answer within {format_duration(session.limit)}"
         fix = f"read dmesg on the host, whose driver may be stuck; if it is only slow, raise {LIMIT_VARIABLE}"
-        return Judgement("driver-not-answering", Verdict.RUNNER_FAULT, reason, fix=fix)
+        return Finding.of("driver-not-answering", Verdict.RUNNER_FAULT, reason, fix=fix)
     tool, ended = session.ran[-1]
-    is_fault = ended.code in vendor.RULES.fault_exit_codes
+    is_fault = ended.code in vendor.rules.fault_exit_codes
     if found.is_faulty or (not is_fault and (found.devices or found.host.driver)):
         return None
     said = f"the tool said: {ended.output.strip().splitlines()[-1][:300]}" if ended.output.strip() else None
     fix = f"run {tool} there to see what is wrong"
     if is_fault:
-        return Judgement("device-error", Verdict.RUNNER_FAULT, f"{tool} exited with {ended.code}", said, fix)
+        return Finding.of(
+            "device-error", Verdict.RUNNER_FAULT, f"{tool} exited with {ended.code}", evidence=said, fix=fix
+        )
     reason = f"{tool} exited with {ended.code}, and its output could not be read"
-    return Judgement("unreadable-output", Verdict.UNKNOWN, reason, said, fix)
+    return Finding.of("unreadable-output", Verdict.UNKNOWN, reason, evidence=said, fix=fix)

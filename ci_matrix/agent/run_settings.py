@@ -1,4 +1,4 @@
-"""A training run's settings, by named keys only: a configuration can also hold an API key.
+"""Reads a training run's settings, by named keys only, since a configuration can also hold an API key.
 
 What is `auto` or missing stays out, and so is unknown. To record it as 1 would be a guess.
 """
@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any, Mapping
 
-from ci_matrix.agent.record import Scalar
+from ci_matrix.agent.hjson import parse_hjson
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import read_text
+from ci_matrix.records.record import Scalar
 from ci_matrix.vendors.reading import dig
 
 ADDITIONS_VARIABLE = "CI_MATRIX_SETTINGS_FILE"
+# By these a command names its file.
+CONFIGURATION_FLAGS = ("deepspeed_config", "deepspeed_config_file", "ds_config", "deepspeed", "job.config_file")
 
 _LARGEST_FILE = 1_000_000
 # Each setting's name, and where DeepSpeed and then torchtitan have it. The first that is there counts.
@@ -26,6 +30,7 @@ _NUMBERS = {
     "micro_batch_size": ("train_micro_batch_size_per_gpu", "training.local_batch_size", "training.batch_size"),
     "gradient_accumulation_steps": ("gradient_accumulation_steps",),
     "sequence_length": ("training.seq_len",),
+    "world_size": ("world_size",),
     "data_parallel_size": ("data_parallel_size",),
     "data_parallel_shard_size": ("parallelism.data_parallel_shard_degree", "training.data_parallel_shard_degree"),
     "data_parallel_replicate_size": (
@@ -67,33 +72,66 @@ _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 # Only words that are known to be no secret.
 _WORD = re.compile(r"cpu|nvme|none|amp|autocast|(?:bf|fp|tf|int|b?float|mxfp|nvfp)\d{1,2}(?:_e\dm\d\w{0,4})?")
 _SHORT_NAMES = {"dp": "data", "tp": "tensor", "pp": "pipeline", "sp": "sequence", "cp": "context", "ep": "expert"}
+_MODEL_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "sequence_parallel_size", "context_parallel_size")
+# Megatron's and Transformers' flags. One such as --train_batch_size is not here, as it means what its script likes.
+_FLAG_NAMES = {
+    "global_batch_size": "train_batch_size",
+    "micro_batch_size": "micro_batch_size",
+    "per_device_train_batch_size": "micro_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "seq_length": "sequence_length",
+    "tensor_model_parallel_size": "tensor_parallel_size",
+    "model_parallel_size": "tensor_parallel_size",
+    "pipeline_model_parallel_size": "pipeline_parallel_size",
+    "pipe_parallel_size": "pipeline_parallel_size",
+    "ds_sequence_parallel_size": "sequence_parallel_size",
+    "expert_model_parallel_size": "expert_parallel_size",
+}
 
 _TOML_TABLE = re.compile(r"\[\[? *([^\]]{1,200}?) *\]\]? *(?:#.*)?")
 _TOML_PAIR = re.compile(r"""([\w.-]{1,200}) *= *(?:"([^"]*)"|'([^']*)'|([\w+-]+)) *(?:#.*)?""")
 
 
-def read_settings(configuration: str | None, additions: str | None) -> tuple[dict[str, Scalar], list[Problem]]:
-    """From the configuration, and then from the JSON file in which a job adds what only its code knows."""
-    settings: dict[str, Scalar] = {}
+def read_settings(
+    configuration: str | None, additions: str | None, launched: Mapping[str, Scalar] | None = None
+) -> tuple[dict[str, Scalar], list[Problem]]:
+    """Lays what was seen at the launch over the configuration, and the job's own additions over both.
+
+    The data-parallel size is derived last, so that it follows all three.
+    """
     problems: list[Problem] = []
-    for path in filter(None, (configuration, additions if additions and Path(additions).exists() else None)):
-        try:
-            document = _document(Path(path))
-        except BadInputError as error:
-            problems += error.problems
-            continue
-        settings.update(settings_of(document))
-        if path == additions:
-            added, ignored = named_settings(document)
-            settings.update(added)
-            fix = f"use the names {', '.join(SETTING_NAMES)}"
-            problems += (
-                [Problem(f"{len(ignored)} of its keys or values are not settings", fix, path)] if ignored else []
-            )
-    return settings, problems
+    settings = {**settings_of(_read(configuration, problems)), **(launched or {})}
+    document = _read(additions if additions and Path(additions).exists() else None, problems)
+    added, ignored = named_settings(document)
+    settings.update({**_known(settings_of(document)), **added})
+    if ignored:
+        fix = f"use the names {', '.join(SETTING_NAMES)}"
+        problems.append(Problem(f"{len(ignored)} of its keys or values are not settings", fix, additions))
+    return _known({**settings, "data_parallel_size": _data_parallel_size(settings)}), problems
+
+
+def launch_settings(
+    configuration: Path | None, flags: Mapping[str, str], mesh: Mapping[str, int], world_size: int | None
+) -> tuple[dict[str, Scalar], list[Problem]]:
+    """Returns what a launch shows: the file that it names, its flags, its device mesh and its number of ranks."""
+    problems: list[Problem] = []
+    overrides: dict[str, Any] = {}
+    named: dict[str, Any] = {}
+    for flag, value in flags.items():
+        section, _, key = flag.partition(".")
+        if key:  # torchtitan's flags are its file's keys
+            overrides.setdefault(section, {})[key] = value
+        elif flag in _FLAG_NAMES or flag.endswith("_parallel_size"):
+            named[_FLAG_NAMES.get(flag, flag)] = value
+        elif flag in ("bf16", "fp16") and value.lower() in ("", "true"):
+            named["precision"] = flag
+    stated = named_settings({**named, **mesh, "world_size": world_size})[0]
+    return {**settings_of(_read(configuration, problems)), **_known(settings_of(overrides)), **stated}, problems
 
 
 def settings_of(configuration: Mapping[str, Any]) -> dict[str, Scalar]:
+    """Returns what a configuration states. A split of the model whose size is left to the code is None."""
+
     def first(paths: tuple[str, ...]) -> Any:
         return next((found for found in (dig(configuration, *p.split(".")) for p in paths) if found is not None), None)
 
@@ -102,12 +140,17 @@ def settings_of(configuration: Mapping[str, Any]) -> dict[str, Scalar]:
         if not settings[name] and isinstance(first(paths), bool):
             settings[name] = "cpu" if first(paths) else "none"
     settings["precision"] = settings["precision"] or _deepspeed_precision(configuration)
-    settings["data_parallel_size"] = settings["data_parallel_size"] or _data_parallel_size(settings)
+    left_to_code = [name for name in _MODEL_PARALLEL if isinstance(first(_NUMBERS[name]), str)]
+    return {**dict.fromkeys(left_to_code), **_known(settings)}
+
+
+def _known(settings: Mapping[str, Scalar]) -> dict[str, Scalar]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
 def _checked(name: str, value: Any) -> Scalar:
     if name in _NUMBERS:  # torchtitan's -1 means "what is left"
+        value = int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value) else value
         is_count = type(value) in (int, float) and (0 if name == "zero_stage" else 1) <= value < 2**53
         return int(value) if is_count and value == int(value) else None
     word = value.lower().replace("torch.", "") if isinstance(value, str) else ""
@@ -126,17 +169,25 @@ def _deepspeed_precision(configuration: Mapping[str, Any]) -> Scalar:
 
 
 def _data_parallel_size(settings: Mapping[str, Any]) -> int | None:
-    shard, replicate = settings["data_parallel_shard_size"], settings["data_parallel_replicate_size"]
-    if shard and replicate:
-        return int(shard * replicate)
-    total, micro, steps = (
-        settings[name] for name in ("train_batch_size", "micro_batch_size", "gradient_accumulation_steps")
-    )
-    return int(total // (micro * steps)) if total and micro and steps and total % (micro * steps) == 0 else None
+    """Takes a stated size, else the batch sizes' quotient if the ranks allow it, else the ranks for each model."""
+
+    def quotient(whole: int | None, *parts: int | None) -> int | None:
+        part = math.prod(each or 0 for each in parts)
+        return whole // part if whole and part and whole % part == 0 else None
+
+    get = settings.get
+    sharded = (get("data_parallel_shard_size") or 0) * (get("data_parallel_replicate_size") or 0)
+    by_batch = quotient(get("train_batch_size"), get("micro_batch_size"), get("gradient_accumulation_steps"))
+    by_ranks = quotient(get("world_size"), *(get(name, 1) for name in _MODEL_PARALLEL))
+    if by_batch and by_ranks and by_ranks % by_batch:  # the code has overridden the file's batch sizes
+        by_batch = None
+    elif by_ranks and (get("train_batch_size") or by_ranks) % by_ranks:  # so the code must split the model too
+        by_ranks = None
+    return get("data_parallel_size") or sharded or by_batch or by_ranks
 
 
 def named_settings(document: Mapping[str, Any]) -> tuple[dict[str, Scalar], list[str]]:
-    """Those that are given under their own names, and the keys that were passed over."""
+    """Returns the settings that are given under their own names, and the keys that were passed over."""
     added: dict[str, Scalar] = {}
     ignored = []
     for key, value in document.items():
@@ -145,25 +196,30 @@ def named_settings(document: Mapping[str, Any]) -> tuple[dict[str, Scalar], list
         checked = _checked(name, value) if name in SETTING_NAMES else None
         if checked is not None:
             added[name] = checked
-        elif value not in (None, "auto") and not settings_of({key: value}):
+        elif value not in (None, "auto") and not _known(settings_of({key: value})):
             ignored.append(key)
     return added, ignored
+
+
+def _read(path: Path | str | None, problems: list[Problem]) -> dict[str, Any]:
+    try:
+        return _document(Path(path)) if path else {}
+    except BadInputError as error:
+        problems.extend(error.problems)
+        return {}
 
 
 def _document(path: Path) -> dict[str, Any]:
     text = read_text(path, _LARGEST_FILE)
     if path.suffix.lower() == ".toml":
         return _toml_scalars(text)
-    line = None
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        document, line = None, getattr(error, "lineno", None)
-    if not isinstance(document, dict):
+        return parse_hjson(text)
+    except json.JSONDecodeError as error:
+        cause = f"it is not a JSON or Hjson object: {error.msg}"
         raise BadInputError(
-            Problem("it is not a JSON object", "give DeepSpeed's JSON or torchtitan's TOML", str(path), line)
-        )
-    return document
+            Problem(cause, "give DeepSpeed's JSON or torchtitan's TOML", str(path), error.lineno)
+        ) from None
 
 
 def _toml_scalars(text: str) -> dict[str, Any]:

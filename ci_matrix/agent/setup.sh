@@ -1,108 +1,74 @@
 #!/bin/sh
-# The action's step: puts `ci-matrix` on the job's PATH, and runs preflight.
+# The action's step: lays out the job's folder (see job.py), puts its programs on PATH, and runs preflight.
 # Plain sh, since an image may have neither bash nor Python. Only preflight's own decision fails it.
 
-package=${0%/*}/..
+action=${0%/*}/../..
 home=$RUNNER_TEMP/ci-matrix
-STOP_JOB=78 # as in start.py: no crash of Python exits with this
-
-warn() { echo "::warning title=ci-matrix::$1"; }
-
-make_home() {
-  if [ "${CI_MATRIX_HOME:-}" != "$home" ]; then
-    # The runner cannot clear what an earlier job's container wrote here as root.
-    rm -rf "$home" 2>/dev/null || { home=$home-$(id -u) && rm -rf "$home"; }
-  fi
-  mkdir -p "$home/bin" &&
-    echo "$home/bin" >>"$GITHUB_PATH" &&
-    echo "CI_MATRIX_HOME=$home" >>"$GITHUB_ENV" &&
-    { [ -n "${CI_MATRIX_SETTINGS_FILE:-}" ] || echo "CI_MATRIX_SETTINGS_FILE=$home/settings.json" >>"$GITHUB_ENV"; }
-}
-
-write_program() { printf '%s\n' "$2" >"$home/bin/$1" && chmod +x "$home/bin/$1"; }
 
 # act gives no container id, and container hooks need not. Their temporary folders tell.
 in_job_container() {
   [ -n "${CI_MATRIX_CONTAINER_ID:-}" ] || [ "$RUNNER_TEMP" = /__w/_temp ] || [ "${ACT:-}:$RUNNER_TEMP" = true:/tmp ]
 }
 
-# The shell that GitHub gives a step that names none.
-write_default_shell() {
-  if in_job_container || ! command -v bash >/dev/null; then shell="sh"; else shell=bash; fi
-  write_program ci-matrix-sh "#!/bin/sh
-exec $shell \"\$@\""
+guards_all() { case ${CI_MATRIX_INPUT_GUARD_STEPS:-} in *[Aa][Ll][Ll]*) ;; *) return 1 ;; esac }
+
+has_hook() { [ -e "$RUNNER_TEMP/ci-matrix-hook/guards-all" ]; }
+
+make_home() {
+  if [ "${CI_MATRIX_HOME:-}" != "$home" ]; then
+    # The runner cannot clear what an earlier job's container wrote here as root.
+    rm -rf "$home" 2>/dev/null || { home=$home-$(id -u) && rm -rf "$home"; }
+  fi
+  for part in bin guarded-shells inputs lib guards-all failed; do rm -rf "${home:?}/$part"; done
+  mkdir -p "$home/bin" "$home/guarded-shells" "$home/inputs" "$home/lib/ci_matrix" "$home/seen" "$home/running" "$home/steps"
 }
 
-# Stands in for the guard where that cannot run, so that the steps still do.
-write_passthrough() {
-  # shellcheck disable=SC2016
-  write_program ci-matrix '#!/bin/sh
-[ "$1" = guard ] || exit 0
-while [ $# -gt 0 ] && [ "$1" != -- ]; do shift; done
-shift
-exec "$@"'
-}
-
-# It must outlast the job, whose steps may delete a virtual environment or have conda replace its Python.
-# So the system's comes first, and links are followed to the real file.
-find_python() {
-  for name in /usr/bin/python3 python3 python /opt/conda/bin/python \
-    python3.14 python3.13 python3.12 python3.11 python3.10 python3.9 python3.8; do
-    "$name" -IS -c 'import json, os, sys; assert sys.version_info >= (3, 8); print(os.path.realpath(sys.executable))' \
-      2>/dev/null && return
-  done
-  return 1
-}
-
-# A copy, since the action's own folder may be in the workspace, which checkout empties. The link's
-# name keeps the guard clear of the `pkill python` with which many jobs tidy up.
+# A copy, since the action's own folder may be in the workspace, which checkout empties.
 copy_agent() {
-  rm -rf "${home:?}/lib" && mkdir -p "$home/lib/ci_matrix" &&
-    cp -R "$package/__init__.py" "$package/core" "$package/vendors" "$package/agent" "$home/lib/ci_matrix" &&
-    ln -s "$python" "$home/lib/interpreter"
+  if [ -f "$action/ci_matrix.zip" ]; then
+    cp "$action/ci_matrix.zip" "$home/lib"
+  else
+    for part in __init__.py core vendors software records agent; do
+      cp -R "$action/ci_matrix/$part" "$home/lib/ci_matrix" || return
+    done
+  fi
 }
 
-# Both sh and Python. Python starts it where a first line can name it, since sh would drop variables
-# such as `my-flag`. -IS keeps the job's PYTHONPATH and packages out.
-write_launcher() {
-  first_line="#!$home/lib/interpreter -IS"
-  case $home in *[[:space:]]*) first_line='#!/bin/sh' ;; esac
-  [ ${#first_line} -lt 127 ] || first_line='#!/bin/sh'
-  write_program ci-matrix "$first_line
-'''exec' \"\${0%/*}/../lib/interpreter\" -IS \"\$0\" \"\$@\"
-'''
-import os, runpy, sys
-sys.path.insert(0, os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), 'lib'))
-runpy.run_module('ci_matrix.agent', run_name='__main__')"
+# Preflight reads them from files, since it may have to wait for a later step to install Python.
+save_inputs() {
+  for name in $(env | sed -n 's/^\(CI_MATRIX_INPUT_[A-Z_]*\)=.*/\1/p') \
+    CI_MATRIX_MATRIX CI_MATRIX_CHECK_RUN_ID CI_MATRIX_CONTAINER_ID CI_MATRIX_TARGET; do
+    eval "printf %s \"\${$name:-}\"" >"$home/inputs/$name" || return
+  done
+  if guards_all; then touch "$home/guards-all" || return; fi
+  if in_job_container; then touch "$home/in-container" && echo "PATH=$PATH" >"$RUNNER_TEMP/ci-matrix-path"; fi
 }
 
-if ! { make_home && write_default_shell && write_passthrough; }; then
-  warn "RUNNER_TEMP cannot be written, so guarded steps will not find their shell. Check the runner's free space."
-fi
-if ! python=$(find_python); then
-  warn "There is no Python 3.8 or later here, so nothing is checked and the steps run unguarded. Add python3 to the image."
-  echo "verdict=unknown" >>"$GITHUB_OUTPUT"
-  exit 0
-fi
+add_program() { cp "$action/ci_matrix/agent/launcher.sh" "$home/$1" && chmod 755 "$home/$1"; }
 
-export CI_MATRIX_HOME="$home"
-if in_job_container; then export CI_MATRIX_IN_CONTAINER=1; fi
-if copy_agent && write_launcher; then
+# Each is tried first, since a shell that cannot start, as on a `noexec` mount, would fail every later step.
+add_programs() {
+  add_program bin/ci-matrix && add_program bin/ci-matrix-sh && "$home/bin/ci-matrix-sh" -c : || return
+  echo "$home/bin" >>"$GITHUB_PATH"
+  # In a container the shells also give each step its own PATH back, unless the runner's hook has shells for that.
+  guards_all || { in_job_container && ! has_hook; } || return 0
+  add_program guarded-shells/sh || return
+  # On the host, the runner takes any `bash` on PATH for its default shell.
+  if in_job_container || command -v bash >/dev/null; then add_program guarded-shells/bash || return; fi
+  echo "$home/guarded-shells" >>"$GITHUB_PATH"
+}
+
+# A rendered job fetches the action into a folder of the workspace, which its own steps should not meet.
+if [ "${CI_MATRIX_CLEAR:-}" = .ci-matrix ]; then trap 'rm -rf "$GITHUB_WORKSPACE/.ci-matrix"' EXIT; fi
+
+if make_home && copy_agent && save_inputs && add_programs; then
+  echo "CI_MATRIX_HOME=$home" >>"$GITHUB_ENV"
+  [ -n "${CI_MATRIX_SETTINGS_FILE:-}" ] || echo "CI_MATRIX_SETTINGS_FILE=$home/settings.json" >>"$GITHUB_ENV"
   "$home/bin/ci-matrix" start
 else
-  warn "ci-matrix could not be copied to RUNNER_TEMP, so the steps run unguarded. Check the runner's free space."
-  write_passthrough
-  "$python" -BIS -c 'import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module("ci_matrix.agent", run_name="__main__")' \
-    "$package/.." start
-fi
-
-case $? in
-0) ;;
-"$STOP_JOB") exit 1 ;;
-*)
-  warn "Preflight itself failed, so the machine may not have been checked, and the steps run unguarded."
-  write_passthrough
+  problem="ci-matrix could not be set up in RUNNER_TEMP, so nothing is checked or guarded."
+  echo "::warning title=ci-matrix::$problem Check that the folder has free space, and may hold programs."
+  echo "$problem" >>"$GITHUB_STEP_SUMMARY"
   echo "verdict=unknown" >>"$GITHUB_OUTPUT"
   exit 0
-  ;;
-esac
+fi

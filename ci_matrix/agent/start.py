@@ -1,4 +1,7 @@
-"""The action's step, after setup.sh: runs preflight, and leaves the job's state and its first record."""
+"""Runs preflight, and leaves the job's state and its first record.
+
+launcher.sh calls this from the action's step or, in an image without Python, from the first step that has one.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +10,26 @@ import platform
 import traceback
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 from ci_matrix import __version__
-from ci_matrix.agent import announce, docker, facts
-from ci_matrix.agent.artifacts import artifact_name
-from ci_matrix.agent.inputs import ENFORCE, OFF, Inputs, read_inputs
-from ci_matrix.agent.job import HOME_VARIABLE, Job
-from ci_matrix.agent.preflight import Outcome, check
-from ci_matrix.agent.record import PREFLIGHT, DeviceFacts, Record, now
+from ci_matrix.agent import announce, docker, facts, recheck
+from ci_matrix.agent.inputs import ENFORCE, OFF, WARN, Inputs, read_inputs
+from ci_matrix.agent.job import STOP_JOB, JobState, job_home
+from ci_matrix.agent.preflight import PreflightResult, Request, check
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import log_line, workflow_command
 from ci_matrix.core.findings import Finding, Level, Verdict
-
-STOP_JOB = 78  # setup.sh takes any other failure for our own bug, which must not stop a job
+from ci_matrix.records.artifacts import artifact_name
+from ci_matrix.records.record import PREFLIGHT, DeviceFacts, Record, now
 
 
 def main(argv: list[str]) -> int:
-    started = now()
+    """The argument says which step this is: `action`, a later `step`, or `finish`."""
+    started, home, (caller,) = now(), job_home(), argv
+    assert home
+    os.environ.update(_saved_inputs(home))
+    set_outputs = announce.set_outputs if caller == "action" else lambda outputs: None  # they would be another step's
     container_id = os.environ.get("CI_MATRIX_CONTAINER_ID")
     image, digest = docker.container_image(container_id) if container_id else (None, None)
     try:
@@ -31,44 +37,57 @@ def main(argv: list[str]) -> int:
     except BadInputError as error:
         for problem in error.problems:
             print(workflow_command("error", str(problem), title="ci-matrix: bad input"))
-        announce.set_outputs({"verdict": Verdict.UNKNOWN})
+        set_outputs({"verdict": Verdict.UNKNOWN})
         return STOP_JOB
 
-    outcome = _outcome(inputs)
+    if caller == "finish" and inputs.mode == ENFORCE:  # there is nothing left to stop
+        inputs = replace(inputs, mode=WARN)
+    outcome = run_preflight(inputs.request, inputs.mode)
     announce.show_findings(outcome.findings)
-    announce.set_outputs({"verdict": outcome.verdict})
+    set_outputs({"verdict": outcome.verdict})
     record = _first_record(inputs, outcome, started, digest if inputs.request.in_image else None)
-    job = _job(inputs, outcome, record, started)
+    job = _job(home, inputs, outcome, record, started)
     announce.add_summary(announce.preflight_summary(record, stopped=bool(job.stopped_by)))
+    if not job.stopped_by and caller != "finish":
+        announce.add_summary(announce.guarding_summary(job.guards_all))
     try:
         job.save()
         job.save_record(record)
+        recheck.remember(job, inputs.request, outcome)
     except BadInputError as error:
         announce.warn(f"There will be no run record: {error}")
     else:
-        announce.set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
+        set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
     return STOP_JOB if job.stopped_by else 0
 
 
-def _outcome(inputs: Inputs) -> Outcome:
-    software = inputs.request.needs.software
-    if inputs.mode == OFF:
+def _saved_inputs(home: Path) -> dict[str, str]:
+    saved = {path.name: os.fsdecode(path.read_bytes()) for path in (home / "inputs").iterdir()}
+    return {**saved, "CI_MATRIX_IN_CONTAINER": "1" if (home / "in-container").exists() else ""}
+
+
+def run_preflight(request: Request, mode: str) -> PreflightResult:
+    """Only `enforce` leaves a finding that stops the job."""
+    software = request.needs.software
+    if mode == OFF:
         message = "preflight is off, so the machine was not checked"
-        return Outcome([Finding("preflight-off", Level.NOTE, Verdict.UNKNOWN, message)], software=software)
+        return PreflightResult([Finding("preflight-off", Level.NOTE, Verdict.UNKNOWN, message)], software=software)
     try:
-        outcome = check(inputs.request)
+        outcome = check(request)
     except Exception as error:  # our own bug is no reason to stop a job, or to leave it unguarded
         print(*map(log_line, traceback.format_exc().splitlines()), sep="\n")
         message = f"preflight itself failed ({type(error).__name__}), so the machine was not checked"
         fix = "report this to ci-matrix, with the step's log"
-        return Outcome([Finding("internal-error", Level.WARNING, Verdict.UNKNOWN, message, fix)], None, software)
-    if inputs.mode == ENFORCE:
+        return PreflightResult(
+            [Finding("internal-error", Level.WARNING, Verdict.UNKNOWN, message, fix)], software=software
+        )
+    if mode == ENFORCE:
         return outcome
     lowered = [replace(f, level=Level.WARNING) if f.level is Level.ERROR else f for f in outcome.findings]
     return replace(outcome, findings=lowered)
 
 
-def _first_record(inputs: Inputs, outcome: Outcome, started: datetime, digest: str | None) -> Record:
+def _first_record(inputs: Inputs, outcome: PreflightResult, started: datetime, digest: str | None) -> Record:
     request, reading = inputs.request, outcome.reading
     python, packages = (None, {}) if request.image_on_host else facts.python_facts()
     return Record(
@@ -95,15 +114,17 @@ def _first_record(inputs: Inputs, outcome: Outcome, started: datetime, digest: s
     )
 
 
-def _job(inputs: Inputs, outcome: Outcome, record: Record, started: datetime) -> Job:
-    return Job(
-        home=os.environ[HOME_VARIABLE],
+def _job(home: Path, inputs: Inputs, outcome: PreflightResult, record: Record, started: datetime) -> JobState:
+    return JobState(
+        home=str(home),
         limits=inputs.limits,
         deadline=facts.job_deadline(os.environ, inputs.job_minutes, started.timestamp()),
         stopped_by=outcome.stopped_by,
+        preflight=inputs.mode,
         kind=record.host.kind if record.host else None,
         profile=inputs.profile,
         settings=inputs.settings,
+        traces=inputs.traces,
         image_on_host=inputs.request.image_on_host,
         nonce=os.urandom(4).hex(),
     )

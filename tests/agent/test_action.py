@@ -34,8 +34,8 @@ def test_preflight_stops_a_job_only_on_a_mismatch_or_a_fault(tmp_path, tools, in
     done = job.preflight(image=NEXT, **inputs)
     assert (done.returncode, job.record().verdict) == (code, verdict), done.stdout
     assert f"verdict={verdict}\n" in job.read("GITHUB_OUTPUT") and verdict in job.read("GITHUB_STEP_SUMMARY")
-    step = job.step("echo the tests ran")
-    assert (step.returncode, "the tests ran" in step.stdout) == (code, not code)
+    step = job.step("echo cleaned up")  # after a stop, GitHub starts only steps such as `if: always()` ones
+    assert (step.returncode, step.stdout) == (0, "cleaned up\n")
 
 
 def test_what_is_installed_wins_over_the_images_name(tmp_path):

@@ -1,8 +1,11 @@
 import json
+import os
+import signal
+import sys
 
 import pytest
 
-from ci_matrix.agent.probe import installed_software, probe
+from ci_matrix.agent.probe import installed_software, probe, run_bounded
 from tests.support.machines import amd_static, gaudi, nvidia_csv, path_with, script
 
 
@@ -57,6 +60,16 @@ def test_xpu_asks_for_each_device(machine):
 def test_a_tool_that_hangs_or_fails(machine, tool, verdict):
     machine({"nvidia-smi": tool})
     assert [problem.verdict for problem in probe("cuda", limit=2).problems] == [verdict]
+
+
+def test_a_tool_has_a_process_group_of_its_own_so_that_its_children_are_killed_too():
+    assert run_bounded([sys.executable, "-Sc", "import os; print(os.getpgrp() == os.getpid())"], 600).output == "True\n"
+
+
+def test_a_tool_that_runs_out_of_time_is_killed(monkeypatch):
+    signals, kill = [], os.killpg
+    monkeypatch.setattr(os, "killpg", lambda group, number: (signals.append(number), kill(group, number)))
+    assert (run_bounded(["sleep", "1000"], 0).code, signals) == (None, [signal.SIGKILL])
 
 
 def test_another_vendors_machine_is_found_and_its_broken_tool_is_not(machine):

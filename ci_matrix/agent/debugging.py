@@ -1,0 +1,68 @@
+"""What a user can send when something looks wrong: the log of `--verbose`, and the traceback of a crash."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import platform
+import shlex
+import sys
+import tempfile
+import traceback
+from typing import Iterator
+
+from ci_matrix import __version__
+from ci_matrix.agent.redact import Redactor
+from ci_matrix.core.errors import CannotTellError
+from ci_matrix.core.escape import log_line
+
+# Only this package's logger is turned on, since those of HTTP libraries print addresses and headers.
+_log = logging.getLogger("ci_matrix")
+
+
+class _SafeFormatter(logging.Formatter):
+    """Log messages quote other people's text, which may hold a secret or a command to GitHub's runner."""
+
+    def __init__(self) -> None:
+        super().__init__("%(relativeCreated)6d ms %(name)s: %(message)s")
+        self._redact = Redactor(os.environ)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(log_line, self._redact(super().format(record)).splitlines()))
+
+
+@contextlib.contextmanager
+def verbose_log() -> Iterator[None]:
+    """Prints the package's debug messages on stderr."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_SafeFormatter())
+    handlers, level = _log.handlers, _log.level
+    _log.handlers = [handler]
+    _log.setLevel(logging.DEBUG)
+    _log.debug("%s", _versions())
+    try:
+        yield
+    finally:
+        _log.handlers = handlers
+        _log.setLevel(level)
+
+
+def report_crash(error: Exception) -> int:
+    """Saves the traceback of an unexpected error, says where it is, and returns the exit code."""
+    redact = Redactor(os.environ)
+    frames = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    report = redact(f"{_versions()}\narguments: {shlex.join(sys.argv[1:])}\n\n{frames}")
+    summary = f"ci-matrix stopped on an unexpected error ({redact(repr(error))[:300]})"
+    try:
+        with tempfile.NamedTemporaryFile(prefix="ci-matrix-crash-", suffix=".log", delete=False) as file:
+            file.write(report.encode(errors="backslashreplace"))
+        lines = [f"{summary}; its traceback is in {file.name}: attach that file to a bug report"]
+    except OSError:
+        lines = [f"{summary}; its traceback could not be saved, so here it is:", *report.splitlines()]
+    print(*map(log_line, lines), sep="\n", file=sys.stderr)
+    return CannotTellError.exit_code
+
+
+def _versions() -> str:
+    return f"ci-matrix {__version__}, Python {platform.python_version()}, {sys.platform}"

@@ -1,0 +1,100 @@
+"""What a guarded step owes the rest of its job."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import IO, Iterator
+
+from ci_matrix.agent.job import JobState
+from ci_matrix.core.escape import log_line, workflow_command
+from ci_matrix.records.record import Step
+
+_INTERRUPT_SECONDS = 45  # for a guard to save its evidence and stop its command
+_LINES_SHOWN = 300  # of each file of evidence
+
+
+@contextlib.contextmanager
+def running(job: JobState) -> Iterator[None]:
+    """Holds a lock on a file that is named after this process. The lock ends with it, however it dies."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path = Path(job.home, "running", str(os.getpid()))
+            path.parent.mkdir(exist_ok=True)
+            fcntl.lockf(stack.enter_context(path.open("wb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def interrupt_running(job: JobState) -> None:
+    """Sends the guards that still run the signal of a cancel, and waits for them to end."""
+    deadline = time.monotonic() + _INTERRUPT_SECONDS
+    for path in Path(job.home).glob("running/*"):
+        with contextlib.suppress(OSError), path.open("ab") as file:
+            if _is_locked(file):
+                os.kill(int(path.name), signal.SIGINT)
+            while _is_locked(file) and time.monotonic() < deadline:
+                time.sleep(0.05)
+
+
+def _is_locked(file: IO[bytes]) -> bool:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
+
+
+def after_step(job: JobState, step: Step) -> Step:
+    """Is called by the guard last, once it has recorded the step. The guard exits with the returned step's code."""
+    with contextlib.suppress(OSError):
+        _keep_shells_first(job)
+    with contextlib.suppress(OSError):
+        _keep_workspace(job)
+    if not Path(__file__).exists():
+        if not job.kept_by_hook:  # which says so once the job is over
+            cause = "This step removed ci-matrix's files from RUNNER_TEMP, so later steps run unguarded."
+            print(workflow_command("warning", cause, title="ci-matrix"), file=sys.stderr)
+        return step
+    with contextlib.suppress(OSError):
+        show_evidence(job, step)
+    if not job.kind:  # a job with no accelerator does not pay for the import
+        return step
+    from ci_matrix.agent import recheck
+
+    return recheck.after_step(job, step)
+
+
+def _keep_shells_first(job: JobState) -> None:
+    """A folder that the step has added to PATH may hold a `bash` of its own, as a conda environment can."""
+    additions = Path(os.environ.get("GITHUB_PATH", ""))
+    if job.guards_all and additions.is_file() and additions.stat().st_size:
+        with additions.open("ab") as file:
+            file.write(b"\n" + os.fsencode(job.shells_folder) + b"\n")
+
+
+def _keep_workspace(job: JobState) -> None:
+    """The runner starts its closing hook in the workspace, and fails the job if a step has removed that."""
+    temp, workspace = Path(job.home).parent, os.environ.get("GITHUB_WORKSPACE")
+    if workspace and any(temp.glob("ci-matrix-hook*")) and temp.stat().st_uid == os.geteuid():
+        Path(workspace).mkdir(parents=True, exist_ok=True)
+
+
+def show_evidence(job: JobState, step: Step, *, with_report: bool = False) -> None:
+    """Prints the files in folded groups of the log, since only a job with a `finish` step uploads them.
+
+    They follow the report on its stream. On the other, the runner would mix the two, and fold parts of the report away.
+    """
+    if not step.evidence:
+        return
+    for name in ("report.txt",) * with_report + ("stacks.txt", "processes.txt", "devices.txt"):
+        path = job.artifact_folder / step.evidence / name
+        if path.is_file():
+            lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
+            rest = [f"... and {len(lines) - _LINES_SHOWN} more lines"] if len(lines) > _LINES_SHOWN else []
+            shown = (f"  {log_line(line)}" for line in (*lines[:_LINES_SHOWN], *rest))
+            print(f"::group::ci-matrix evidence: {name}", *shown, "::endgroup::", sep="\n", file=sys.stderr)
