@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ci_matrix.agent.record import SCHEMA, Record
 from ci_matrix.project.schema import AcceleratorKeys, RunnerKeys, Settings, StepKeys
+from ci_matrix.records.record import SCHEMA, Record
 from ci_matrix.vendors.registry import VENDORS
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

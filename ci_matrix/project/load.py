@@ -13,7 +13,7 @@ from ci_matrix.project.schema import ImageKeys, RunnerKeys, Settings
 from ci_matrix.project.validate import validate
 from ci_matrix.project.workflow import read_workflow
 from ci_matrix.project.yaml_nodes import MAX_BYTES, Node, parse_yaml, read_yaml
-from ci_matrix.vendors.dockerfile import software_of_dockerfile
+from ci_matrix.software.dockerfile import software_of_dockerfile
 from ci_matrix.vendors.model import Host, TeamRule
 from ci_matrix.vendors.registry import parse_software, software_of_image
 
@@ -44,6 +44,15 @@ def load_project(root: Path, workflows: bool = True, unsaved: Mapping[str, str] 
         runners=tuple(filter(None, runners)),
         workflows=tuple(sources),
     )
+
+
+def load_settings(root: Path) -> Settings:
+    """Reads ci-matrix.yaml alone, so that it is of use even where another file is wrong."""
+    files = _Files(root, {})
+    settings = validate(Settings, files.settings(), files.problems)
+    if files.problems or not settings:
+        raise BadInputError(*files.problems)
+    return settings
 
 
 def require_project(root: Path) -> Project:

@@ -72,7 +72,7 @@ class Target:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class AcceleratorJob:
     id: str
     key: Node
     node: Node
@@ -98,7 +98,7 @@ class Job:
 class Workflow:
     node: Node
     triggers: tuple[str, ...]
-    jobs: tuple[Job, ...]
+    jobs: tuple[AcceleratorJob, ...]
 
     @property
     def file(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 from pydantic import (
@@ -64,6 +65,22 @@ class WatchdogKeys(Keys):
     cron: fields.Cron = Field("17,47 * * * *", description="When the watchdog sweeps.")
     cancel: bool = Field(False, description="Cancel a run whose unfinished jobs are all hung.")
     enabled: bool = Field(True, description="Whether render writes the watchdog's workflow.")
+    include: fields.Texts = Field((), description="Globs of more workflow files to watch, scheduled or not.")
+    exclude: fields.Texts = Field((), description="Globs of workflow files not to watch; they win over include.")
+    retry: bool = Field(False, description="Run a job that was lost to a runner's fault again, once.")
+    quarantine: bool = Field(False, description="Take a runner with a sure fault out of service, by its labels.")
+
+    def includes(self, path: str) -> bool:
+        return matches_workflow(self.include, path) and not self.excludes(path)
+
+    def excludes(self, path: str) -> bool:
+        return matches_workflow(self.exclude, path)
+
+
+def matches_workflow(globs: tuple[str, ...], path: str) -> bool:
+    """A glob may stand for the file's name, or for its path from the repository's root."""
+    names = (path, f"./{path}", path.rpartition("/")[2])
+    return any(fnmatchcase(name, glob) for glob in globs for name in names)
 
 
 def _action(text: str) -> str:
@@ -109,6 +126,20 @@ class TracesKeys(Keys):
     )
 
 
+class RunsOn(Keys):
+    group: str | None = None
+    labels: fields.Texts = ()
+
+
+_RunsOn = Annotated[
+    RunsOn,
+    BeforeValidator(
+        lambda value: value if isinstance(value, dict) else {"labels": value},
+        json_schema_input_type=str | list[str] | RunsOn,
+    ),
+]
+
+
 class Settings(Keys):
     """ci-matrix.yaml"""
 
@@ -116,6 +147,9 @@ class Settings(Keys):
     output: fields.ProjectPath = Field(".github/workflows", description="Where render writes.")
     action: Annotated[str, AfterValidator(_action)] | None = Field(
         None, description="Where workflows find ci-matrix: owner/repo@COMMIT, or a path."
+    )
+    control_runs_on: _RunsOn | None = Field(
+        None, description="Where the watchdog and the aggregate jobs run. Default: ubuntu-latest."
     )
     compatibility: tuple[CompatibilityKeys, ...] = Field((), description="The team's own findings.")
     watchdog: WatchdogKeys = Field(default_factory=WatchdogKeys.model_construct, description="The watchdog's workflow.")
@@ -145,7 +179,7 @@ class RunnerKeys(Keys):
         if text is None or text.lower() == "unknown":
             return None
         if "kind" in info.data and info.field_name:
-            VENDORS[info.data["kind"]].RULES.check_version(info.field_name, text)
+            VENDORS[info.data["kind"]].rules.check_version(info.field_name, text)
         return text
 
     @field_validator("ssh")
@@ -161,15 +195,19 @@ class RunnerKeys(Keys):
         return None if text is None or text.lower() in ("false", "no", "off") else text
 
 
-class Limits(Keys):
+_OnHang = Annotated[str, AfterValidator(fields.one_of("a way to treat a hang", ("stop", "warn")))]
+
+
+class LimitKeys(Keys):
     stall_timeout: fields.Duration | None = Field(None, description="No progress while idle. Default 15m.")
     busy_timeout: fields.Duration | None = Field(None, description="No progress while busy. Default 4 x stall.")
     exit_timeout: fields.Duration | None = Field(None, description="No exit after a test summary. Default 2m.")
     timeout: fields.Duration | None = Field(None, description="The overall limit of a step.")
     progress: fields.Pattern | None = Field(None, description="Only output that matches this is progress.")
+    on_hang: _OnHang | None = Field(None, description="stop (the default), or warn to report a hang and go on.")
 
 
-class StepKeys(Limits):
+class StepKeys(LimitKeys):
     """What ci-matrix adds to a step."""
 
     guard: bool = Field(True, description="false leaves the step unguarded.")
@@ -180,28 +218,16 @@ class Requires(Keys):
     firmware: fields.Bounds = Field((), description="A specifier such as '>=1.19.1'.")
 
 
-class RunsOn(Keys):
-    group: str | None = None
-    labels: fields.Texts = ()
-
-
 def _target_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*", text, re.ASCII):
         raise ValueError(f"{text!r} cannot be part of a job's id; use letters, digits, '-', '_' and '.'")
     return text
 
 
-_RunsOn = Annotated[
-    RunsOn,
-    BeforeValidator(
-        lambda value: value if isinstance(value, dict) else {"labels": value},
-        json_schema_input_type=str | list[str] | RunsOn,
-    ),
-]
 _Preflight = Annotated[str, AfterValidator(fields.one_of("a preflight mode", ("enforce", "warn", "off")))]
 
 
-class SharedKeys(Limits):
+class SharedKeys(LimitKeys):
     """What a target and the block around it can both say."""
 
     image: fields.ImageName | None = Field(None, description="An alias from ci-matrix.yaml, or a reference.")

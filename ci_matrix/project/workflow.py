@@ -7,15 +7,16 @@ from collections.abc import Collection, Iterator
 
 from ci_matrix.core.errors import Problem
 from ci_matrix.project.fields import check_cron, choose_from, is_computed, step_minutes_problem
-from ci_matrix.project.model import Job, Target, Workflow
-from ci_matrix.project.schema import AcceleratorKeys, Limits, StepKeys, TargetKeys
+from ci_matrix.project.model import AcceleratorJob, Target, Workflow
+from ci_matrix.project.schema import AcceleratorKeys, LimitKeys, StepKeys, TargetKeys
 from ci_matrix.project.validate import key_names, validate
 from ci_matrix.project.yaml_nodes import Node
 
+LIMIT_KEYS = key_names(LimitKeys)
 STEP_KEYS = key_names(StepKeys)
 
 _JOB_KEYS = ["accelerator"]
-_BLOCK_ONLY_KEYS = {*key_names(Limits), "targets", "software", "devices", "preflight", "requires"}
+_BLOCK_ONLY_KEYS = {*LIMIT_KEYS, "targets", "software", "devices", "preflight", "requires"}
 # Any other key passes through too; these are only never taken for a slip in typing one of ours.
 _GITHUB_KEYS = {"id", "name", "if", "run", "uses", "with", "env", "shell", "timeout-minutes", "working-directory"}
 _GITHUB_KEYS |= {"runs-on", "steps", "needs", "strategy", "container", "permissions", "continue-on-error"}
@@ -69,7 +70,7 @@ def _schedule_problems(workflow: Node) -> Iterator[Problem]:
             yield (entry.get("cron") or entry).problem_from(error)
 
 
-def _job(name: str, key: Node, node: Node, problems: list[Problem]) -> Job:
+def _job(name: str, key: Node, node: Node, problems: list[Problem]) -> AcceleratorJob:
     if node.shape != "map":
         problems.append(key.problem(f"the job {name!r} is not a map", "indent its keys under it"))
     problems += _slips(node, _JOB_KEYS)
@@ -84,7 +85,7 @@ def _job(name: str, key: Node, node: Node, problems: list[Problem]) -> Job:
         problems += filter(None, [step_minutes_problem(step)])
         if keys := _step_keys(step, block is not None, problems):
             step_keys[index] = keys
-    job = Job(name, key, node, targets, step_keys)
+    job = AcceleratorJob(name, key, node, targets, step_keys)
     if targets and not job.calls_workflow:
         problems += _shape_problems(job)
     return job
@@ -119,9 +120,9 @@ def _step_keys(step: Node, in_accelerator_job: bool, problems: list[Problem]) ->
     key = step.entries[ours[0]][0]
     if not in_accelerator_job:
         problems.append(key.problem(f"{ours[0]!r} needs an accelerator job", "add `accelerator: {}` to the job"))
-    elif "run" not in step.entries and ours != ["guard"]:
+    elif "run" not in step.entries and not (step.text_at("uses") or "").startswith("./") and ours != ["guard"]:
         fix = "remove it, and limit this step with timeout-minutes"
-        problems.append(key.problem(f"{ours[0]!r} works only on a `run:` step", fix))
+        problems.append(key.problem(f"{ours[0]!r} works only on a `run:` step or a local action", fix))
     return validate(StepKeys, step, problems, only=ours)
 
 
@@ -133,7 +134,7 @@ def _slips(node: Node, ours: list[str]) -> Iterator[Problem]:
                 yield key.problem(f"unknown key {name!r}", f"did you mean {meant!r}?")
 
 
-def _shape_problems(job: Job) -> Iterator[Problem]:
+def _shape_problems(job: AcceleratorJob) -> Iterator[Problem]:
     steps = job.node.items_at("steps")
     if not steps:
         yield job.key.problem(f"the job {job.id!r} has no list of steps", "add `steps:`")

@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.plan.routing import Plan
+from ci_matrix.fleet.routing import Plan
+from ci_matrix.project.fields import is_computed
 from ci_matrix.project.yaml_edit import scalar
 from ci_matrix.project.yaml_nodes import read_yaml
 
@@ -27,6 +28,8 @@ def undeclared_labels(plan: Plan) -> list[Finding]:
             declared += labels.texts() if labels else []
     routes = {route for cell, route in plan.routes.items() if cell.runs_on}
     used = {label for route in routes if route.runs_on for label in route.runs_on.labels}
+    control = plan.project.settings.control_runs_on
+    used |= {label for label in control.labels if not is_computed(label)} if control else set()
     missing = [
         scalar(label, in_flow=True)
         for label in sorted(used)

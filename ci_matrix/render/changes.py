@@ -1,4 +1,4 @@
-"""How the rendered files differ from those on disk, and making it so."""
+"""Finds how the rendered files differ from those on disk, and writes the difference."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ci_matrix.core.errors import BadInputError, Problem
-from ci_matrix.core.files import read_bytes, write_all
+from ci_matrix.core.files import write_all
 from ci_matrix.project.load import yaml_files
 from ci_matrix.project.model import Project
-from ci_matrix.render.action_copy import MANIFEST, copied_files
+from ci_matrix.render.action_copy import ARCHIVE, MANIFEST, copied_files, same_archive
+from ci_matrix.render.disk import bytes_on_disk, text_on_disk
 from ci_matrix.render.files import is_rendered
 from ci_matrix.render.pins import ACTION_COPY
-
-_LARGEST_FILE = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -37,23 +36,21 @@ class Change:
 
 def find_changes(project: Project, files: Mapping[str, bytes]) -> list[Change]:
     root, output = project.root, project.settings.output
-    manifest = text_on_disk(root, MANIFEST)
-    copied = copied_files(manifest) if manifest else set()
+    copied = copied_files(root)
     present = [f"{output}/{path.name}" for path in yaml_files(root / output)]
     changes = []
     for path in dict.fromkeys([*files, *present, *sorted(copied, key=lambda name: (name == MANIFEST, name))]):
         old, new = text_on_disk(root, path), files.get(path)
         is_ours = old is None or path in copied or is_rendered(path, old)
-        if old != (None if new is None else new.decode()) and (new is not None or is_ours):
+        if new is None:
+            differs = old is not None and is_ours
+        elif path == ARCHIVE:
+            differs = not same_archive(bytes_on_disk(root, path) or b"", new)
+        else:
+            differs = old != new.decode()
+        if differs:
             changes.append(Change(path, old, new, is_ours))
     return changes
-
-
-def text_on_disk(root: Path, name: str) -> str | None:
-    """As git would compare it: a checkout may have changed its line ends."""
-    if not (root / name).is_file():
-        return None
-    return read_bytes(root / name, _LARGEST_FILE, name).decode("utf-8-sig", "replace").replace("\r\n", "\n")
 
 
 def refuse_to_overwrite(changes: list[Change]) -> None:

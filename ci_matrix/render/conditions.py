@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ci_matrix.plan.expressions import literal, sole_expression
-from ci_matrix.project.model import Job, Workflow
+from ci_matrix.project.model import AcceleratorJob, Workflow
 from ci_matrix.render.yaml_text import Entries, Placed
+from ci_matrix.workflows.expressions import literal, sole_expression
 
 _STATUS_CHECK = re.compile(r"\b(?:success|failure|cancelled|always) *\( *\)", re.IGNORECASE)
 _SUCCESS = re.compile(r"\bsuccess *\( *\)", re.IGNORECASE)
@@ -15,17 +15,24 @@ _SUCCESS = re.compile(r"\bsuccess *\( *\)", re.IGNORECASE)
 _CHECKED_EVENTS = ("pull_request", "pull_request_target", "pull_request_review", "merge_group", "push", "workflow_call")
 
 
-def condition_of(job: Job, events: Sequence[str], follows_skips: bool) -> str | None:
-    """The job's `if:`, where it must change: for a target's `events`, or see `jobs_after_skips`."""
-    if not events and not follows_skips:
+def condition_of(
+    job: AcceleratorJob, events: Sequence[str], follows_skips: bool, earlier: Sequence[str] = ()
+) -> str | None:
+    """Gives the job's `if:` where it must change, and else None.
+
+    It must for a target's `events`, behind a job that `jobs_after_skips` names, and where the target waits for
+    `earlier` ones. Their failure does not hold it back, but their being cancelled by a newer run does.
+    """
+    if not events and not follows_skips and not earlier:
         return None
     typed = (job.node.text_at("if") or "").strip()
     # Text around `${{ }}` makes a string, which is always true.
     own = (sole_expression(typed) or ("" if "${{" in typed else typed)).strip()
     parts = [own] if own else []
-    if follows_skips:
+    if follows_skips or earlier:
         succeeded = " && ".join(["!cancelled()", *(f"needs.{name}.result == 'success'" for name in job.needs)])
         parts = [_SUCCESS.sub(f"({succeeded})", own)] if _STATUS_CHECK.search(own) else [succeeded, *parts]
+    parts += [f"needs.{name}.result != 'cancelled'" for name in earlier]
     if events:
         parts.insert(0, " || ".join(f"github.event_name == {literal(event)}" for event in events))
     return "${{ " + (parts[0] if len(parts) == 1 else " && ".join(f"({part})" for part in parts)) + " }}"
@@ -41,19 +48,24 @@ def jobs_after_skips(workflow: Workflow) -> set[str]:
     return after
 
 
-def wants_aggregate(workflow: Workflow, job: Job) -> bool:
+def wants_aggregate(workflow: Workflow, job: AcceleratorJob) -> bool:
     is_needed = any(job.id.lower() in map(str.lower, other.needs) for other in workflow.jobs)
     return is_needed or any(event in _CHECKED_EVENTS for event in workflow.triggers)
 
 
-def aggregate(job: Job, target_ids: Sequence[str]) -> Placed:
+def aggregate(job: AcceleratorJob, target_ids: Sequence[str], runs_on: object) -> Placed:
+    """It fails if a target failed or timed out. In a cancelled run it does not start, so the run stays cancelled.
+
+    GitHub then reports it as cancelled, not as skipped, which would pass a required check. That holds only while
+    `!cancelled()` is the one false part of its condition (https://github.com/PostHog/posthog/pull/92226).
+    """
     name = job.node.text_at("name")
     any_ran = " || ".join(f"needs.{target}.result != 'skipped'" for target in target_ids)
     tree: Entries = {"name": name} if name and "${{" not in name else {}
     tree |= {
         "needs": tuple(target_ids),
-        "if": f"${{{{ always() && ({any_ran}) }}}}",
-        "runs-on": "ubuntu-latest",
+        "if": f"${{{{ !cancelled() && ({any_ran}) }}}}",
+        "runs-on": runs_on,
         "timeout-minutes": 5,
         "permissions": {},
         "steps": [

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ci_matrix.plan.cells import Cell, image_node, runs_on_node
-from ci_matrix.plan.expressions import sole_expression
-from ci_matrix.plan.routing import Route
+from ci_matrix.fleet.cells import Cell, image_node, runs_on_node
+from ci_matrix.fleet.routing import Route
 from ci_matrix.project.fields import is_computed
+from ci_matrix.render.container_options import container_options
 from ci_matrix.render.per_row import as_expression, per_row
 from ci_matrix.render.yaml_text import Entries, Placed, entries, put
-from ci_matrix.vendors.registry import VENDORS
+from ci_matrix.workflows.expressions import sole_expression
 
-_OPTION = re.compile(r"(?<!\S)(--?[a-z][\w-]*)(?:(?:=| +)(?!-)(\S+))?")
-_REPEATABLE = {"-e", "-v", "--device", "--cap-add", "--group-add", "--security-opt"}
-_SHORT_FORMS = {"--env": "-e", "--volume": "-v"}
 _NO_LABEL = "${{ fromJSON('[]') }}"  # GitHub splices a list into the list around it
 
 
@@ -61,7 +57,7 @@ def image_of(cells: Sequence[Cell]) -> str:
     return per_row(cells, reference)
 
 
-def container(cells: Sequence[Cell]) -> Any:
+def container(cells: Sequence[Cell], routes: Mapping[Cell, Route]) -> Any:
     """None where the steps run on the host."""
     job, keys = cells[0].job, cells[0].target.keys
     own = job.node.get("container")
@@ -72,27 +68,12 @@ def container(cells: Sequence[Cell]) -> Any:
         return own
     tree: Entries = entries(own) if own and own.entries else {"image": own}
     if image:
-        # The choice of image is made in the sources; Intel publishes Gaudi's under `latest` alone.
+        # The choice of image is made in the sources, and some vendors publish no tag but `latest`.
         is_floating = is_computed(image) or image.endswith(":latest") or ":" not in image.rpartition("/")[2]
         tree.pop("image", None)
         tree = {"image": Placed(image, beside="# zizmor: ignore[unpinned-images]" * is_floating), **tree}
-    options = keys.options or ""
-    if not own or own.is_null:
-        options = per_row(cells, lambda cell: _with_usual_options(cell, keys.options or ""))
-    if options:
+    if options := container_options(cells, routes):
         put(tree, "options", options)
+    else:
+        tree.pop("options", None)
     return tree
-
-
-def _with_usual_options(cell: Cell, options: str) -> str:
-    """The vendor's usual ones first, less any that the user has set."""
-    software = cell.needs.software
-    usual = VENDORS[software.kind].RULES.container_options if software else ""
-    taken = set(map(_setting, _OPTION.finditer(options)))
-    kept = [option[0] for option in _OPTION.finditer(usual) if _setting(option) not in taken]
-    return " ".join([*kept, options.strip()]).strip()
-
-
-def _setting(option: re.Match[str]) -> tuple[str, str]:
-    flag = _SHORT_FORMS.get(option[1], option[1])
-    return flag, re.split("[=:]", (option[2] or "").strip("'\"").lower())[0] if flag in _REPEATABLE else ""

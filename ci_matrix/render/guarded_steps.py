@@ -1,44 +1,64 @@
-"""Puts the guard around a job's `run:` steps, as a custom shell, so that their scripts stay as typed."""
+"""Rewrites the few steps for which `guard-steps: all` is not enough. Their scripts stay as typed."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
 
-from ci_matrix.agent.job import LIMIT_NAMES, limit_variable
-from ci_matrix.plan.cells import Cell
-from ci_matrix.plan.expressions import split
+from ci_matrix.agent.job import limit_variable
+from ci_matrix.fleet.cells import Cell
 from ci_matrix.project.fields import is_computed
 from ci_matrix.project.schema import StepKeys
 from ci_matrix.project.workflow import STEP_KEYS
 from ci_matrix.project.yaml_nodes import Node
+from ci_matrix.render.action_inputs import limits_of
 from ci_matrix.render.notes import Notes
-from ci_matrix.render.yaml_text import Entries, Placed, comments_of, entries, put
+from ci_matrix.render.yaml_text import Flow, Placed, comments_of, entries, put
+from ci_matrix.workflows.expressions import split
+from ci_matrix.workflows.guarding import missed_by_wrapper, shell_of
 
 _GUARD = "ci-matrix guard"
-# What GitHub runs for each keyword. A custom shell gets no flags but its own.
-_KEYWORD_SHELLS = {"bash": "bash --noprofile --norc -e -o pipefail {0}", "sh": "sh -e {0}", "python": "python {0}"}
+# What GitHub runs for each keyword, since a custom shell gets no flags but its own. Only the action knows whether
+# a job came to run in a container, so it provides the default shell as `ci-matrix-sh`.
+_KEYWORD_SHELLS = {
+    "": "ci-matrix-sh -e {0}",
+    "bash": "bash --noprofile --norc -e -o pipefail {0}",
+    "sh": "sh -e {0}",
+    "python": "python {0}",
+}
 # These need the script's file extension, which a custom shell loses.
 _UNGUARDABLE = re.compile(r"(?:\S*/)?(?:pwsh|powershell|cmd)\b", re.IGNORECASE)
 _SECRET = re.compile(r"\bsecrets\b|\bgithub\.token\b", re.IGNORECASE)
 
 
-def guarded_steps(cell: Cell, container: Any, notes: Notes) -> list[Placed]:
-    """`container` is the rendered job's, which decides the shell of a step that names none."""
-    steps = []
-    for index, step in enumerate(cell.job.node.items_at("steps")):
-        keys = cell.job.step_keys.get(index)
-        is_wanted = "run" in step.entries and (not keys or keys.guard)
-        shell = _guarded_shell(cell, step, container, notes) if is_wanted else None
-        steps.append(_rewritten(step, keys, shell) if shell or keys else Placed(step, step, step))
-    return steps
+def guarded_steps(cell: Cell, first: int, in_container: bool, notes: Notes) -> tuple[list[Placed], str | None]:
+    """Gives the job's steps, guarded from the index `first` on, and a default shell if that takes fewer lines."""
+    steps, keys = cell.job.node.items_at("steps"), cell.job.step_keys
+    exempt = {n for n, step in enumerate(steps) if _is_in_background(step) or (n in keys and not keys[n].guard)}
+    for index, step in enumerate(steps):
+        if cause := _why_unguarded(step, keys.get(index), is_early=index < first):
+            _warn_unguarded(step, cause, notes)
+    shells = {
+        index: shell
+        for index, step in enumerate(steps[first:], first)
+        if index not in exempt and (shell := _guarded_shell(cell, step, notes))
+    }
+    heirs = [index for index, step in enumerate(steps) if "run" in step.entries and "shell" not in step.entries]
+    missed = [index for index in heirs if index in shells]
+    can_share = len(missed) > 1 and heirs[0] >= first and exempt.isdisjoint(heirs)
+    default = shells[missed[0]] if can_share else None
+    rewritten = unguarded_steps(cell)[:first]
+    for index, step in enumerate(steps[first:], first):
+        shell = None if default and index in heirs else shells.get(index)
+        variables = {"CI_MATRIX_GUARD": "off"} if index in exempt else dict(_guard_variables(step, keys.get(index)))
+        if in_container and (path := step.get("env", "PATH")):
+            variables |= _kept_path(step, path, notes)
+        rewritten.append(_rewritten(step, shell, variables, notes))
+    return rewritten, default
 
 
 def unguarded_steps(cell: Cell) -> list[Placed]:
-    steps = enumerate(cell.job.node.items_at("steps"))
-    return [_rewritten(step, cell.job.step_keys.get(index), None) for index, step in steps]
+    return [_rewritten(step, None, {}, Notes()) for step in cell.job.node.items_at("steps")]
 
 
 def secret_variables(cell: Cell) -> list[str]:
@@ -50,68 +70,80 @@ def secret_variables(cell: Cell) -> list[str]:
     return sorted({name for name, value in variables if any(_secrets_in(value.text))})
 
 
-def _guarded_shell(cell: Cell, step: Node, container: Any, notes: Notes) -> str | None:
-    defaults = (owner.text_at("defaults", "run", "shell") for owner in (cell.job.node, cell.workflow.node))
-    shell = (step.text_at("shell") or next(filter(None, defaults), "")).strip()
-    if shell.startswith(_GUARD):
-        return shell
-    guarded = _KEYWORD_SHELLS.get(shell.lower(), shell) or _default_shell(container)
-    if is_computed(shell) or _UNGUARDABLE.match(shell) or "{0}" not in guarded:
-        cause = f"the shell {shell!r} cannot be wrapped"
-    elif (step.text_at("background") or "false").lower() != "false":
-        cause = "a step in the background may well be silent"
-    else:
-        return f"{_GUARD} -- {guarded}"
+def _is_in_background(step: Node) -> bool:
+    return (step.text_at("background") or "false").lower() != "false"
+
+
+def _why_unguarded(step: Node, keys: StepKeys | None, *, is_early: bool) -> str | None:
+    if "run" not in step.entries or (keys and not keys.guard):
+        return None
+    if is_early:
+        return "it runs before ci-matrix is fetched, which has to follow the job's repair of its workspace"
+    return "a step in the background may well be silent" if _is_in_background(step) else None
+
+
+def _warn_unguarded(step: Node, cause: str, notes: Notes) -> None:
     notes.warn("unguarded-step", step, f"this step is not guarded: {cause}", "say `guard: false` to accept that")
-    return None
 
 
-def _default_shell(container: Any) -> str:
-    if container is None:
-        return "bash -e {0}"
-    image = container if isinstance(container, Node) else container.get("image")
-    image = image.value if isinstance(image, Placed) else image
-    text = image if isinstance(image, str) else (image.text or image.text_at("image")) if image else None
-    # An expression may come out empty, and the job then runs on the host. The action knows which it was.
-    return "ci-matrix-sh -e {0}" if (text or "").lstrip().startswith("${{") else "sh -e {0}"
+def _guarded_shell(cell: Cell, step: Node, notes: Notes) -> str | None:
+    """The `shell:` that names the guard, for a step that the action's `bash` and `sh` would miss."""
+    owners = (cell.workflow.node, cell.job.node, step)
+    shell = shell_of(*owners)
+    if "run" not in step.entries or shell.startswith(_GUARD) or not missed_by_wrapper(*owners):
+        return None
+    command = _KEYWORD_SHELLS.get(shell.lower(), shell)
+    if is_computed(shell) or _UNGUARDABLE.match(shell) or "{0}" not in command:
+        _warn_unguarded(step, f"the shell {shell!r} cannot be wrapped", notes)
+        return None
+    return f"{_GUARD} -- {command}"
 
 
-def _rewritten(step: Node, keys: StepKeys | None, shell: str | None) -> Placed:
-    tree = entries(step)
-    ours = [name for name in STEP_KEYS if name in tree]
-    comments = [comment for name in ours for comment in comments_of(*step.entries[name])]
-    for name in ours:
-        del tree[name]
-    if shell:
-        put(tree, "shell", shell)
-        _add_env(tree, step, dict(_guard_variables(step, keys)))
-    return Placed(tree, step, step, above=comments)
-
-
-def _guard_variables(step: Node, keys: StepKeys | None) -> Iterator[tuple[str, Any]]:
-    """A `shell:` takes no expressions, so all else travels in `env:`."""
-    # With any expression left out: GitHub would fill a secret into it.
-    title = step.text_at("name") or (step.text_at("run") or "").strip().partition("\n")[0]
-    words = (plain + ("" if inside is None else "...") for plain, inside in split(title))
-    yield "CI_MATRIX_STEP", "".join(words).partition("${{")[0][:80].strip() or "run"
-    if minutes := step.get("timeout-minutes"):
+def _guard_variables(step: Node, keys: StepKeys | None) -> Iterator[tuple[str, str]]:
+    """What the guard cannot learn by itself, for the few steps that have any."""
+    if limits := limits_of(keys) if keys else {}:
+        yield "CI_MATRIX_STEP", _title(step)
+        yield from ((limit_variable(name), text) for name, text in limits.items())
+    if "run" in step.entries and (minutes := step.text_at("timeout-minutes")):
         yield "CI_MATRIX_STEP_MINUTES", minutes
-    for name in LIMIT_NAMES if keys else ():
-        if limit := getattr(keys, name.replace("-", "_")):
-            yield limit_variable(name), limit
     # A secret that is pasted into the script has no variable by which the guard could know it.
     for number, expression in enumerate(dict.fromkeys(_secrets_in(step.text_at("run"))), 1):
         yield f"CI_MATRIX_SECRET_{number}", f"${{{{ {expression} }}}}"
 
 
-def _add_env(tree: Entries, step: Node, variables: Entries) -> None:
+def _title(step: Node) -> str:
+    """Leaves out expressions, since GitHub would fill a secret into one."""
+    title = step.text_at("name") or (step.text_at("run") or step.text_at("uses") or "").strip().partition("\n")[0]
+    words = (plain + ("" if inside is None else "...") for plain, inside in split(title))
+    return "".join(words).partition("${{")[0][:80].strip() or "run"
+
+
+def _kept_path(step: Node, path: Node, notes: Notes) -> dict[str, str]:
+    """In a job container, the runner ignores a step's PATH once any step has added to GITHUB_PATH, as ours does."""
+    if "run" in step.entries:
+        return {"CI_MATRIX_PATH": path.text or ""}
+    message = "in a job container, the runner drops this PATH once ci-matrix has added its own folder"
+    notes.warn("step-path", path, message, "add the folders to $GITHUB_PATH in an earlier step")
+    return {}
+
+
+def _rewritten(step: Node, shell: str | None, variables: dict[str, str], notes: Notes) -> Placed:
+    ours = [name for name in STEP_KEYS if name in step.entries]
+    if not (ours or shell or variables):
+        return Placed(step, step, step)
+    tree = {name: entry for name, entry in entries(step).items() if name not in ours}
+    if shell:
+        put(tree, "shell", shell)
     own = step.get("env")
-    if own and own.text:  # a whole map from an expression cannot be added to
-        return
-    merged = entries(own)
-    for name, value in variables.items():
-        merged.setdefault(name, value)
-    tree["env"] = replace(tree["env"], value=merged) if own else merged
+    if own and own.text:
+        if ours and variables:
+            message = f"this step's env is one expression, so its {ours[0]!r} cannot reach the guard"
+            notes.warn("step-env", own, message, "write the env as a map")
+    elif own and variables:
+        put(tree, "env", entries(own) | {name: value for name, value in variables.items() if name not in own.entries})
+    elif variables:
+        tree["env"] = Flow(variables)
+    return Placed(tree, step, step, above=[comment for name in ours for comment in comments_of(*step.entries[name])])
 
 
 def _secrets_in(text: str | None) -> Iterator[str]:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ci_matrix.plan.cells import Cell
-from ci_matrix.plan.routing import Route
+from ci_matrix.fleet.cells import Cell
+from ci_matrix.fleet.routing import Route
 from ci_matrix.render import container as placement
+from ci_matrix.render.action_inputs import DEFAULT_JOB_MINUTES
 from ci_matrix.render.guarded_steps import guarded_steps, secret_variables, unguarded_steps
 from ci_matrix.render.notes import Notes
-from ci_matrix.render.own_steps import DEFAULT_JOB_MINUTES, FINISH_ID, PREFLIGHT_ID, OwnSteps
-from ci_matrix.render.yaml_text import Entries, entries, put
+from ci_matrix.render.own_steps import FETCH_ID, FINISH_ID, PREFLIGHT_ID, OwnSteps
+from ci_matrix.render.pitfalls import warn_of_fetching, warn_of_kubernetes
+from ci_matrix.render.yaml_text import Entries, Flow, entries, put
+from ci_matrix.workflows.guarding import runs_on_windows
 
 _LATE_KEYS = ("strategy", "container", "services", "env", "defaults", "steps")
 
@@ -26,20 +29,21 @@ def target_job(cells: Sequence[Cell], routes: Mapping[Cell, Route], own: OwnStep
     put(tree, "runs-on", placement.runs_on(cells, routes), before=("accelerator", *_LATE_KEYS))
     if not node.text_at("timeout-minutes"):
         put(tree, "timeout-minutes", DEFAULT_JOB_MINUTES, before=("accelerator", *_LATE_KEYS))
-    container = placement.container(cells)
+    container = placement.container(cells, routes)
     if container is None:
         tree.pop("container", None)
     else:
         put(tree, "container", container, before=("services", "env", "defaults", "steps"))
     _add_env(tree, cells, notes)
     del tree["accelerator"]
-    if any("windows" in label.lower() for each in cells if each.runs_on for label in each.runs_on.labels):
+    if runs_on_windows(cell.workflow.node, node, [selector for each in cells for selector in each.wants]):
         message = f"{cell.job_id} runs on Windows, so it is routed, but gets neither preflight nor the guard"
         notes.warn("unguarded-job", cell.target.node, message, "limit its steps with timeout-minutes")
         put(tree, "steps", unguarded_steps(cell))
     else:
-        _check_fit_for_own_steps(cell, own, notes)
-        put(tree, "steps", [*own.opening(cells), *guarded_steps(cell, container, notes), *own.closing(cell)])
+        _add_own_steps(tree, cells, own, notes)
+    if container is not None:
+        warn_of_kubernetes(cells, routes, own.need_checkout, notes)
     return tree
 
 
@@ -48,13 +52,6 @@ def _tell_apart(tree: Entries, cell: Cell, notes: Notes) -> None:
     node = cell.job.node
     if name := node.text_at("name"):
         put(tree, "name", f"{name.strip()} ({cell.name})")
-    # In one group, the targets would cancel each other.
-    if group := node.text_at("concurrency"):
-        put(tree, "concurrency", f"{group.strip()}-{cell.name}")
-    elif group := node.text_at("concurrency", "group"):
-        concurrency = entries(node.get("concurrency"))
-        put(concurrency, "group", f"{group.strip()}-{cell.name}")
-        put(tree, "concurrency", concurrency)
     for step in node.items_at("steps"):
         is_upload = (step.text_at("uses") or "").startswith("actions/upload-artifact@")
         artifact = step.text_at("with", "name") or ""
@@ -82,25 +79,22 @@ def _add_env(tree: Entries, cells: Sequence[Cell], notes: Notes) -> None:
         merged = entries(own)
         for name, value in added.items():
             put(merged, name, value)
-        put(tree, "env", merged, before=("defaults", "steps"))
+        is_short = list(merged) == ["CI_MATRIX_SECRETS"] and not own
+        put(tree, "env", Flow(merged) if is_short else merged, before=("defaults", "steps"))
 
 
-def _check_fit_for_own_steps(cell: Cell, own: OwnSteps, notes: Notes) -> None:
-    job, workflow = cell.job.node, cell.workflow
+def _add_own_steps(tree: Entries, cells: Sequence[Cell], own: OwnSteps, notes: Notes) -> None:
+    cell, job = cells[0], cells[0].job.node
     for step in job.items_at("steps"):
-        if step.text_at("id") in (PREFLIGHT_ID, FINISH_ID):
+        if step.text_at("id") in (FETCH_ID, PREFLIGHT_ID, FINISH_ID):
             notes.refuse(step, f"the step id {step.text_at('id')!r} is one that render adds", "choose another")
-    if not own.need_checkout:
-        return
-    permissions = job.get("permissions") or workflow.node.get("permissions")
-    if permissions and permissions.shape == "map" and permissions.text_at("contents") not in ("read", "write"):
-        message = f"in a private repository, {cell.job.id} lacks the permission to fetch ci-matrix's action"
-        notes.warn("permissions", permissions, message, "add `contents: read`, or set `action: owner/repo@COMMIT`")
-    if "workflow_call" in workflow.triggers:
-        message = "a caller in another repository would not find ci-matrix's action, which is kept in this one"
-        notes.warn(
-            "reusable-workflow",
-            workflow.node.entries["on"][0],
-            message,
-            "if there are such callers, set `action: owner/repo@COMMIT`",
-        )
+    if own.need_checkout:
+        warn_of_fetching(cell, notes)
+    first = own.position(job)
+    steps, shell = guarded_steps(cell, first, "container" in tree, notes)
+    if shell:
+        defaults, run = entries(job.get("defaults")), entries(job.get("defaults", "run"))
+        put(run, "shell", shell)
+        put(defaults, "run", run)
+        put(tree, "defaults", defaults if job.get("defaults") else Flow(run=Flow(shell=shell)), before=("steps",))
+    put(tree, "steps", [*steps[:first], *own.opening(cells), *steps[first:], *own.closing(cell)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ci_matrix.core.errors import Problem
-from ci_matrix.core.findings import Finding, Level, Verdict
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.project.yaml_nodes import Node
 
 
@@ -16,8 +16,8 @@ class Notes:
     findings: dict[Finding, None] = field(default_factory=dict)
     problems: dict[Problem, None] = field(default_factory=dict)
 
-    def warn(self, rule: str, node: Node, message: str, fix: str) -> None:
-        finding = Finding(rule, Level.WARNING, Verdict.WARN, message, fix, file=node.source.name, line=node.line)
+    def warn(self, rule: str, node: Node, message: str, fix: str, verdict: Verdict = Verdict.WARN) -> None:
+        finding = Finding.of(rule, verdict, message, fix, file=node.source.name, line=node.line)
         self.findings[finding] = None
 
     def refuse(self, node: Node, cause: str, fix: str) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ci_matrix.plan.cells import Cell
-from ci_matrix.plan.expressions import is_known, literal, sole_expression, split
+from ci_matrix.fleet.cells import Cell
+from ci_matrix.workflows.expressions import is_known, literal, sole_expression, split
 
 _Path = str
 _Scalar = str | float | None

@@ -35,6 +35,10 @@ class Placed:
 Entries = dict[str, Any]
 
 
+class Flow(dict[str, Any]):
+    """A short map, which is written on one line."""
+
+
 def entries(node: Node | None) -> Entries:
     return {name: Placed(value, key, value) for name, (key, value) in node.entries.items()} if node else {}
 
@@ -156,6 +160,9 @@ def _inline(value: Any) -> str | None:
         return None if fits_a_block else scalar(value)
     if isinstance(value, tuple):  # a short list
         return f"[{', '.join(scalar(text, in_flow=True) for text in value)}]"
+    if isinstance(value, Flow):
+        texts = (scalar(item, in_flow=True) if isinstance(item, str) else _inline(item) for item in value.values())
+        return "{" + ", ".join(f"{name}: {text}" for name, text in zip(value, texts, strict=True)) + "}"
     if isinstance(value, dict | list):
         return None if value else str(value)
     return "" if value is None else str(value).lower()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ci_matrix.project.yaml_nodes import parse_yaml
 from ci_matrix.render.yaml_text import Placed, entries, items, write
 from tests.support.cli import CHECKOUT, ci_matrix, write_files
-from tests.support.projects import SETTINGS, project, runner, simple_job, snapshot
+from tests.support.projects import project, runner, simple_job, snapshot
 
 OUTPUT = ".github/workflows/nightly.yml"
 OLD_PIN, NEW_PIN = "3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1", "a" * 40 + " # v8.0.0"
@@ -60,16 +60,6 @@ def test_outputs_whose_source_has_gone_are_removed_and_no_others(folder):
         "ci-matrix-watchdog.yml",
         "my-copy.yml",
     ]
-
-
-def test_the_copy_of_the_action_comes_and_goes_with_the_setting(folder):
-    write_files(folder, {"ci-matrix.yaml": SETTINGS.replace("action:", "#"), ".github/actions/ci-matrix/notes": "mine"})
-    assert (
-        ci_matrix(folder, "render").code == 0
-        and (folder / ".github/actions/ci-matrix/ci_matrix/vendors/gaudi.json").exists()
-    )
-    ci_matrix(write_files(folder, {"ci-matrix.yaml": SETTINGS}), "render")
-    assert [path.name for path in (folder / ".github/actions/ci-matrix").rglob("*")] == ["notes"]
 
 
 def test_labels_for_actionlint_are_named_until_they_are_declared(folder):

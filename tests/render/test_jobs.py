@@ -101,14 +101,14 @@ def test_target_keys(everything):
     assert {"software": "cuda 12.4", "preflight": "warn"}.items() <= step(cuda, name="Preflight")["with"].items()
 
 
-def test_the_guard_keeps_each_steps_shell(everything):
-    gaudi, _, host = list(everything[1].values())[:3]
-    shells = [step(job, run="echo hello  # in the script\n")["shell"] for job in (gaudi, host)]
-    assert shells == ["ci-matrix guard -- sh -e {0}", "ci-matrix guard -- bash -e {0}"]
+def test_only_steps_with_limits_of_their_own_are_rewritten(everything):
+    gaudi = everything[1]["tests--next"]
+    assert step(gaudi, name="Preflight")["with"]["guard-steps"] == "all"
+    assert {"run": "echo hello  # in the script\n"} in gaudi["steps"]
     make = step(gaudi, run="make")
-    assert make["shell"] == "ci-matrix guard -- bash --noprofile --norc -e -o pipefail {0}"
+    assert make["shell"] == "bash"
     assert make["env"] == {"CI_MATRIX_STEP": "make", "CI_MATRIX_STEP_MINUTES": "200", "CI_MATRIX_BUSY_TIMEOUT": "3h"}
-    assert step(gaudi, run="./serve") == {"run": "./serve"}
+    assert step(gaudi, run="./serve") == {"run": "./serve", "env": {"CI_MATRIX_GUARD": "off"}}
 
 
 def test_an_empty_block_adopts_a_job_as_it_is(tmp_path):
@@ -143,12 +143,13 @@ def test_pwsh_is_left_unguarded_and_render_says_so(tmp_path):
 
 
 def test_secrets_are_named_to_the_guard_and_stay_out_of_a_steps_name(tmp_path):
-    steps = "\n  - run: login ${{ secrets.A }}\n    env: {LICENCE: '${{ secrets.B }}'}"
+    steps = "\n  - run: login ${{ secrets.A }}\n    timeout: 1m\n    env: {LICENCE: '${{ secrets.B }}'}"
     job = rendered_jobs(project(tmp_path, simple_job() + steps, NEW))["tests"]
     assert job["env"]["CI_MATRIX_SECRETS"] == "LICENCE"
     assert step(job, run="login ${{ secrets.A }}")["env"] == {
         "LICENCE": "${{ secrets.B }}",
         "CI_MATRIX_STEP": "login ...",
+        "CI_MATRIX_TIMEOUT": "1m",
         "CI_MATRIX_SECRET_1": "${{ secrets.A }}",
     }
 

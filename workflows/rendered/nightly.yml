@@ -20,53 +20,39 @@ jobs:
       CI_MATRIX_TARGET: gaudi-stable
     steps:
       - name: Fetch ci-matrix
+        id: ci-matrix-fetch
+        continue-on-error: true
         uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          path: .ci-matrix
-          sparse-checkout: ci_matrix
-          persist-credentials: false
+        with: {path: .ci-matrix, sparse-checkout: ci_matrix, persist-credentials: false}
       - name: Preflight
         id: ci-matrix
+        if: steps.ci-matrix-fetch.outcome == 'success' && (env.ACT || hashFiles('.ci-matrix/action.y*ml'))
         uses: ./.ci-matrix # zizmor: ignore[self-repository]
+        env: {CI_MATRIX_CLEAR: .ci-matrix}
         with:
+          guard-steps: all
           image: vault.habana.ai/gaudi-docker/1.19.1/ubuntu22.04/habanalabs/pytorch-installer-2.5.1:latest
           stall-timeout: 15m
           job-timeout-minutes: 300
-          plan: |
-            {"runners": [
-              {"names": ["runner-x"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.18.0", "firmware": "1.18.0"},
-              {"names": ["runner-y"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.19.1", "firmware": "1.19.1"}]}
-      - name: Clear ci-matrix from the workspace
-        if: always()
-        shell: sh
-        run: rm -rf .ci-matrix
+          plan: '{"runners": [{"names": ["runner-x"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.18.0", "firmware": "1.18.0"}, {"names": ["runner-y"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.19.1", "firmware": "1.19.1"}]}'
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       # compiling is silent
       - run: pip install .
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pip install .
-          CI_MATRIX_STALL_TIMEOUT: 40m
+        env: {CI_MATRIX_STEP: pip install ., CI_MATRIX_STALL_TIMEOUT: 40m}
       - run: pytest tests/unit
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pytest tests/unit
       - name: Finish the run record
         id: ci-matrix-finish
-        if: always()
-        env:
-          CI_MATRIX_JOB_STATUS: ${{ job.status }}
+        if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
+        env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: '[ -z "${CI_MATRIX_HOME:-}" ] || "$CI_MATRIX_HOME/bin/ci-matrix" finish'
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
-        with:
-          name: ${{ steps.ci-matrix-finish.outputs.artifact }}
-          path: ${{ steps.ci-matrix-finish.outputs.path }}
+        with: {name: "${{ steps.ci-matrix-finish.outputs.artifact }}", path: "${{ steps.ci-matrix-finish.outputs.path }}"}
 
   unit-tests--gaudi-next:
     runs-on: [self-hosted, gaudi2, gaudi-1.19]
@@ -78,53 +64,39 @@ jobs:
       CI_MATRIX_TARGET: gaudi-next
     steps:
       - name: Fetch ci-matrix
+        id: ci-matrix-fetch
+        continue-on-error: true
         uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          path: .ci-matrix
-          sparse-checkout: ci_matrix
-          persist-credentials: false
+        with: {path: .ci-matrix, sparse-checkout: ci_matrix, persist-credentials: false}
       - name: Preflight
         id: ci-matrix
+        if: steps.ci-matrix-fetch.outcome == 'success' && (env.ACT || hashFiles('.ci-matrix/action.y*ml'))
         uses: ./.ci-matrix # zizmor: ignore[self-repository]
+        env: {CI_MATRIX_CLEAR: .ci-matrix}
         with:
+          guard-steps: all
           image: vault.habana.ai/gaudi-docker/1.20.0/ubuntu22.04/habanalabs/pytorch-installer-2.6.0:latest
           stall-timeout: 15m
           job-timeout-minutes: 300
-          plan: |
-            {"runners": [
-              {"names": ["runner-x"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.18.0", "firmware": "1.18.0"},
-              {"names": ["runner-y"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.19.1", "firmware": "1.19.1"}]}
-      - name: Clear ci-matrix from the workspace
-        if: always()
-        shell: sh
-        run: rm -rf .ci-matrix
+          plan: '{"runners": [{"names": ["runner-x"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.18.0", "firmware": "1.18.0"}, {"names": ["runner-y"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.19.1", "firmware": "1.19.1"}]}'
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       # compiling is silent
       - run: pip install .
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pip install .
-          CI_MATRIX_STALL_TIMEOUT: 40m
+        env: {CI_MATRIX_STEP: pip install ., CI_MATRIX_STALL_TIMEOUT: 40m}
       - run: pytest tests/unit
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pytest tests/unit
       - name: Finish the run record
         id: ci-matrix-finish
-        if: always()
-        env:
-          CI_MATRIX_JOB_STATUS: ${{ job.status }}
+        if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
+        env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: '[ -z "${CI_MATRIX_HOME:-}" ] || "$CI_MATRIX_HOME/bin/ci-matrix" finish'
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
-        with:
-          name: ${{ steps.ci-matrix-finish.outputs.artifact }}
-          path: ${{ steps.ci-matrix-finish.outputs.path }}
+        with: {name: "${{ steps.ci-matrix-finish.outputs.artifact }}", path: "${{ steps.ci-matrix-finish.outputs.path }}"}
 
   unit-tests--cuda:
     runs-on: [self-hosted, h100]
@@ -136,53 +108,40 @@ jobs:
       CI_MATRIX_TARGET: cuda
     steps:
       - name: Fetch ci-matrix
+        id: ci-matrix-fetch
+        continue-on-error: true
         uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          path: .ci-matrix
-          sparse-checkout: ci_matrix
-          persist-credentials: false
+        with: {path: .ci-matrix, sparse-checkout: ci_matrix, persist-credentials: false}
       - name: Preflight
         id: ci-matrix
+        if: steps.ci-matrix-fetch.outcome == 'success' && (env.ACT || hashFiles('.ci-matrix/action.y*ml'))
         uses: ./.ci-matrix # zizmor: ignore[self-repository]
+        env: {CI_MATRIX_CLEAR: .ci-matrix}
         with:
+          guard-steps: all
           image: pytorch/pytorch:2.6.0-cuda12.4-cudnn9-devel
           devices: 4
           stall-timeout: 15m
           job-timeout-minutes: 300
-          plan: |
-            {"runners": [
-              {"names": ["h100-1"], "kind": "cuda", "model": "H100", "devices": 8, "driver": "570.124.06"}]}
-      - name: Clear ci-matrix from the workspace
-        if: always()
-        shell: sh
-        run: rm -rf .ci-matrix
+          plan: '{"runners": [{"names": ["h100-1"], "kind": "cuda", "model": "H100", "devices": 8, "driver": "570.124.06"}]}'
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       # compiling is silent
       - run: pip install .
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pip install .
-          CI_MATRIX_STALL_TIMEOUT: 40m
+        env: {CI_MATRIX_STEP: pip install ., CI_MATRIX_STALL_TIMEOUT: 40m}
       - run: pytest tests/unit
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pytest tests/unit
       - name: Finish the run record
         id: ci-matrix-finish
-        if: always()
-        env:
-          CI_MATRIX_JOB_STATUS: ${{ job.status }}
+        if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
+        env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: '[ -z "${CI_MATRIX_HOME:-}" ] || "$CI_MATRIX_HOME/bin/ci-matrix" finish'
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
-        with:
-          name: ${{ steps.ci-matrix-finish.outputs.artifact }}
-          path: ${{ steps.ci-matrix-finish.outputs.path }}
+        with: {name: "${{ steps.ci-matrix-finish.outputs.artifact }}", path: "${{ steps.ci-matrix-finish.outputs.path }}"}
 
   unit-tests--rocm:
     if: ${{ github.event_name == 'schedule' }}
@@ -195,49 +154,36 @@ jobs:
       CI_MATRIX_TARGET: rocm
     steps:
       - name: Fetch ci-matrix
+        id: ci-matrix-fetch
+        continue-on-error: true
         uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          path: .ci-matrix
-          sparse-checkout: ci_matrix
-          persist-credentials: false
+        with: {path: .ci-matrix, sparse-checkout: ci_matrix, persist-credentials: false}
       - name: Preflight
         id: ci-matrix
+        if: steps.ci-matrix-fetch.outcome == 'success' && (env.ACT || hashFiles('.ci-matrix/action.y*ml'))
         uses: ./.ci-matrix # zizmor: ignore[self-repository]
+        env: {CI_MATRIX_CLEAR: .ci-matrix}
         with:
+          guard-steps: all
           image: rocm/pytorch:rocm7.0_ubuntu24.04_py3.12_pytorch_release_2.8.0
           stall-timeout: 15m
           job-timeout-minutes: 300
-          plan: |
-            {"runners": [
-              {"names": ["mi300-pool"], "match": ["mi300-*"], "kind": "rocm", "model": "MI300X", "devices": 8, "driver": "6.14.14"}]}
-      - name: Clear ci-matrix from the workspace
-        if: always()
-        shell: sh
-        run: rm -rf .ci-matrix
+          plan: '{"runners": [{"names": ["mi300-pool"], "match": ["mi300-*"], "kind": "rocm", "model": "MI300X", "devices": 8, "driver": "6.14.14"}]}'
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       # compiling is silent
       - run: pip install .
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pip install .
-          CI_MATRIX_STALL_TIMEOUT: 40m
+        env: {CI_MATRIX_STEP: pip install ., CI_MATRIX_STALL_TIMEOUT: 40m}
       - run: pytest tests/unit
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pytest tests/unit
       - name: Finish the run record
         id: ci-matrix-finish
-        if: always()
-        env:
-          CI_MATRIX_JOB_STATUS: ${{ job.status }}
+        if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
+        env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: '[ -z "${CI_MATRIX_HOME:-}" ] || "$CI_MATRIX_HOME/bin/ci-matrix" finish'
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
-        with:
-          name: ${{ steps.ci-matrix-finish.outputs.artifact }}
-          path: ${{ steps.ci-matrix-finish.outputs.path }}
+        with: {name: "${{ steps.ci-matrix-finish.outputs.artifact }}", path: "${{ steps.ci-matrix-finish.outputs.path }}"}

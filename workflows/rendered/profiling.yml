@@ -19,59 +19,44 @@ jobs:
       options: --gpus all --ipc=host
     steps:
       - name: Fetch ci-matrix
+        id: ci-matrix-fetch
+        continue-on-error: true
         uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          path: .ci-matrix
-          sparse-checkout: ci_matrix
-          persist-credentials: false
+        with: {path: .ci-matrix, sparse-checkout: ci_matrix, persist-credentials: false}
       - name: Preflight
         id: ci-matrix
+        if: steps.ci-matrix-fetch.outcome == 'success' && (env.ACT || hashFiles('.ci-matrix/action.y*ml'))
         uses: ./.ci-matrix # zizmor: ignore[self-repository]
+        env: {CI_MATRIX_CLEAR: .ci-matrix}
         with:
+          guard-steps: all
           image: pytorch/pytorch:2.6.0-cuda12.4-cudnn9-devel
           devices: 8
           model: H100
           job-timeout-minutes: 90
           profile: true
           settings: workflows/deepseek-v3.toml
-          plan: |
-            {"runners": [
-              {"names": ["h100-1"], "kind": "cuda", "model": "H100", "devices": 8, "driver": "570.124.06"}]}
-      - name: Clear ci-matrix from the workspace
-        if: always()
-        shell: sh
-        run: rm -rf .ci-matrix
+          plan: '{"runners": [{"names": ["h100-1"], "kind": "cuda", "model": "H100", "devices": 8, "driver": "570.124.06"}]}'
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - run: pip install .
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: pip install .
       - name: Train
         run: torchrun --nproc_per_node 8 -m torchtitan.train --job.config_file workflows/deepseek-v3.toml
-        shell: ci-matrix guard -- sh -e {0}
-        env:
-          CI_MATRIX_STEP: Train
-          CI_MATRIX_STALL_TIMEOUT: 10m
+        env: {CI_MATRIX_STEP: Train, CI_MATRIX_STALL_TIMEOUT: 10m}
       - name: Finish the run record
         id: ci-matrix-finish
-        if: always()
-        env:
-          CI_MATRIX_JOB_STATUS: ${{ job.status }}
+        if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
+        env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: '[ -z "${CI_MATRIX_HOME:-}" ] || "$CI_MATRIX_HOME/bin/ci-matrix" finish'
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
-        with:
-          name: ${{ steps.ci-matrix-finish.outputs.artifact }}
-          path: ${{ steps.ci-matrix-finish.outputs.path }}
+        with: {name: "${{ steps.ci-matrix-finish.outputs.artifact }}", path: "${{ steps.ci-matrix-finish.outputs.path }}"}
       - name: Upload the profile
         if: always() && steps.ci-matrix-finish.outputs.profile-artifact
         continue-on-error: true
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
-        with:
-          name: ${{ steps.ci-matrix-finish.outputs.profile-artifact }}
-          path: ${{ steps.ci-matrix-finish.outputs.profile-path }}
+        with: {name: "${{ steps.ci-matrix-finish.outputs.profile-artifact }}", path: "${{ steps.ci-matrix-finish.outputs.profile-path }}"}

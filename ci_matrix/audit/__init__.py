@@ -1,0 +1,1 @@
+"""Checks the accelerator jobs of hand-written workflows."""

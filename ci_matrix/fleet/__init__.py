@@ -1,0 +1,1 @@
+"""Cells, routing and checks of runners, as pure functions."""

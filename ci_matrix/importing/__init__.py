@@ -1,0 +1,1 @@
+"""Turns what a team already has into a project's files, for `init` and `import`."""

@@ -1,1 +1,0 @@
-"""Cells and routing: pure functions."""

@@ -1,0 +1,312 @@
+"""GitHub's `${{ }}` expressions, evaluated as far as what is known before a run allows."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ci_matrix.core.versions import COMPARISONS
+from ci_matrix.project.yaml_nodes import Node
+
+Contexts = Mapping[str, Any]
+
+UNKNOWN: Any = object()
+# No expression can name these two contexts: what a branch assumes, and the values that each subject can have.
+ASSUMED, CHOICES = "?assumed", "?choices"
+
+_MAX_DEPTH = 50  # GitHub's own limit
+_NUMBER = r"[-+]?(?:0x[0-9a-fA-F]{1,16}|0o[0-7]{1,20}|(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
+_TOKEN = re.compile(rf"'(?:[^']|'')*'|[A-Za-z_][\w-]*|{_NUMBER}|&&|\|\||[=!<>]=|\S")
+_BODY = re.compile(r"(?:[^'}]|'[^']*'|\}(?!\}))*")
+_KEYWORDS = {"true": True, "false": False, "null": None}
+_PRECEDENCE = {"||": 1, "&&": 2, "==": 3, "!=": 3, "<": 4, "<=": 4, ">": 4, ">=": 4}
+
+
+class Partial(dict[str, Any]):
+    """A context of which only some keys are known: a missing one is UNKNOWN, not null."""
+
+
+@dataclass(frozen=True)
+class Open:
+    """A value that only the run can tell, such as `vars.RUNNER`."""
+
+    subject: str
+    excluded: tuple[str, ...] = ()  # what it is assumed not to be
+    text: str | None = None  # for a variable that holds an unfilled expression, its text
+
+
+class Question(NamedTuple):
+    """What must be assumed for an expression to come nearer to a value."""
+
+    subject: str
+    answers: Sequence[Any]
+
+
+def split(text: str) -> Iterator[tuple[str, str | None]]:
+    """Pairs of plain text and the expression that follows it, without its braces."""
+    position = 0
+    while (start := text.find("${{", position)) >= 0:
+        body = _BODY.match(text, start + 3)
+        if not body or not text.startswith("}}", body.end()):
+            break
+        yield text[position:start], body[0]
+        position = body.end() + 2
+    yield text[position:], None
+
+
+def sole_expression(text: str) -> str | None:
+    """The inside of a text that is one `${{ }}` and nothing else."""
+    parts = list(split(text.strip()))
+    return parts[0][1] if len(parts) == 2 and not parts[0][0] and not parts[1][0] else None
+
+
+def substitute(text: str, contexts: Contexts) -> str:
+    """Fills in each expression that can be told, and leaves the others as typed."""
+    pieces = []
+    for plain, expression in split(text):
+        pieces.append(plain)
+        if expression is not None:
+            value = _Parser(expression, contexts).result()
+            pieces.append(value.text or "${{" + expression + "}}" if isinstance(value, Open) else to_text(value))
+    return "".join(pieces)
+
+
+def value_of(node: Node, contexts: Contexts) -> Any:
+    """A node's value as GitHub reads it, where `12.10` is the number 12.1. What cannot be told is UNKNOWN."""
+    if node.shape == "list":
+        values = [(item, value_of(item, contexts)) for item in node.items]
+        # An expression that gives a list is spliced into the list around it.
+        return [x for item, v in values for x in (v if isinstance(v, list) and item.text else [v])]
+    if node.shape == "map":
+        return {name: value_of(value, contexts) for name, (_, value) in node.entries.items()}
+    text = node.text
+    if text is None or "${{" not in text:
+        return text if text is None or node.style else _typed(text)
+    if (expression := sole_expression(text)) is not None:
+        return evaluate(expression, contexts)
+    text = substitute(text, contexts)
+    return UNKNOWN if "${{" in text else text
+
+
+def evaluate(expression: str, contexts: Contexts) -> Any:
+    value = _Parser(expression, contexts).result()
+    return UNKNOWN if isinstance(value, Open) else value
+
+
+def questions(text: str, contexts: Contexts) -> Iterator[Question]:
+    """Those that keep the expressions in a text from having values, in the order in which a run would meet them."""
+    for _, expression in split(text):
+        parser = _Parser(expression or "", contexts)
+        if expression and isinstance(parser.result(), Open):
+            yield from parser.questions
+
+
+def is_known(value: Any) -> bool:
+    if isinstance(value, dict):
+        return not isinstance(value, Partial) and all(map(is_known, value.values()))
+    return all(map(is_known, value)) if isinstance(value, list) else not _is_open(value)
+
+
+def _is_open(value: Any) -> bool:
+    return value is UNKNOWN or isinstance(value, Open)
+
+
+def to_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return f"{value:.15g}"
+    if isinstance(value, list | dict):
+        return "Array" if isinstance(value, list) else "Object"
+    return value or ""
+
+
+def literal(value: str | float | None) -> str:
+    """The expression for a value."""
+    if isinstance(value, str):
+        return "'" + value.replace("'", "''") + "'"
+    return "null" if value is None else to_text(value)
+
+
+def _typed(text: str) -> Any:
+    if text in ("true", "True", "TRUE", "false", "False", "FALSE"):
+        return text.lower() == "true"
+    if len(text) > 40 or not re.fullmatch(_NUMBER, text):
+        return text
+    number = int(text, 0) if "x" in text or "o" in text else float(text)
+    return int(number) if math.isfinite(number) and number == int(number) else number
+
+
+def _compare(sign: str, left: Any, right: Any) -> bool:
+    if isinstance(left, str) and isinstance(right, str):
+        return bool(COMPARISONS[sign](left.lower(), right.lower()))
+    return bool(COMPARISONS[sign](_number(left), _number(right)))
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str):
+        value = _typed(value.strip() or "0")
+        return math.nan if isinstance(value, str | bool) else value
+    return math.nan if isinstance(value, list | dict) else float(value or 0)
+
+
+def _truthy(value: Any) -> bool:
+    return isinstance(value, list | dict) or bool(value)
+
+
+def _contains(whole: Any, part: Any) -> bool:
+    if isinstance(whole, list):
+        return any(_compare("==", item, part) for item in whole)
+    return to_text(part).lower() in to_text(whole).lower()
+
+
+def _format(template: Any, *values: Any) -> str:
+    def fill(match: re.Match[str]) -> str:
+        return to_text(values[int(match[1])]) if match[1] else match[0][0]
+
+    template = to_text(template)
+    if template.count("{") * max((len(to_text(value)) for value in values), default=0) > 100_000:
+        raise ValueError("formats within formats can grow without bound")
+    return re.sub(r"\{\{|\}\}|\{([0-9]{1,3})\}", fill, template)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "contains": _contains,
+    "startswith": lambda text, start: to_text(text).lower().startswith(to_text(start).lower()),
+    "endswith": lambda text, end: to_text(text).lower().endswith(to_text(end).lower()),
+    "format": _format,
+    "join": lambda items, sign=",": (
+        to_text(sign)[:20].join(map(to_text, items)) if isinstance(items, list) else to_text(items)
+    ),
+    "tojson": lambda value: json.dumps(value)[:100_000],
+    "fromjson": lambda text: json.loads(to_text(text)),
+}
+
+
+def _member(owner: Any, key: Any) -> Any:
+    if _is_open(owner) or _is_open(key):
+        return UNKNOWN
+    if isinstance(owner, list):
+        return owner[key] if type(key) is int and 0 <= key < len(owner) else None
+    if not isinstance(owner, dict):
+        return None
+    if (wanted := to_text(key)) in owner:
+        return owner[wanted]
+    missing, wanted = UNKNOWN if isinstance(owner, Partial) else None, wanted.lower()
+    return next((value for name, value in owner.items() if name.lower() == wanted), missing)
+
+
+@lru_cache(maxsize=4096)  # each row and branch evaluates the same expressions
+def _tokens(expression: str) -> tuple[str, ...]:
+    return tuple(reversed(_TOKEN.findall(expression)))
+
+
+class _Parser:
+    """Evaluates while it parses. `tokens` is a stack."""
+
+    def __init__(self, expression: str, contexts: Contexts) -> None:
+        self._typed = _tokens(expression)
+        self.tokens = list(self._typed)
+        self.contexts = contexts
+        self.questions: list[Question] = []
+
+    def result(self) -> Any:
+        try:
+            value = self.expression(0, 0)
+        except (ValueError, IndexError, TypeError, RecursionError):  # GitHub will say what is wrong with it
+            return Open("")
+        return Open("") if self.tokens else value
+
+    def expression(self, floor: int, depth: int) -> Any:
+        start, left = len(self.tokens), self._operand(depth + 1)
+        while self.tokens and _PRECEDENCE.get(self.tokens[-1], 0) > floor:
+            sign = self.tokens.pop()
+            truth = None if sign in COMPARISONS else self._truth(left)
+            asked, right = len(self.questions), self.expression(_PRECEDENCE[sign], depth + 1)
+            if sign in COMPARISONS:
+                left = self._named(self._compared(sign, left, right), start)
+            elif truth is None:
+                left = self._named(UNKNOWN, start)
+            elif truth == (sign == "&&"):
+                left = right
+            else:
+                del self.questions[asked:]
+        return left
+
+    def _operand(self, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            raise ValueError("nested too deeply")
+        start = len(self.tokens)
+        if self._take("!"):
+            truth = self._truth(self._operand(depth + 1))
+            return self._named(UNKNOWN, start) if truth is None else not truth
+        value = self._atom(depth)
+        while self.tokens and self.tokens[-1] in ".[":
+            if self.tokens.pop() == "[":
+                value = _member(value, self._closed_by("]", depth))
+            else:
+                name = self.tokens.pop()
+                value = UNKNOWN if name == "*" else _member(value, name)
+        return self._named(value, start)
+
+    def _named(self, value: Any, start: int) -> Any:
+        """What is unknown is named by its own text, so that one assumption holds wherever that text stands."""
+        is_unfilled = isinstance(value, str) and "${{" in value and self._typed[start - 1][0] != "'"
+        if value is not UNKNOWN and not is_unfilled:
+            return value
+        typed = "".join(self._typed[len(self.tokens) : start][:100][::-1]).lower()
+        subject = typed.replace("github.event.inputs.", "inputs.")
+        assumed = self.contexts.get(ASSUMED, {}).get(subject, Open(subject, text=value if is_unfilled else None))
+        if isinstance(assumed, Open) and subject in self.contexts.get(CHOICES, {}):
+            self.questions.append(Question(subject, self.contexts[CHOICES][subject]))
+        return to_text(assumed) if typed != subject and isinstance(assumed, bool) else assumed
+
+    def _truth(self, value: Any) -> bool | None:
+        if not isinstance(value, Open):
+            return _truthy(value)
+        return True if self._compared("!=", value, "") is True else None
+
+    def _compared(self, sign: str, left: Any, right: Any) -> Any:
+        if not isinstance(left, Open) and not isinstance(right, Open):
+            return _compare(sign, left, right)
+        unknown, other = (left, right) if isinstance(left, Open) else (right, left)
+        if sign not in ("==", "!=") or not is_known(other):
+            return UNKNOWN
+        if (text := to_text(other).lower()) in unknown.excluded:
+            return sign == "!="
+        self.questions.append(Question(unknown.subject, (other, replace(unknown, excluded=(*unknown.excluded, text)))))
+        return UNKNOWN
+
+    def _atom(self, depth: int) -> Any:
+        token = self.tokens.pop()
+        if token == "(":
+            return self._closed_by(")", depth)
+        if token[0] == "'" and len(token) > 1:
+            return token[1:-1].replace("''", "'")
+        if not token[0].isalpha():
+            return float(token) if isinstance(number := _typed(token), str) else number
+        if not self._take("("):
+            return _KEYWORDS.get(token, self.contexts.get(token.lower(), UNKNOWN))
+        arguments = []
+        while not self._take(")"):
+            arguments.append(self.expression(0, depth))
+            self._take(",")
+        function = _FUNCTIONS.get(token.lower())
+        return function(*arguments) if function and is_known(arguments) else UNKNOWN
+
+    def _closed_by(self, bracket: str, depth: int) -> Any:
+        value = self.expression(0, depth)
+        if not self._take(bracket):
+            raise ValueError(f"expected {bracket}")
+        return value
+
+    def _take(self, token: str) -> bool:
+        found = self.tokens[-1:] == [token]
+        if found:
+            self.tokens.pop()
+        return found

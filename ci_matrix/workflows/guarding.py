@@ -1,0 +1,78 @@
+"""Which of a job's steps run under the guard. `audit` and `render` share this one judgement."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ci_matrix.project.fields import is_computed
+from ci_matrix.project.yaml_nodes import Node
+from ci_matrix.workflows.runners import Selector
+
+_GUARD = re.compile("ci.matrix guard")
+_WINDOWS_SHELL = re.compile(r"(?:cmd|powershell)\b", re.IGNORECASE)
+# These actions put an environment first on PATH, and an environment can hold a `bash` of its own.
+_ADDS_ENVIRONMENT = re.compile(r"/setup-(?:miniconda|conda|micromamba|miniforge|pixi)\b", re.IGNORECASE)
+
+
+def action_step(job: Node) -> Node | None:
+    """The step that uses ci-matrix's action, under whatever name the team keeps it."""
+    for step in job.items_at("steps"):
+        is_named = re.search(r"ci[-_]matrix[^/]*/?$", (step.text_at("uses") or "").partition("@")[0], re.IGNORECASE)
+        if step.get("with", "guard-steps") or (is_named and step.text_at("with", "finish") != "true"):
+            return step
+    return None
+
+
+def is_guarded(workflow: Node, job: Node) -> bool:
+    """Whether any of the job's steps runs under the guard. A hook on the runner cannot be seen from here."""
+    action = action_step(job)
+    steps = [step for step in job.items_at("steps") if "run" in step.entries]
+    if action and action.text_at("with", "guard-steps") == "all":
+        return True
+    return any(_GUARD.search(f"{shell_of(workflow, job, step)} {step.text_at('run')}") for step in steps)
+
+
+def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
+    """The steps that `guard-steps: all` is meant to cover and does not, each with the cause."""
+    action, steps = action_step(job), list(job.items_at("steps"))
+    if not action or action.text_at("with", "guard-steps") != "all":
+        return
+    for step in steps[steps.index(action) :]:
+        is_meant = step.text_at("env", "CI_MATRIX_GUARD") != "off" and "run" in step.entries
+        if is_meant and not _GUARD.search(shell_of(workflow, job, step)):
+            yield from ((step, cause) for cause in [missed_by_wrapper(workflow, job, step)] if cause)
+
+
+def runs_on_windows(workflow: Node, job: Node, selectors: Iterable[Selector | None]) -> bool:
+    """Where the labels do not tell, a shell that only Windows has does, or else the file's name."""
+    places = (str(selector) if selector else workflow.source.name.rpartition("/")[2] for selector in selectors)
+    steps = (step for step in job.items_at("steps") if "run" in step.entries and "if" not in step.entries)
+    shells = (shell_of(workflow, job, step) for step in steps)
+    return any("windows" in place.lower() for place in places) or any(map(_WINDOWS_SHELL.match, shells))
+
+
+def shell_of(workflow: Node, job: Node, step: Node) -> str:
+    """The step's `shell:`, or else the default of its job or workflow. Empty where the runner chooses."""
+    defaults = (owner.text_at("defaults", "run", "shell") for owner in (job, workflow))
+    return (step.text_at("shell") or next(filter(None, defaults), "")).strip()
+
+
+def missed_by_wrapper(workflow: Node, job: Node, step: Node) -> str | None:
+    """Why `guard-steps: all`, which puts a `bash` and an `sh` on PATH, would not reach this `run:` step."""
+    if cause := _missed_shell(shell_of(workflow, job, step)):
+        return cause
+    for earlier in job.items_at("steps"):
+        if earlier is step:
+            break
+        if _ADDS_ENVIRONMENT.search(uses := earlier.text_at("uses") or ""):
+            return f"{uses.partition('@')[0]} can put another bash first on PATH"
+    return None
+
+
+def _missed_shell(shell: str) -> str | None:
+    if is_computed(shell):
+        return f"its shell, {shell}, is computed"
+    if shell and shell.split()[0] not in ("bash", "sh"):
+        return f"its shell, {shell}, is not a plain bash or sh"
+    return None

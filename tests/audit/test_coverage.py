@@ -1,0 +1,100 @@
+"""What audit says of how much it has covered, and how it orders its findings."""
+
+import pytest
+
+from tests.support.cli import ci_matrix, write_files
+from tests.support.machines import GAUDI_IMAGE
+from tests.support.projects import runner, workflow
+
+FILE, FITS = ".github/workflows/nightly.yml", GAUDI_IMAGE.format("1.18.0")
+ACTION = "{uses: acme/ci-matrix@v1, with: {guard-steps: all}}"
+
+
+def audit(folder, text, *flags, machine=runner()):  # noqa: B008
+    write_files(folder, {FILE: text, "runners/x.yaml": machine})
+    return ci_matrix(folder, "audit", *flags)
+
+
+@pytest.mark.parametrize(
+    ("job", "reason", "rule", "change"),
+    [
+        (f"runs-on: gaudi3\ncontainer: {FITS}", "no runner file matches", "untracked-runner", "ci-matrix init"),
+        ("runs-on: gaudi2\ncontainer: acme/ci:main", "its image's name tells no", "unknown-release", "--inspect"),
+        ("runs-on: gaudi2", "it was not seen to use", "unknown-software", "at run time"),
+        (
+            "runs-on: gaudi2\ncontainer: ${{ vars.I }}",
+            "only the run can tell its software",
+            "unresolved",
+            "at run time",
+        ),
+        (
+            f"runs-on: ${{{{ vars.R }}}}\ncontainer: {FITS}",
+            "only the run can tell its runner",
+            "unresolved",
+            "at run time",
+        ),
+    ],
+    ids=range(5),
+)
+def test_a_job_that_was_not_compared_says_why(tmp_path, job, reason, rule, change):
+    text = workflow(f"{job}\nsteps: [{{run: pytest}}]")
+    report = audit(tmp_path, text, "--format", "json").json
+    assert (report["compared"], report["verdict"]) == (0, "unknown")
+    assert report["accelerator_jobs"][0]["reason"].startswith(reason)
+    assert rule in [finding["rule"] for finding in report["findings"]]
+    assert change in audit(tmp_path, text).out.splitlines()[-1]
+
+
+def test_a_wheel_that_names_no_release_is_the_reason_and_not_the_image_around_it(tmp_path):
+    install = "pip install torch --index-url https://download.pytorch.org/whl/xpu"
+    text = workflow(f"runs-on: pvc\ncontainer: acme/ci:main\nsteps: [{{run: {install}}}]")
+    report = audit(tmp_path, text, "--format", "json", machine="kind: xpu\nlabels: [pvc]\ndriver: 1.6.33578").json
+    assert report["accelerator_jobs"][0]["reason"] == "its wheel's version and index tell no release"
+
+
+def test_a_runner_with_no_versions_is_no_comparison(tmp_path):
+    text = workflow(f"runs-on: gaudi2\ncontainer: {FITS}\nsteps: [{{run: pytest}}]")
+    last = audit(tmp_path, text, machine="kind: gaudi\nlabels: [gaudi2]").out.splitlines()[-1]
+    assert "0 compared with a runner, 0 guarded. To compare 1 more, record the runners' versions" in last
+
+
+@pytest.mark.parametrize(
+    ("steps", "guarded", "rules"),
+    [
+        ("{run: a}", 0, ["no-hang-protection"]),
+        ("{uses: acme/ci-matrix@v1}, {run: a}", 0, ["no-hang-protection"]),
+        ("{run: a, shell: 'ci-matrix guard -- bash {0}'}", 1, []),
+        (ACTION + ", {run: a}", 1, []),
+        (ACTION + ", {run: a, shell: python}", 1, ["unguarded-step"]),
+        (ACTION + ", {run: a, shell: python, env: {CI_MATRIX_GUARD: 'off'}}", 1, []),
+    ],
+    ids=range(6),
+)
+def test_which_jobs_are_guarded(tmp_path, steps, guarded, rules):
+    text = workflow(f"runs-on: gaudi2\ntimeout-minutes: 5\ncontainer: {FITS}\nsteps: [{steps}]")
+    report = audit(tmp_path, text, "--format", "json").json
+    assert (report["compared"], report["guarded"], [each["rule"] for each in report["findings"]]) == (1, guarded, rules)
+
+
+def test_errors_come_first_and_like_findings_share_their_fix(tmp_path):
+    images = [FITS] * 5 + [GAUDI_IMAGE.format("1.20.0")]
+    jobs = "".join(
+        f"  j{n}: {{runs-on: gaudi2, container: '{i}', steps: [{{run: a}}]}}\n" for n, i in enumerate(images)
+    )
+    out = audit(tmp_path, f"on: push\njobs:\n{jobs}").out
+    assert out.startswith(f"{FILE}:8: mismatch:")
+    assert (out.count("[no-timeout]"), out.count("fix: add timeout-minutes"), out.count(f"also: {FILE}:6, 7, 8")) == (
+        3,
+        1,
+        2,
+    )
+    assert out.splitlines()[-1].startswith(
+        "6 accelerator jobs in 1 workflow: 13 findings; 6 compared with a runner, 0 guarded. To guard 6 more, add"
+    )
+    assert "360" not in out
+
+
+def test_saying_what_was_not_covered_does_not_fail_a_strict_audit(tmp_path):
+    text = workflow(f"runs-on: gaudi3\ntimeout-minutes: 5\nsteps: [{ACTION}, {{run: a}}]")
+    result = audit(tmp_path, text, "--strict")
+    assert (result.code, "[untracked-runner]" in result.out) == (0, True)
