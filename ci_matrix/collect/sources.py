@@ -1,0 +1,102 @@
+"""The watched repository's own files: from its checkout where there is one, which costs no request."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import PurePosixPath
+
+from ci_matrix.collect.failures import PartialFailures
+from ci_matrix.core.errors import BadInputError
+from ci_matrix.core.files import decode
+from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.fleet.wants import wants_of
+from ci_matrix.github.client import GitHub
+from ci_matrix.github.errors import RefusedError
+from ci_matrix.github.model import Job, Run
+from ci_matrix.project.model import Project, Runner
+from ci_matrix.project.yaml_nodes import Node, parse_yaml, read_yaml
+from ci_matrix.workflows.analyser import Analyser, FoundJob, Site
+from ci_matrix.workflows.expressions import is_known, substitute, to_text
+from ci_matrix.workflows.runners import Fleet
+
+_MOST_FILES = 20  # of the scripts and actions that one workflow refers to, since each costs a request
+
+
+class Sources:
+    def __init__(self, github: GitHub, project: Project | None, failures: PartialFailures) -> None:
+        self._github, self._project, self._failures = github, project, failures
+        self._text = cache(self._fetch)
+        self._found = cache(self._analyse)
+        self.checked_out = cache(self._read_checkout)
+
+    def workflow(self, path: str, ref: str | None = None) -> Node | None:
+        """As GitHub has it, by default now; the checkout's where GitHub will not give it."""
+        text = self._text(ref or self._github.repository.default_branch, path)
+        with contextlib.suppress(BadInputError):
+            return parse_yaml(text, path) if text else self.checked_out(path)
+        return None
+
+    def text(self, path: str) -> str | None:
+        """Gives a file of the default branch, from the checkout if it is there."""
+        checked_out = self.checked_out(path)
+        return checked_out.source.text if checked_out else self._text(self._github.repository.default_branch, path)
+
+    def misfit(self, run: Run, job: Job) -> Finding | None:
+        """The software that the job had in that run, against its runner's file."""
+        project = self._project
+        runner = project and project.runner_named(job.runner_name)
+        if not project or not runner:
+            return None
+        found: list[FoundJob] = []
+        with self._failures.attempt(f"read {run.path}", optional=True):
+            found = self._found(run.path.partition("@")[0], run.head_sha)
+        sites = [site for each in found for site in _sites_named(each, job.name)]
+        misfits = [next(_misfits(site, runner, project), None) for site in sites]
+        # Where several rows or branches could be this job, all must fail to fit.
+        return misfits[0] if misfits and all(misfits) else None
+
+    def _analyse(self, path: str, ref: str) -> list[FoundJob]:
+        workflow, project = self.workflow(path, ref), self._project
+        if not workflow or not project:
+            return []
+        allowance = iter(range(_MOST_FILES))
+
+        def read(file: str) -> str | None:
+            return self._text(ref, file) if next(allowance, None) is not None else None
+
+        return Analyser(Fleet(project.runners), project.images, read).jobs(workflow)
+
+    def _fetch(self, ref: str, path: str) -> str | None:
+        with contextlib.suppress(RefusedError, BadInputError):
+            return decode(self._github.file(path, ref), path)
+        return None
+
+    def _read_checkout(self, path: str) -> Node | None:
+        if PurePosixPath(path).parent == PurePosixPath(".github/workflows") and self._project:
+            with contextlib.suppress(BadInputError):
+                return read_yaml(self._project.root / path, path)
+        return None
+
+
+def _misfits(site: Site, runner: Runner, project: Project) -> Iterator[Finding]:
+    for want in wants_of(site):
+        for finding in want.judge(runner.host, project.team_rules):
+            if finding.verdict is Verdict.MISMATCH:
+                about = f" ({want.title})" if want.title else ""
+                yield replace(finding, message=f"by {runner.file}, {finding.message}{about}")
+
+
+def _sites_named(found: FoundJob, name: str) -> Iterator[Site]:
+    """GitHub gives only a job's shown name: `NAME (VALUES)` for a row, after `CALLER / ` in a called workflow."""
+    for site in found.sites:
+        own = substitute(found.node.text_at("name") or found.id, {"matrix": site.row})
+        values = [
+            to_text(value) for value in site.row.values() if is_known(value) and not isinstance(value, dict | list)
+        ]
+        for shown in {name, name.rpartition(" / ")[2]}:
+            is_row = shown.startswith(f"{own} (") and (shown.endswith("...") or all(value in shown for value in values))
+            if shown == own or is_row:
+                yield site

@@ -1,0 +1,94 @@
+"""Judges a job by the clock: whether it has run, or waited in the queue, for too long."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+from statistics import median
+
+from ci_matrix.core.durations import format_duration
+from ci_matrix.core.findings import Verdict
+from ci_matrix.diagnosis.evidence import Evidence
+from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.github.model import Job
+
+# Seconds. A cold cache can add half an hour of healthy compiling to any job, however short.
+OVERRUN = 45 * 60
+QUEUE_LIMIT = 2 * 3600
+QUEUE_EXPIRY = 24 * 3600 - 300  # GitHub gives up after a day
+ENOUGH_PASSES = 3
+
+_QUEUE_FIX = "bring a runner with those labels back online, or correct the job's runs-on"
+OVERDUE_FIX = (
+    "compare the host with the image (`ci-matrix check-firmware`), and run the step under "
+    "`ci-matrix guard` to learn where it waits"
+)
+
+
+def patience(earlier: Sequence[float]) -> float:
+    """The seconds after which a job that passed in these times is hung: two hours, for one of 40 minutes."""
+    factor = 3 if len(earlier) >= ENOUGH_PASSES else 4
+    return max(factor * median(earlier), least_patience(earlier))
+
+
+def least_patience(earlier: Sequence[float]) -> float:
+    """What `patience` is at least, whatever other passes are found."""
+    longest = max(earlier, default=0)
+    return max(1.5 * longest, longest + OVERRUN)
+
+
+def seconds_unserved(evidence: Evidence, now: datetime) -> float:
+    """Waiting behind a busy runner is not being stuck."""
+    job = evidence.job
+    since = max(filter(None, [job.created_at or job.started_at, evidence.served_at]), default=now)
+    return (now - since).total_seconds()
+
+
+def seconds_queued(job: Job, now: datetime) -> float:
+    """Of a job that no runner has taken."""
+    return ((job.completed_at or now) - (job.created_at or job.started_at or now)).total_seconds()
+
+
+def stuck_in_queue(evidence: Evidence, now: datetime) -> Diagnosis | None:
+    job = evidence.job
+    if job.began or job.conclusion == "skipped":
+        return None
+    waited = format_duration(seconds_queued(job, now))
+    if job.finished and seconds_queued(job, now) >= QUEUE_EXPIRY:
+        return no_runner(job, "queue-expired", f"it expired after {waited} in the queue")
+    if job.status == "queued" and seconds_unserved(evidence, now) >= QUEUE_LIMIT:
+        return no_runner(job, "queue-waiting", f"it has waited {waited} in the queue")
+    return None
+
+
+def no_runner(job: Job, rule: str, what: str) -> Diagnosis:
+    wanted = f"with the labels {', '.join(job.labels)}" if job.labels else "of its group"
+    reason = f"no runner {wanted} took the job: {what}"
+    labels = ",".join(sorted(label.lower() for label in job.labels))
+    return Diagnosis(Verdict.STUCK_IN_QUEUE, rule, reason, _QUEUE_FIX, cause=f"no-runner:{labels}")
+
+
+def overdue(evidence: Evidence, now: datetime) -> Diagnosis | None:
+    """Also for a job that was cancelled by then, as someone who notices a hang will do."""
+    job, earlier = evidence.job, evidence.earlier
+    seconds = job.seconds(now)
+    if job.conclusion not in (None, "cancelled") or not seconds or not earlier or seconds <= patience(earlier):
+        return None
+    what = "it was cancelled after" if job.finished else "it is still running after"
+    reason = f"{what} {format_duration(seconds)}, and usually takes {format_duration(median(earlier))}"
+    lines = [f"earlier passes took {', '.join(map(format_duration, sorted(earlier)))}"]
+    lines += [
+        f"in the step {step.name!r} since {step.started_at:%Y-%m-%d %H:%M %Z}"
+        for step in job.steps
+        if step.started_at and (step.status == "in_progress" or step.conclusion == "cancelled")
+    ]
+    return Diagnosis(Verdict.HUNG, "overdue", reason, OVERDUE_FIX, tuple(lines))
+
+
+def progress(evidence: Evidence, now: datetime) -> str:
+    job, seconds = evidence.job, evidence.job.seconds(now)
+    if seconds is None:
+        held_by = {"waiting": "an approval", "pending": "its concurrency group"}.get(job.status, "a runner")
+        return f"it has waited {format_duration(max(seconds_queued(job, now), 0))} for {held_by}"
+    usual = f", and usually takes {format_duration(median(evidence.earlier))}" if evidence.earlier else ""
+    return f"it has run for {format_duration(max(seconds, 0))}{usual}"

@@ -1,1 +1,0 @@
-"""What finished runs tell: explain, report, traces and exports."""
