@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
@@ -20,9 +20,16 @@ from pydantic import ValidationError
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.github import model
 from ci_matrix.github.errors import RefusedError, UnreachableError
-from ci_matrix.github.model import Annotation, Artifact, Issue, Job, Run, Status, Workflow
+from ci_matrix.github.model import Annotation, Artifact, Issue, Job, RegisteredRunner, RegisteredWorkflow, Run, Status
 from ci_matrix.github.transport import Transport
 
+RUNNER_TOKEN = "CI_MATRIX_RUNNER_TOKEN"
+
+_TOKENS = {
+    "GITHUB_TOKEN": "a token, such as the one that `gh auth token` prints",
+    RUNNER_TOKEN: "a token that may change runners' labels, which GITHUB_TOKEN may not",
+}
+_RUNNER_PERMISSIONS = {"repos": "Administration: write", "orgs": "Self-hosted runners: write"}
 _LOG_LIMIT = 1 << 30  # bytes
 _REPOSITORY = re.compile(r"[A-Za-z0-9_-]+/(?!\.+$)[A-Za-z0-9._-]+")
 _API_URL = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,4}|:[1-6][0-9]{4})?(?:/[\w./-]*)?")
@@ -30,23 +37,23 @@ _API_URL = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,4}|:[1
 _Reply = TypeVar("_Reply", bound=model.Reply)
 
 
-def connect(repository: str | None = None) -> GitHub:
-    """From GITHUB_TOKEN, GITHUB_API_URL and, unless one is named, GITHUB_REPOSITORY. Sends nothing yet."""
+def connect(repository: str | None = None, token_variable: str = "GITHUB_TOKEN") -> GitHub:
+    """Reads the token, GITHUB_API_URL and, unless a repository is named, GITHUB_REPOSITORY. It sends nothing yet."""
     repository = (repository or os.environ.get("GITHUB_REPOSITORY", "")).strip()
-    token = os.environ.get("GITHUB_TOKEN", "").strip()
+    token = os.environ.get(token_variable, "").strip()
     api_url = os.environ.get("GITHUB_API_URL", "").strip().rstrip("/") or "https://api.github.com"
     problems = []
     if not _REPOSITORY.fullmatch(repository):
         cause = f"{repository!r} is not OWNER/NAME" if repository else "no repository is named"
         problems.append(Problem(cause, "give --repo OWNER/NAME, or set GITHUB_REPOSITORY"))
     if not re.fullmatch(r"[!-~]+", token):
-        cause = "GITHUB_TOKEN has characters that no token has" if token else "GITHUB_TOKEN is not set"
-        problems.append(Problem(cause, "set it to a token, such as the one that `gh auth token` prints"))
+        cause = f"{token_variable} {'has characters that no token has' if token else 'is not set'}"
+        problems.append(Problem(cause, f"set it to {_TOKENS[token_variable]}"))
     if not _API_URL.fullmatch(api_url):
         problems.append(Problem("GITHUB_API_URL is not an address", "write it like https://HOST/api/v3"))
     if problems:
         raise BadInputError(*problems)
-    return GitHub(repository, Transport(api_url, token))
+    return GitHub(repository, Transport(api_url, token, token_variable))
 
 
 class GitHub:
@@ -56,18 +63,18 @@ class GitHub:
         self._root = f"/repos/{name}"
 
     @cached_property
-    def repository(self) -> model.Repository:
-        return self._one(model.Repository, "", "contents: read")
+    def repository(self) -> model.RepositorySettings:
+        return self._one(model.RepositorySettings, "", "contents: read")
 
     def login(self) -> str | None:
-        """Whose token this is. None for an app's, such as a workflow's own."""
+        """Says whose token this is. It is None for an app's, such as a workflow's own."""
         try:
             return _parse(model.User, self.transport.read("/user", "none").json()).login
         except RefusedError:
             return None
 
-    def workflows(self) -> list[Workflow]:
-        return list(self._list(Workflow, "/actions/workflows", "actions: read", "workflows", 20))
+    def workflows(self) -> list[RegisteredWorkflow]:
+        return list(self._list(RegisteredWorkflow, "/actions/workflows", "actions: read", "workflows", 20))
 
     def runs(self, workflow_id: int | None = None, *, pages: int = 1, **filters: str) -> Iterator[Run]:
         """With filters (event, branch, status, created) the list comes from an index that can be stale."""
@@ -79,13 +86,11 @@ class GitHub:
         return self._one(Run, path, "actions: read")
 
     def jobs(self, run: Run) -> list[Job]:
-        """As of the run's attempt, with the jobs that a partial re-run carried over."""
+        """The jobs of every attempt up to the run's own, the earliest attempt first."""
         which = "all" if run.run_attempt > 1 else "latest"
-        path = f"/actions/runs/{run.id}/jobs"
-        listed = self._list(Job, path, "actions: read", "jobs", 30, filter=which)
-        jobs = [job for job in listed if run.run_attempt == 1 or (job.run_attempt or 1) <= run.run_attempt]
-        last = {job.name: job.run_attempt for job in sorted(jobs, key=lambda job: job.run_attempt or 1)}
-        return [job for job in jobs if job.run_attempt == last[job.name]]
+        listed = self._list(Job, f"/actions/runs/{run.id}/jobs", "actions: read", "jobs", 30, filter=which)
+        jobs = (job for job in listed if run.run_attempt == 1 or job.run_attempt <= run.run_attempt)
+        return sorted(jobs, key=lambda job: job.run_attempt)
 
     def job(self, job_id: int) -> Job:
         return self._one(Job, f"/actions/jobs/{job_id}", "actions: read")
@@ -94,11 +99,11 @@ class GitHub:
         return list(self._list(Annotation, f"/check-runs/{job.check_run_id}/annotations", "checks: read"))
 
     def log(self, job: Job) -> Iterator[bytes]:
-        """There is none until the job has ended."""
+        """Streams the job's log, which does not exist until the job has ended."""
         return self.download(f"/actions/jobs/{job.id}/logs", "actions: read", _LOG_LIMIT)
 
     def artifacts(self, run_id: int | None = None, *, pages: int = 5) -> Iterator[Artifact]:
-        """Of one run, or of the whole repository, forks' runs included."""
+        """Lists one run's artifacts, or the whole repository's, which include those of forks' runs."""
         path = f"/actions/runs/{run_id}/artifacts" if run_id else "/actions/artifacts"
         return self._list(Artifact, path, "actions: read", "artifacts", pages)
 
@@ -117,7 +122,7 @@ class GitHub:
         return next((commit.date for commit in commits), None)
 
     def statuses(self, sha: str) -> dict[str, Status]:
-        """The latest of each context, by its name in lower case."""
+        """Gives the commit's latest status of each context, by the context's name in lower case."""
         try:
             listed = list(self._list(Status, f"/commits/{sha}/status", "statuses: write", "statuses", 10))
         except RefusedError as error:
@@ -132,7 +137,7 @@ class GitHub:
         self.transport.write("POST", f"{self._root}/statuses/{sha}", "statuses: write", body)
 
     def issues(self, *, pages: int, **filters: str) -> list[Issue]:
-        """Open and closed, without pull requests."""
+        """Lists open and closed issues, without the pull requests that GitHub mixes in."""
         listed = self._list(Issue, "/issues", "issues: write", None, pages, state="all", **filters)
         return [issue for issue in listed if issue.pull_request is None]
 
@@ -144,6 +149,24 @@ class GitHub:
     def cancel(self, run: Run, *, force: bool) -> None:
         path = f"{self._root}/actions/runs/{run.id}/{'force-cancel' if force else 'cancel'}"
         self.transport.write("POST", path, "actions: write")
+
+    def rerun_job(self, job: Job) -> None:
+        self.transport.write("POST", f"{self._root}/actions/jobs/{job.id}/rerun", "actions: write")
+
+    def rerun_failed_jobs(self, run: Run) -> None:
+        self.transport.write("POST", f"{self._root}/actions/runs/{run.id}/rerun-failed-jobs", "actions: write")
+
+    def runners(self, *, of_organisation: bool) -> list[RegisteredRunner]:
+        """The repository's own runners, or its organisation's. Neither list is open to GITHUB_TOKEN."""
+        kind, owner = ("orgs", self.name.partition("/")[0]) if of_organisation else ("repos", self.name)
+        path, permission = f"/{kind}/{owner}/actions/runners", _RUNNER_PERMISSIONS[kind]
+        items = islice(self._items(RegisteredRunner, path, permission, "runners", {"per_page": 100}), 10_000)
+        return [_parse(RegisteredRunner, item).model_copy(update={"listed_at": path}) for item in items]
+
+    def set_custom_labels(self, runner: RegisteredRunner, labels: Sequence[str]) -> None:
+        """One request replaces them all, so an interruption leaves either the old labels or the new."""
+        permission = _RUNNER_PERMISSIONS[runner.listed_at.split("/")[1]]
+        self.transport.write("PUT", f"{runner.listed_at}/{runner.id}/labels", permission, {"labels": list(labels)})
 
     def _one(self, kind: type[_Reply], path: str, permission: str, **query: Any) -> _Reply:
         return _parse(kind, self.transport.read(self._root + path, permission, query).json())

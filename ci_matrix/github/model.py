@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasPath, AwareDatetime, BaseModel, ConfigDict, Field, model_validator
 
 from ci_matrix.core.escape import one_line
+from ci_matrix.records.record import short_hash
 
-TRUSTED_EVENTS = ("schedule", "workflow_dispatch", "push")
+TRUSTED_EVENTS = ("schedule", "workflow_dispatch", "repository_dispatch", "push")
+
+_HOSTED_LABELS = ("ubuntu-", "windows-", "macos-")
+_DEFAULT_LABELS = frozenset({"self-hosted", "linux", "x64"})
 
 _Name = Annotated[str, AfterValidator(lambda text: one_line(text[:300]))]
 _Message = Annotated[str, AfterValidator(lambda text: text[:4096])]
@@ -30,12 +35,14 @@ class Reply(BaseModel):
         return {key: value for key, value in data.items() if value is not None}
 
 
-class Repository(Reply):
+class RepositorySettings(Reply):
     default_branch: str = "main"
     has_issues: bool = True
+    private: bool = True
+    pushed_at: AwareDatetime | None = None
 
 
-class Workflow(Reply):
+class RegisteredWorkflow(Reply):
     id: int
     name: _Name = ""
     path: str = ""
@@ -73,22 +80,27 @@ class Run(Reply):
         """When its latest attempt started."""
         return self.run_started_at or self.created_at
 
+    @property
+    def ended(self) -> datetime:
+        """When it last changed, which is when it ended if it has."""
+        return self.updated_at or self.created_at
+
     def seconds(self, now: datetime) -> float:
         """How long its latest attempt took, or has taken so far."""
-        end = (self.updated_at or self.created_at) if self.finished else now
-        return (end - self.began).total_seconds()
+        return ((self.ended if self.finished else now) - self.began).total_seconds()
 
     def is_trusted(self, default_branch: str) -> bool:
         """Whether only the repository's own people can have chosen what it ran. A fork can forge a record."""
+        return self.event in TRUSTED_EVENTS and self.is_on(default_branch)
+
+    def is_on(self, branch: str) -> bool:
+        """Whether it ran on this branch of the repository itself, and not on a fork's branch of that name."""
         repositories = {name.lower() for name in (self.repository_name, self.head_repository_name) if name}
-        return (
-            self.event in TRUSTED_EVENTS
-            and (self.head_branch == default_branch or (self.event == "schedule" and not self.head_branch))
-            and len(repositories) <= 1
-        )
+        is_branch = self.head_branch == branch or (self.event == "schedule" and not self.head_branch)
+        return is_branch and len(repositories) <= 1
 
 
-class Step(Reply):
+class JobStep(Reply):
     name: _Name = ""
     status: str = ""
     conclusion: str | None = None
@@ -99,14 +111,14 @@ class Step(Reply):
 class Job(Reply):
     id: int
     run_id: int = 0
-    run_attempt: int | None = None
+    run_attempt: int = 1
     name: _Name = ""
     status: str = ""
     conclusion: str | None = None
     created_at: AwareDatetime | None = None
     started_at: AwareDatetime | None = None
     completed_at: AwareDatetime | None = None
-    steps: tuple[Step, ...] = ()
+    steps: tuple[JobStep, ...] = ()
     labels: tuple[_Name, ...] = ()
     runner_name: _Name = ""
     html_url: str = ""
@@ -123,6 +135,27 @@ class Job(Reply):
         if starts:
             return min(starts)
         return self.started_at if self.runner_name or self.status == "in_progress" else None
+
+    @property
+    def last_step(self) -> JobStep | None:
+        """The step that it is in, or was in when it was cancelled."""
+        return next(
+            (step for step in self.steps if step.status == "in_progress" or step.conclusion == "cancelled"), None
+        )
+
+    @property
+    def execution(self) -> str:
+        """Names this one time that the job ran. Its id will not do: a partial re-run lists it again under a new one."""
+        return short_hash([self.run_id, self.name, self.runner_name, str(self.began or self.created_at)])
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.runner_name.startswith("GitHub Actions")
+
+    @property
+    def may_be_hosted(self) -> bool:
+        """Whether it ran on one of GitHub's runners, or asks only for labels like theirs."""
+        return self.is_hosted or all(label.lower().startswith(_HOSTED_LABELS) for label in self.labels)
 
     @property
     def check_run_id(self) -> int:
@@ -161,6 +194,7 @@ class Status(Reply):
 
 class Label(Reply):
     name: str = ""
+    type: str = "custom"  # a runner's default labels are read-only
 
     @model_validator(mode="before")
     @classmethod
@@ -168,9 +202,38 @@ class Label(Reply):
         return {"name": data} if isinstance(data, str) else data
 
 
+class RegisteredRunner(Reply):
+    id: int
+    name: _Name = ""
+    status: str = ""
+    busy: bool = False
+    labels: tuple[Label, ...] = ()
+    listed_at: str = ""  # the path of the list that holds it: a repository's or an organisation's
+
+    @property
+    def custom_labels(self) -> list[str]:
+        return [label.name for label in self.labels if label.type != "read-only"]
+
+    def serves(self, labels: Iterable[str]) -> bool:
+        """Whether it is online, and carries all of these labels."""
+        return self.status == "online" and label_set(labels) <= label_set(label.name for label in self.labels)
+
+
+def label_set(labels: Iterable[str]) -> frozenset[str]:
+    """GitHub compares labels without regard to case or order."""
+    return frozenset(label.lower() for label in labels)
+
+
+def pool_labels(labels: Iterable[str]) -> frozenset[str]:
+    """Leaves out the labels that nearly every runner has, and that jobs of one pool may or may not ask for."""
+    labels = label_set(labels)
+    return labels - _DEFAULT_LABELS or labels
+
+
 class Issue(Reply):
     number: int
     state: str = "open"
+    title: _Name = ""
     body: str = ""
     labels: tuple[Label, ...] = ()
     html_url: str = ""

@@ -9,13 +9,13 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from itertools import islice
 
-from ci_matrix.agent.artifacts import runner_key
-from ci_matrix.agent.record import Record
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.github.client import GitHub
 from ci_matrix.github.errors import RefusedError
 from ci_matrix.github.model import TRUSTED_EVENTS, Run
 from ci_matrix.github.records import StoredRecord, download_record, newest_first, stored_records
+from ci_matrix.records.artifacts import runner_key
+from ci_matrix.records.record import Record
 
 _ARTIFACT_PAGES = 10
 _RUNS = 20  # whose own artifacts are listed, where the repository's list does not reach

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from ci_matrix.agent.artifacts import PROFILE, ArtifactName, parse_artifact_name, runner_key
-from ci_matrix.agent.record import RECORD_FILE, RECORD_LIMIT, Record, read_record
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.github.client import GitHub
 from ci_matrix.github.model import Artifact, Job
+from ci_matrix.records.artifacts import PROFILE, ArtifactName, parse_artifact_name, runner_key
+from ci_matrix.records.record import RECORD_FILE, RECORD_LIMIT, Record, read_record
 
 ARTIFACT_LIMIT = 50 << 20  # bytes: the record, and the guard's evidence beside it
 _CLOCK_SLACK = timedelta(minutes=1)
@@ -43,7 +43,17 @@ def newest_first(stored: Iterable[StoredRecord]) -> list[StoredRecord]:
 
 def records_of_job(job: Job, jobs: Sequence[Job], stored: Iterable[StoredRecord]) -> list[StoredRecord]:
     """Those of a run's records that this one of its jobs left, the final one first."""
-    return sorted((one for one in stored if _owner(one, jobs) == job), key=lambda one: one.name.stage)
+    return records_by_job(jobs, stored).get(job.id, [])
+
+
+def records_by_job(jobs: Iterable[Job], stored: Iterable[StoredRecord]) -> dict[int, list[StoredRecord]]:
+    """Shares a run's records out among its jobs, by their ids. Each job's final one comes first."""
+    distinct = list({job.id: job for job in jobs}.values())
+    records: dict[int, list[StoredRecord]] = {job.id: [] for job in distinct}
+    for one in sorted(stored, key=lambda one: one.name.stage):
+        if owner := _owner(one, distinct):
+            records[owner.id].append(one)
+    return records
 
 
 def _owner(stored: StoredRecord, jobs: Sequence[Job]) -> Job | None:
@@ -53,7 +63,7 @@ def _owner(stored: StoredRecord, jobs: Sequence[Job]) -> Job | None:
         if job.check_run_id == name.check_run_id:
             return job
     there = [job for job in jobs if job.began and runner_key(job.runner_name) == name.runner_key]
-    alike = [] if name.check_run_id else [job for job in there if (job.run_attempt or 1) == name.attempt]
+    alike = [] if name.check_run_id else [job for job in there if job.run_attempt == name.attempt]
     if len(alike) == 1:
         return alike[0]
     # A partial re-run lists the jobs that it carried over under new ids, with their old times.

@@ -7,6 +7,7 @@ sleeps until the quota resets. So only its requester is used, with that retry of
 from __future__ import annotations
 
 import json
+import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,8 @@ from requests.utils import parse_header_links
 
 from ci_matrix import __version__
 from ci_matrix.github.errors import GitHubError, QuotaError, RefusedError, UnreachableError
+
+_log = logging.getLogger(__name__)
 
 _TIMEOUT = 15  # seconds without a byte
 _DOWNLOAD_SECONDS = 180
@@ -55,12 +58,13 @@ class Response:
 
 
 class Transport:
-    def __init__(self, api_url: str, token: str) -> None:
+    def __init__(self, api_url: str, token: str, token_variable: str) -> None:
         self.requests = 0
         self.remaining = math.inf  # of the hourly quota, as GitHub last said
         self.reserve = 0  # requests that reads must leave, for writes to come
+        self.allowance = math.inf  # requests in all, of which the reserve is a part
         self.deadline = math.inf  # for reads, on the monotonic clock
-        self._api_url = api_url
+        self._api_url, self._token_variable = api_url, token_variable
         self._writes = self._failures = 0
         self._waited = 0.0
         self._limited: QuotaError | None = None
@@ -78,12 +82,14 @@ class Transport:
         """`permission` is what a 403 means that the token lacks."""
         if self.remaining <= self.reserve and self.reserve:
             raise QuotaError("the token's hourly requests are nearly spent", "wait for the quota to reset")
+        if self.requests + self.reserve >= self.allowance and self.reserve:
+            raise QuotaError("one sweep's share of the hourly requests is spent", "the next sweep goes on")
         if time.monotonic() > self.deadline:
             raise QuotaError("the time for reading GitHub is up", "try again")
         return self._request("GET", url, permission, _RETRY_PAUSES, parameters=dict(query or {}))
 
     def write(self, verb: str, url: str, permission: str, body: Mapping[str, Any] | None = None) -> Response:
-        """Never repeated after a 5xx or a lost connection, since it may have taken effect."""
+        """A write is never repeated after a 5xx or a lost connection, since it may have taken effect."""
         self._writes += 1
         if self._writes > _WRITE_BURST:
             time.sleep(1)
@@ -132,7 +138,7 @@ class Transport:
             if _is_rate_limit(response):
                 self._wait_out(response)  # it was refused outright, so even a write can be sent again
             elif response.status >= 400 or (response.status >= 300 and verb != "GET"):
-                raise _refusal(response, what, permission)
+                raise _refusal(response, what, permission, self._token_variable)
             else:
                 return response
 
@@ -145,6 +151,7 @@ class Transport:
             cause = f"cannot reach GitHub at {self._api_url} ({_kind(error)})"
             raise UnreachableError(cause, _TRY_LATER) from None
         self.remaining = _number(response, "x-ratelimit-remaining", self.remaining - 1)
+        _log.debug("%s: %d, with %.0f requests left this hour", what, response.status, self.remaining)
         if response.status >= 500:
             raise UnreachableError(f"GitHub answered {response.status} to {what}", _TRY_LATER)
         return response
@@ -166,12 +173,12 @@ def _is_rate_limit(response: Response) -> bool:
     )
 
 
-def _refusal(response: Response, what: str, permission: str) -> GitHubError:
+def _refusal(response: Response, what: str, permission: str, token_variable: str) -> GitHubError:
     fixes = {
         307: "the repository has moved; use its new name",
-        401: "check that GITHUB_TOKEN is valid and has not expired",
-        403: f"give the token the permission `{permission}`",
-        404: f"check the name, and that the token has the permission `{permission}`",
+        401: f"check that {token_variable} is valid and has not expired",
+        403: f"give {token_variable} the permission `{permission}`",
+        404: f"check the name, and that {token_variable} has the permission `{permission}`",
         410: "it has expired, or the feature is turned off",
     }
     cause = f"GitHub answered {response.status} to {what}: {response.message}".removesuffix(": ")

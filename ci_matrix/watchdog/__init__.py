@@ -1,1 +1,1 @@
-"""One sweep over a repository's nightlies: read, judge, mark."""
+"""The watchdog: it reads a repository's nightlies, groups what went wrong by cause, and acts on it."""

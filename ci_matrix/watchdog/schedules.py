@@ -10,12 +10,14 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 
 from ci_matrix.core.durations import format_duration
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import Finding, Level, Verdict
+from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.github.model import RepositorySettings
 from ci_matrix.project.yaml_nodes import Node
-from ci_matrix.watchdog.judge import Ruling
 
 # Nightlies have been seen to start 12 hours late, and most ticks of a frequent cron are dropped.
 GRACE = timedelta(hours=13)
+_IDLE_DAYS_WARNED_OF = 50
 
 Cron = tuple[str, str | None]  # with its time zone
 
@@ -43,17 +45,26 @@ def looks_punctual(starts: Sequence[datetime], now: datetime) -> bool:
     return bool(starts) and now - starts[0] <= max(GRACE, min(usual, timedelta(days=1)) + timedelta(hours=1))
 
 
-def missed(tick: datetime, last_run: datetime | None, now: datetime) -> Ruling:
+def missed(tick: datetime, last_run: datetime | None, now: datetime) -> Diagnosis:
     late = format_duration((now - tick).total_seconds())
     last = f"its last scheduled run was on {last_run:%Y-%m-%d %H:%M} UTC" if last_run else "it has no scheduled run"
     reason = f"its schedule was due on {tick:%Y-%m-%d %H:%M} UTC, {late} ago, and no run has started"
     fix = "run it by hand; if it stays silent, commit a change to its cron, which gives the schedule a new owner"
-    return Ruling(Verdict.MISSED, "schedule-missed", reason, fix, (last,))
+    return Diagnosis(Verdict.MISSED, "schedule-missed", reason, fix, (last,))
 
 
-def disabled(state: str) -> Ruling:
+def disabled(state: str) -> Diagnosis:
     reason = _DISABLED.get(state, f"GitHub says that it is {state}")
-    return Ruling(Verdict.DISABLED, "schedule-disabled", reason, "enable it in the repository's Actions tab")
+    return Diagnosis(Verdict.DISABLED, "schedule-disabled", reason, "enable it in the repository's Actions tab")
+
+
+def idle_warnings(repository: RepositorySettings, now: datetime) -> list[Finding]:
+    """GitHub will disable the watchdog's own schedule with the others, so it must be said beforehand."""
+    days = (now - (repository.pushed_at or now)).days
+    if repository.private or days < _IDLE_DAYS_WARNED_OF:
+        return []
+    message = f"nothing was pushed for {days} days; after 60, GitHub disables all schedules, the watchdog's too"
+    return [Finding("schedules-ending", Level.WARNING, Verdict.WARN, message, "push any commit")]
 
 
 def is_meant(state: str) -> bool:

@@ -1,184 +1,158 @@
-"""Reads a repository's scheduled workflows, with few requests where all is well."""
+"""One whole sweep: read, judge, act, and tell."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
-from pathlib import PurePosixPath
+from functools import partial
 
-from ci_matrix.github.model import Run, Workflow
-from ci_matrix.watchdog import schedules
-from ci_matrix.watchdog.archive import Archive
-from ci_matrix.watchdog.examine import Case, Examiner
-from ci_matrix.watchdog.gaps import Gaps
-from ci_matrix.watchdog.judge import MARKED, OVERRUN, QUEUE_LIMIT, Ruling
-from ci_matrix.watchdog.sources import Sources
+from ci_matrix import __version__
+from ci_matrix.collect.archive import Archive
+from ci_matrix.collect.examine import Case, Examiner
+from ci_matrix.collect.failures import PartialFailures
+from ci_matrix.collect.runner_activity import RunnerActivity
+from ci_matrix.collect.sources import Sources
+from ci_matrix.github.client import GitHub
+from ci_matrix.project.model import Project
+from ci_matrix.project.schema import WatchdogKeys
+from ci_matrix.records.record import short_hash
+from ci_matrix.watchdog import issue_plan, schedules, slack, wording
+from ci_matrix.watchdog.acting import Actor
+from ci_matrix.watchdog.hits import Hit
+from ci_matrix.watchdog.issues import Issues
+from ci_matrix.watchdog.ledger import Ledger
+from ci_matrix.watchdog.quarantine import Runners
+from ci_matrix.watchdog.reading import RunReader
+from ci_matrix.watchdog.recovery import Recovery
+from ci_matrix.watchdog.result import SweepResult, result_of
+from ci_matrix.watchdog.schedule_check import ScheduleCheck
+from ci_matrix.watchdog.statuses import Statuses
+from ci_matrix.watchdog.watched import Dropped, Watched
+from ci_matrix.watchdog.watchlist import Watchlist
+from ci_matrix.watchdog.writer import Writer
 
-_EVENTS = ("schedule", "workflow_dispatch")
-_UNFINISHED_RUNS, _FINISHED_RUNS = 4, 3  # of one workflow
+_READING_SECONDS, _MARKING_SECONDS = 12 * 60, 4 * 60  # the rendered job has 20 minutes
+_MOST_REQUESTS = 450  # two sweeps an hour leave some of the quota to the repository's other workflows
+_REQUESTS_FOR_COMPARISONS = 220  # a sweep that has made more compares no job with its last good run
 _RECORDS_REACH = timedelta(days=2)
-_FILES_FETCHED = 60
-# What looks well is read only while the sweep has made fewer requests than this.
-_QUIET_REQUESTS = 24
-_RESERVE, _RESERVE_PER_JOB = 4, 3  # requests kept back for marking
-
-
-@dataclass
-class Watched:
-    """One scheduled workflow."""
-
-    workflow: Workflow
-    cases: list[Case] = field(default_factory=list)
-    examined: list[Run] = field(default_factory=list)  # newest first
-    unread: list[Run] = field(default_factory=list)  # they look well, and their jobs were not listed
-    schedule: Ruling | None = None  # missed or disabled
-    due: datetime | None = None  # since when
-    last_scheduled: datetime | None = None
-
-    @property
-    def name(self) -> str:
-        return self.workflow.name or PurePosixPath(self.workflow.path).stem
 
 
 class Sweep:
-    def __init__(self, archive: Archive, sources: Sources, gaps: Gaps, now: datetime) -> None:
-        self._archive, self._github, self._sources = archive, archive.github, sources
-        self._gaps, self._now = gaps, now
-        self._examiner = Examiner(archive, gaps, now, sources.misfit)
-        self._files_left = _FILES_FETCHED
+    def __init__(
+        self, github: GitHub, project: Project | None, settings: WatchdogKeys | None, now: datetime, *, dry_run: bool
+    ) -> None:
+        """`project` and `settings` are None where their files cannot be read."""
+        self._github, self._project, self._settings, self._now = github, project, settings, now
+        self._archive, self._failures = Archive(github), PartialFailures()
+        self._writer = Writer(self._failures, dry_run)
+        self._issues, self._statuses = Issues(github, self._writer), Statuses(github, self._writer)
+        self._runners = Runners(github.name)
 
-    def read(
-        self, workflows: Sequence[Workflow], troubled: Collection[int], prepare: Callable[[Run], object]
-    ) -> list[Watched]:
-        """`troubled` are the workflows with an open issue. `prepare` reads what marking a run will need."""
-        archive = self._archive
-        checked_out = {each.id: self._sources.checked_out(each.path) for each in workflows}
-        archive.load_runs([number for number, node in checked_out.items() if node and schedules.crons_of(node)])
-        with self._gaps.attempt("list the repository's artifacts", optional=True):
+    def run(self, *, own_path: str, cancel: bool) -> SweepResult:
+        """Raises GitHubError if not even the workflows and their runs can be listed."""
+        # Without the settings nobody knows what they exclude, so nothing is cancelled.
+        acts = self._settings or WatchdogKeys.model_construct()
+        acts = acts.model_copy(update={"cancel": bool(self._settings) and (cancel or acts.cancel)})
+        ledger = Ledger(self._statuses, [__version__, acts.cancel, acts.retry, acts.quarantine])
+        every = self._read(ledger, own_path, acts.cancel)
+        watched = [each for each in every if not each.dropped]
+        recovery = Recovery(every)
+        hits = self._act(watched, recovery, acts)
+        self._tell(watched, hits, recovery)
+        if not self._writer.has_failed:
+            ledger.save()
+        result = result_of(watched, hits, self._issues, self._writer, self._now)
+        return replace(result, failures=result.failures + schedules.idle_warnings(self._github.repository, self._now))
+
+    def _read(self, ledger: Ledger, own_path: str, may_cancel: bool) -> list[Watched]:
+        github, archive, failures, now = self._github, self._archive, self._failures, self._now
+        github.transport.deadline, github.transport.allowance = time.monotonic() + _READING_SECONDS, _MOST_REQUESTS
+        sources = Sources(github, self._project, failures)
+        watchlist = Watchlist(archive, sources, self._settings, own_path)
+        workflows = [each for each in github.workflows() if each.state != "deleted"]
+        self._issues.load()
+        every = watchlist.of(workflows, self._issues.hits(only_open=True))
+        watched = [each for each in every if not each.dropped]
+        self._list_runs(watched, watchlist)
+        ledger.look_at(run for each in watched for run in watchlist.nightly_runs(each))
+        activity = RunnerActivity(
+            archive,
+            failures,
+            now,
+            hosted_workflows={each.workflow.id for each in every if each.dropped is Dropped.HOSTED},
+            project=self._project,
+            is_busy=self._runners.is_any_busy,
+        )
+        recalled = {hit.execution: hit.recalled for hit in self._issues.hits(only_open=False)}
+        examiner = Examiner(archive, failures, now, sources.misfit, recalled, activity, needs_enough_passes=may_cancel)
+        reader = RunReader(examiner, watchlist, ledger, may_cancel)
+        reader.read(watched)
+        ScheduleCheck(archive, sources, watchlist, failures, now).check(every)
+        reader.read([each for each in watched if not each.runs])
+        reader.read_more(watched, lambda run: self._statuses.of_commit(run.head_sha))
+        reader.finish()
+        github.transport.deadline += _MARKING_SECONDS
+        return every
+
+    def _list_runs(self, watched: Sequence[Watched], watchlist: Watchlist) -> None:
+        archive, included = self._archive, [each for each in watched if each.is_included]
+        scheduled = [each.workflow.id for each in watched if each.has_schedule and each.workflow.state == "active"]
+        archive.load_runs(scheduled, of_every_event=bool(included))
+        with self._failures.attempt("list the repository's artifacts", optional=True):
             archive.load_records(self._now - _RECORDS_REACH)
-        self._github.transport.reserve = _RESERVE
-        watched = {each.id: Watched(each) for each in workflows if self._has_scheduled_runs(each)}
-        for each in list(watched.values()):
-            self._read_runs(each, each.workflow.id in troubled)
-        for workflow in workflows:
-            with self._gaps.attempt(f"check the schedule of {workflow.name}"):
-                known = watched.get(workflow.id) or Watched(workflow)
-                if self._check_schedule(known) and not known.examined and not known.unread:
-                    watched[workflow.id] = known
-                    self._read_runs(known, workflow.id in troubled)
-        self._read_what_looks_well(watched.values(), prepare)
-        self._github.transport.reserve = 0
-        return list(watched.values())
+        for each in included:
+            if not each.is_only_called and not any(run.finished for run in watchlist.nightly_runs(each)):
+                with self._failures.attempt(f"list the runs of {each.name}"):
+                    archive.ask_for_runs_on_default_branch(each.workflow.id)
 
-    def _has_scheduled_runs(self, workflow: Workflow) -> bool:
-        return any(run.event == "schedule" for run in self._archive.known_runs(workflow.id))
+    def _act(self, watched: Sequence[Watched], recovery: Recovery, acts: WatchdogKeys) -> dict[str, Hit]:
+        """Gives this sweep's hits, and the stored ones that have news, with all that was ever done about each."""
+        stored = {hit.execution: hit for hit in self._issues.hits(only_open=False)}
+        found = []
+        for each in watched:
+            cases = {case.job.execution: case for case in each.cases}
+            for hit in each.hits():
+                case = cases.get(hit.execution) if acts.cancel or acts.quarantine else None
+                known = hit.with_history(stored[hit.execution]) if hit.execution in stored else hit
+                deeds = self._statuses.deeds(each, case) if case and hit.execution not in stored else {}
+                found.append(recovery.updated(known.changed(deeds=deeds | known.deeds)))
+        actor = Actor(self._archive, self._writer, self._runners, found, self._now)
+        still_open = list(map(recovery.updated, self._issues.hits(only_open=True)))
+        for each in watched if acts.cancel else ():
+            actor.cancel(each)
+        actor.notice_releases(still_open)
+        unanswered = self._failures.unanswered
+        if acts.quarantine:
+            actor.quarantine(watched, still_open)
+        if acts.retry and self._failures.unanswered == unanswered:  # or the faulty runner could take the job again
+            for each in watched:
+                actor.retry(each)
+        return actor.hits
 
-    def _read_runs(self, watched: Watched, is_troubled: bool) -> None:
-        if watched.workflow.state != "active" and not is_troubled:
-            return
-        runs = self._nightly_runs(watched.workflow)
-        for run in _recent(runs):
-            if is_troubled or self._may_have_gone_wrong(run, runs):
-                self._examine(watched, run, green_logs=is_troubled)
-            else:
-                watched.unread.append(run)
+    def _tell(self, watched: Sequence[Watched], hits: dict[str, Hit], recovery: Recovery) -> None:
+        issues, now = self._issues, self._now
+        cases = {case.job.execution: case for each in watched for case in each.cases}
+        changes = issue_plan.plan(issues.tracked, list(hits.values()), recovery.updated, now)
+        issues.apply(changes, lambda hit: self._comparison(cases.get(hit.execution)), now)
+        if issues.events and (address := os.environ.get(slack.WEBHOOK, "").strip()):
+            text = slack.message(self._github.name, issues.events)
+            self._writer.write("send a message to Slack", partial(slack.post, address, text))
+        to_mark = {execution: hit for execution, hit in hits.items() if hit.is_current(now)}
+        stored = list(map(recovery.updated, issues.hits(only_open=False)))
+        mended = {hit.slot[:2] for hit in stored} - {hit.slot[:2] for hit in stored if hit.is_current(now)}
 
-    def _nightly_runs(self, workflow: Workflow) -> list[Run]:
-        runs = self._archive.known_runs(workflow.id)
-        runs = [
-            run for run in runs if run.event in _EVENTS and self._archive.trusts(run) and run.conclusion != "skipped"
-        ]
-        return sorted(runs, key=lambda run: run.began, reverse=True)
+        def was_marked(case: Case) -> bool:
+            return not issues.is_readable or (case.run.workflow_id, short_hash(case.job.name)) in mended
 
-    def _may_have_gone_wrong(self, run: Run, runs: Sequence[Run]) -> bool:
-        archive, seconds = self._archive, run.seconds(self._now)
-        if archive.knows_records(run) and any(stored.name.verdict in MARKED for stored in archive.records(run)):
-            return True
-        usual = max((o.seconds(self._now) for o in runs if o.conclusion == "success" and o is not run), default=0)
-        if run.finished:  # it can be green around a job that hung under continue-on-error
-            return run.conclusion != "success" or 0 < usual < seconds - OVERRUN
-        return seconds > max(OVERRUN, min(usual, QUEUE_LIMIT))
+        self._statuses.keep(watched, to_mark, was_marked, issues.is_readable and not self._writer.has_failed)
 
-    def _examine(self, watched: Watched, run: Run, green_logs: bool) -> None:
-        with self._gaps.attempt(f"read run {run.id} of {watched.name}"):
-            cases = self._examiner.examine(run, green_logs=green_logs)
-            watched.cases += cases
-            watched.examined = sorted([*watched.examined, run], key=lambda each: each.began, reverse=True)
-            self._github.transport.reserve += _RESERVE_PER_JOB * sum(case.ruling.verdict in MARKED for case in cases)
-
-    def _read_what_looks_well(self, watched: Collection[Watched], prepare: Callable[[Run], object]) -> None:
+    def _comparison(self, case: Case | None) -> str:
         transport = self._github.transport
-        for each, run in sorted(
-            ((w, run) for w in watched for run in w.unread), key=lambda pair: pair[1].began, reverse=True
-        ):
-            if transport.requests >= _QUIET_REQUESTS or transport.remaining <= transport.reserve + _QUIET_REQUESTS:
-                return
-            each.unread.remove(run)
-            with self._gaps.attempt(f"read run {run.id} of {each.name}"):
-                jobs = self._archive.jobs(run)
-                self._examine(each, run, green_logs=transport.requests + 2 * len(jobs) < _QUIET_REQUESTS - 6)
-                prepare(run)
-
-    def _check_schedule(self, watched: Watched) -> bool:
-        """Whether the workflow has a schedule."""
-        workflow = watched.workflow
-        starts = self._scheduled_starts(watched)
-        node = self._sources.checked_out(workflow.path)
-        if not node and workflow.state == "active" and schedules.looks_punctual(starts, self._now):
-            return True
-        if not node:
-            self._files_left -= 1
-            if self._files_left < 0:
-                fix = "run the watchdog in a checkout of the repository"
-                self._gaps.add("no-checkout", f"read the schedule of {workflow.name}", "too many files to fetch", fix)
-                return bool(starts)
-            node = self._sources.workflow(workflow.path)
-        if not node and starts:
-            fix = "give the token the permission `contents: read`"
-            self._gaps.add("unreadable", f"read the schedule of {workflow.name}", "its file was not to be had", fix)
-        crons = schedules.crons_of(node) if node else []
-        if crons and workflow.state != "active":
-            watched.schedule, watched.due = schedules.disabled(workflow.state), workflow.updated_at
-        elif crons:
-            self._check_ticks(watched, crons)
-        return bool(crons)
-
-    def _check_ticks(self, watched: Watched, crons: Sequence[schedules.Cron]) -> None:
-        """Each step of doubt costs a request, and is taken only while the schedule still looks missed."""
-        workflow, now = watched.workflow, self._now
-
-        def overdue(*more: datetime | None) -> datetime | None:
-            known = (*self._scheduled_starts(watched)[:1], workflow.created_at, workflow.updated_at, *more)
-            return schedules.missed_tick(crons, max(filter(None, known), default=now), now)
-
-        tick = overdue()
-        if not tick:
-            return
-        is_confirmed = self._archive.confirm_runs_since(workflow.id, max(tick, now - timedelta(days=35)))
-        if overdue() and not is_confirmed:
-            self._archive.ask_for_runs(workflow.id, "schedule")
-        if not overdue():
-            return
-        changed = None
-        with self._gaps.attempt(f"read when {workflow.path} last changed", optional=True):
-            changed = self._github.last_changed(workflow.path)
-        current = self._sources.workflow(workflow.path)  # the checkout may be of another branch
-        crons = schedules.crons_of(current) if current else crons
-        if tick := overdue(changed):
-            watched.schedule, watched.due = schedules.missed(tick, watched.last_scheduled, now), tick
-
-    def _scheduled_starts(self, watched: Watched) -> list[datetime]:
-        starts = [run.created_at for run in self._archive.known_runs(watched.workflow.id) if run.event == "schedule"]
-        watched.last_scheduled = starts[0] if starts else None
-        return starts
-
-
-def _recent(runs: Sequence[Run]) -> Iterator[Run]:
-    """Those that are going on, and the last that ended. A cancelled one may say nothing, so then the one before."""
-    going = [run for run in runs if not run.finished]
-    yield from going[:1] + going[1:][-_UNFINISHED_RUNS + 1 :]
-    for run in [run for run in runs if run.finished][:_FINISHED_RUNS]:
-        yield run
-        if run.conclusion != "cancelled":
-            return
+        if case and case.records and transport.remaining > 100 and transport.requests < _REQUESTS_FOR_COMPARISONS:
+            with self._failures.attempt(f"compare {case.job.name} with its last good run", optional=True):
+                if good := self._archive.last_good(case.run, case.records[0].name.cell):
+                    return wording.comparison(*good, self._archive.download(case.records[0]))
+        return ""

@@ -3,101 +3,151 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 
-from ci_matrix.agent.record import Record
-from ci_matrix.agent.redact import Redactor
+from ci_matrix.collect.examine import Case
 from ci_matrix.core.escape import markdown_block, markdown_code, markdown_link, markdown_text, one_line
-from ci_matrix.core.findings import Finding
+from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.diagnosis.changes import differences, headline
 from ci_matrix.github.model import Run, Status
-from ci_matrix.watchdog.changes import differences, headline
-from ci_matrix.watchdog.examine import Case
-from ci_matrix.watchdog.judge import MARKED
-from ci_matrix.watchdog.problems import Marker, Trouble
-from ci_matrix.watchdog.sweep import Watched
+from ci_matrix.records.record import Record
+from ci_matrix.watchdog.hits import Deed, Hit, Outcome, redact
+from ci_matrix.watchdog.markers import Marker
+from ci_matrix.watchdog.recovery import awaits_runner, is_over
+from ci_matrix.watchdog.watched import Watched
 
-CANCEL_ASKED = "cancel requested"
+NOTHING_WATCHED = "No scheduled run of a workflow with a self-hosted job was found. `watchdog.include` adds others."
 
-_JOBS_LISTED, _LINES_QUOTED, _DIFFERENCES_LISTED, _ROWS = 20, 15, 10, 300
-_redact = Redactor({})
-
-
-def issue_title(trouble: Trouble) -> str:
-    subject = " / ".join(filter(None, (trouble.watched.name, trouble.subject)))
-    return _plain(f"ci-matrix: {trouble.ruling.verdict}: {subject}")[:200]
-
-
-def issue_body(trouble: Trouble, marker: Marker, comparison: tuple[Run, Record, Record] | None) -> str:
-    ruling, watched = trouble.ruling, trouble.watched
-    lines = [str(marker), f"**{ruling.verdict}**: {_prose(ruling.reason)}", ""]
-    lines += [f"**Fix**: {_prose(ruling.fix)}", ""] if ruling.fix else []
-    lines += [f"- Workflow: {markdown_link(watched.name, watched.workflow.html_url)}"]
-    for case in trouble.cases[:_JOBS_LISTED]:
-        where = f"on {markdown_code(case.job.runner_name)}" if case.job.runner_name else "on no runner"
-        lines.append(f"- {markdown_link(case.job.name, case.url)} {where}, {case.run.began:%Y-%m-%d %H:%M} UTC")
-    if len(trouble.cases) > _JOBS_LISTED:
-        lines.append(f"- and {len(trouble.cases) - _JOBS_LISTED} more jobs")
-    if ruling.lines:
-        lines += [
-            "",
-            "### Evidence",
-            "",
-            markdown_block("\n".join(_redact(line[:4096])[:500] for line in ruling.lines[:_LINES_QUOTED])),
-        ]
-    if comparison:
-        lines += ["", *_comparison(*comparison)]
-    if marker.cancelled:
-        lines += ["", "The watchdog has asked GitHub to cancel the run."]
-    lines += ["", "This issue closes when the job recovers. If you close it, it stays closed until this happens again."]
-    return "\n".join(lines)
+_BODY_LIMIT, _JOB_LIST_LIMIT = 65_000, 14_000  # characters
+_NIGHTS_LISTED, _DIFFERENCES_LISTED, _ROWS = 14, 10, 300
+_OUTCOMES = {
+    Outcome.PASSED: "it has passed since",
+    Outcome.STARTED: "it has started since",
+    Outcome.AGAIN: "it happened again later",
+    Outcome.OTHER_CAUSE: "it now goes wrong for another cause",
+    Outcome.REMOVED: "it has been removed or renamed",
+    Outcome.UNWATCHED: "its workflow is gone, turned off or no longer watched",
+}
 
 
-def recovered_body(body: str, watched: Watched | None) -> str:
-    marker, _, rest = body.partition("\n")
-    run = watched.examined[0] if watched and watched.examined else None
-    return (
-        f"{marker}\n**Over**{f', as of {markdown_link(str(run.id), run.html_url)}' if run else ''}. It was:\n\n{rest}"[
-            :65_000
-        ]
+def issue_title(cause: str) -> str:
+    return _plain(f"ci-matrix: {redact(cause)}")[:200]
+
+
+def issue_body(marker: Marker, now: datetime, repository: str) -> str:
+    hits, lead = marker.hits, marker.hits[0]
+    lines = [str(marker), *([_over(hits), ""] if is_over(hits, now) else [])]
+    lines += [f"**{lead.verdict}**: {_prose(lead.reason)}", ""]
+    lines += [f"**Fix**: {_prose(lead.fix)}", ""] if lead.fix else []
+    nights = [str(night) for night in marker.nights]
+    more = f" and {len(nights) - _NIGHTS_LISTED} earlier" if len(nights) > _NIGHTS_LISTED else ""
+    lines += [f"**Nights** (UTC): {', '.join(nights[-_NIGHTS_LISTED:])}{more}", ""]
+    if deeds := list(dict.fromkeys(_deeds(hits, repository))):
+        lines += ["### What was done", "", *deeds[:_DIFFERENCES_LISTED], ""]
+    lines += ["### What it hit", "", *_hit_list(hits), ""]
+    if lead.lines:
+        lines += ["### Evidence", "", markdown_block("\n".join(line[:500] for line in lead.lines)), ""]
+    lines += [marker.comparison, ""] if marker.comparison else []
+    runners = " and the runner has passed a job or been released" if any(awaits_runner(h, now) for h in hits) else ""
+    lines.append(
+        f"This issue closes when all that it hit has recovered{runners}. "
+        "If you close it, it stays closed until this happens again."
     )
+    return "\n".join(lines)[:_BODY_LIMIT]
 
 
-def status_of(watched: Watched, case: Case, is_cancelled: bool) -> Status:
-    verdict = case.ruling.verdict
-    lead = f"{verdict}, {CANCEL_ASKED}" if is_cancelled else verdict
+def retired_body(body: str, marker: Marker, moved_to: Sequence[int]) -> str:
+    """Keeps the issue's text, under a line that says where it goes on, or why it is over."""
+    own_marker, _, rest = body.partition("\n")
+    pointer = f"**Continued in** {', '.join(f'#{number}' for number in moved_to)}, with all else of that cause. It was:"
+    first_line = own_marker if marker.is_first_release else str(marker)
+    return f"{first_line}\n{pointer if moved_to else _over(marker.hits)}\n\n{rest}"[:_BODY_LIMIT]
+
+
+def comparison(run: Run, good: Record, bad: Record) -> str:
+    lines = [f"### Since the last good run, {markdown_link(str(run.id), run.html_url)}", ""]
+    lines += [f"{_prose(headline(good, bad))}. These are differences, not causes:", ""]
+    return "\n".join(lines + [f"- {_prose(str(each))}" for each in differences(good, bad)[:_DIFFERENCES_LISTED]])
+
+
+def status_context(watched: Watched, case: Case) -> str:
+    return _plain(f"ci-matrix / {watched.name[:80]} / {redact(case.job.name)}")[:250]
+
+
+def status_of(watched: Watched, case: Case, deeds: Iterable[Deed]) -> Status:
+    verdict = case.diagnosis.verdict
+    lead = ", ".join([verdict.value, *(deed.value for deed in deeds)])
     return Status(
-        context=_plain(f"ci-matrix / {watched.name[:80]} / {case.job.name}")[:250],
-        state="failure" if verdict in MARKED else "success",
-        description=_plain(f"{lead}: {_redact(case.ruling.reason)}")[:140],
+        context=status_context(watched, case),
+        state="success" if verdict in (Verdict.PASSED, Verdict.RUNNING) else "failure",
+        description=_plain(f"{lead}: {redact(case.diagnosis.reason)}")[:140],
         target_url=case.url,
     )
 
 
-def summary(rows: Sequence[tuple[str, str, str, str, str]], gaps: Sequence[Finding], done: Sequence[str]) -> str:
+def summary(rows: Sequence[tuple[str, str, str, str, str]], failures: Sequence[Finding], done: Sequence[str]) -> str:
     """Each row is a verdict, a workflow, a job, its address and the reason."""
     lines = ["### ci-matrix watchdog", ""]
-    lines += [f"- **Not known**: {_prose(gap.message)}; {_prose(gap.fix)}" for gap in gaps]
+    lines += [f"- **Note**: {_prose(failure.message)}; {_prose(failure.fix)}" for failure in failures]
     lines += [f"- {_prose(deed)}" for deed in done[:_ROWS]]
-    lines += (
-        ["", "| Verdict | Workflow | Job | Why |", "| --- | --- | --- | --- |"]
-        if rows
-        else ["No scheduled run was found."]
-    )
+    lines += ["", "| Verdict | Workflow | Job | Why |", "| --- | --- | --- | --- |"] if rows else [NOTHING_WATCHED]
     for verdict, workflow, job, url, reason in rows[:_ROWS]:
         lines.append(f"| {verdict} | {markdown_code(workflow)} | {markdown_link(job, url)} | {_prose(reason)} |")
+    lines += ["", f"And {len(rows) - _ROWS} more, none of them worse."] if len(rows) > _ROWS else []
     return "\n".join([*lines, ""])
 
 
-def _comparison(run: Run, good: Record, bad: Record) -> Iterator[str]:
-    yield from (f"### Since the last good run, {markdown_link(str(run.id), run.html_url)}", "")
-    yield from (f"{_prose(headline(good, bad))}. These are differences, not causes:", "")
-    yield from (f"- {_prose(str(difference))}" for difference in differences(good, bad)[:_DIFFERENCES_LISTED])
+def _over(hits: Sequence[Hit]) -> str:
+    outcomes = dict.fromkeys(_OUTCOMES[hit.outcome] for hit in hits if hit.outcome not in (None, Outcome.AGAIN))
+    return f"**Over**: {'; '.join(outcomes)}. It was:"
+
+
+def _hit_list(hits: Sequence[Hit]) -> Iterator[str]:
+    """Lists as many as there is room for. A reason is given where it is not the one at the top."""
+    room = _JOB_LIST_LIMIT
+    for count, hit in enumerate(hits):
+        line = f"- {_link(hit)}{f' on {markdown_code(hit.runner)}' if hit.runner else ''}, {hit.at:%Y-%m-%d %H:%M} UTC"
+        is_alike = hit.cause == hits[0].cause and hit.rule == hits[0].rule
+        line += "" if is_alike else f": **{hit.verdict}**, {_prose(hit.reason[:120])}"
+        if hit.outcome:
+            is_mended = hit.was_run_again and hit.outcome is Outcome.PASSED
+            line += f" ({'it passed when it was run again' if is_mended else _OUTCOMES[hit.outcome]})"
+        elif hit.was_run_again:
+            line += " (it has been run again)"
+        line += " (not read; it ended like the others)" if hit.is_inferred else ""
+        room -= len(line)
+        if room < 0:
+            yield f"- and {len(hits) - count} more jobs"
+            return
+        yield line
+
+
+def _deeds(hits: Sequence[Hit], repository: str) -> Iterator[str]:
+    for deed in Deed:
+        for hit in (hit for hit in hits if deed in hit.deeds):
+            runner, detail = markdown_code(hit.runner), hit.deeds[deed]
+            undo = markdown_code(f"ci-matrix quarantine {shlex.quote(hit.runner)} --release --repo {repository}")
+            labels = f", by renaming its labels to {markdown_code(detail)}" if detail else ""
+            yield {
+                Deed.CANCEL: f"- The watchdog has asked GitHub to cancel run {hit.run_id}.",
+                Deed.FORCE_CANCEL: f"- Run {hit.run_id} went on, so the watchdog has forced it to end.",
+                Deed.QUARANTINE: f"- The watchdog has quarantined {runner}{labels}. To undo that: {undo}",
+                Deed.SPARE: f"- {runner} was left in service{f': {_prose(detail)}' if detail else ''}.",
+                Deed.RETRY: f"- The watchdog has run {_link(hit)} again, once.",
+                Deed.RELEASE: f"- {runner} has been released.",
+            }[deed]
+
+
+def _link(hit: Hit) -> str:
+    return markdown_link(" / ".join(filter(None, (hit.workflow_name, hit.job))), hit.url)
 
 
 def _prose(text: str) -> str:
-    return markdown_text(_redact(text[:4096])[:600])
+    return markdown_text(redact(text[:4096])[:600])
 
 
 def _plain(text: str) -> str:
-    """For a title or a status, which take no Markdown but can mention, and in which GitHub refuses emoji."""
+    """Makes text fit for a title or a status, which take no Markdown but can mention, and must have no emoji."""
     return re.sub("[\U00010000-\U0010ffff]", "?", one_line(text)).replace("@", "(at)").replace("#", "No.")

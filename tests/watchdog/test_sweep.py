@@ -5,42 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from ci_matrix.watchdog.markers import read_marker
 from tests.support import job_logs
 from tests.support.cli import ci_matrix, write_files
-from tests.support.github_server import TOKEN, GitHubServer
 from tests.support.github_state import ago, stamp, zipped
 from tests.support.machines import GAUDI_IMAGE
 from tests.support.projects import project, runner
 from tests.support.records import night
-from tests.support.sshd import free_port
-
-TIMEOUT = "The job has exceeded the maximum execution time of 5h0m0s"
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with GitHubServer() as server:
-
-        def sweep(*flags, code=0):
-            server.requests.clear()
-            result = ci_matrix(tmp_path, "watchdog", "--format", "json", *flags, env=server.env)
-            assert result.code == code and TOKEN not in result.out + result.err, result.out + result.err
-            return result.json
-
-        server.sweep = sweep
-        yield server
-
-
-def timed_out(workflow, hours_ago=3, name="tests"):
-    return workflow.run(hours_ago=hours_ago).job(name, "cancelled", annotations=[TIMEOUT])
-
-
-def verdicts(report):
-    return [job["verdict"] for job in report["jobs"]]
-
-
-def rules(report):
-    return [finding["rule"] for finding in report["findings"]]
+from tests.watchdog.nights import OVER_HTTP, TIMEOUT, rules, timed_out, verdicts
 
 
 @pytest.mark.parametrize(
@@ -124,6 +96,7 @@ def test_a_queue_is_stuck_unless_its_runner_is_at_work(hub):
     assert verdicts(hub.sweep()) == ["running", "running"]
 
 
+@OVER_HTTP
 def test_a_record_is_read_mid_run_and_compared_with_the_last_good_night(hub):
     workflow = hub.workflow()
     workflow.nights(40)[0].record(night(0))
@@ -178,13 +151,14 @@ def test_neither_a_stale_index_nor_a_new_cron_is_a_missed_night(hub):
 
 @pytest.mark.parametrize(("state", "issues"), [("disabled_inactivity", 1), ("disabled_manually", 0)])
 def test_a_disabled_schedule(hub, state, issues):
-    workflow = hub.workflow(state=state)
+    workflow = hub.workflow(state=state, updated_at=stamp(ago(days=2)))
     assert (verdicts(hub.sweep()), len(hub.issues)) == (["disabled"], issues)
     workflow.update(state="active", updated_at=stamp(ago(minutes=1)))
     hub.sweep()
     assert [issue["state"] for issue in hub.issues] == ["closed"] * issues
 
 
+@OVER_HTTP
 def test_the_life_of_an_issue(hub):
     workflow = hub.workflow()
 
@@ -208,16 +182,18 @@ def test_a_rerun_that_passes_closes_the_issue(hub):
     job = timed_out(hub.workflow())
     hub.sweep()
     job.run.rerun(hours_ago=1).job()
-    assert (verdicts(hub.sweep()), hub.issues[0]["state"]) == (["passed"], "closed")
+    assert (hub.sweep()["verdict"], hub.issues[0]["state"]) == ("passed", "closed")
+    assert hub.statuses[-1]["state"] == "success"
 
 
+@OVER_HTTP
 def test_the_rows_of_a_matrix_share_an_issue_over_pages(hub):
     run = hub.workflow().run()
     for number in range(120):
         run.job(
             f"tests ({number})",
             "queued" if number > 116 else "success",
-            labels=[f"pool-{number}"],
+            labels=["nobody" if number > 116 else "ubuntu-latest"],
             runner="GitHub Actions 1",
         )
     assert verdicts(hub.sweep()).count("stuck-in-queue") == 3 and (len(hub.issues), len(hub.statuses)) == (1, 3)
@@ -241,6 +217,7 @@ def test_cancelling(hub):
 
 
 @pytest.mark.parametrize("write", ["POST .*/issues", "POST .*/statuses"])
+@OVER_HTTP
 def test_a_502_after_a_write_that_took_effect_never_marks_twice(hub, write):
     timed_out(hub.workflow())
     hub.fail(write, 502, times=1, took_effect=True)
@@ -265,16 +242,19 @@ def test_what_is_lacking_is_named_and_the_rest_is_done(hub, request_, status, na
 
 
 @pytest.mark.parametrize("status", [401, 404, 429, 502, 0])
+@OVER_HTTP
 def test_github_out_of_reach_is_never_all_well(hub, status):
     hub.fail(".*", status)
     assert hub.sweep(code=3)["verdict"] == "unknown"
 
 
-def test_a_closed_port_is_exit_3(hub):
-    hub.env["GITHUB_API_URL"] = f"http://127.0.0.1:{free_port()}"
+@OVER_HTTP
+def test_a_closed_port_is_exit_3(hub, closed_port):
+    hub.env["GITHUB_API_URL"] = f"http://127.0.0.1:{closed_port}"
     assert rules(hub.sweep(code=3)) == ["cannot-tell"]
 
 
+@OVER_HTTP
 def test_a_short_rate_limit_is_waited_out(hub):
     timed_out(hub.workflow())
     hub.fail("GET .*/jobs", 429, times=1, headers={"Retry-After": "1"})
@@ -302,6 +282,7 @@ def test_a_forks_record_and_a_strangers_marker_count_for_nothing(hub):
 @pytest.mark.parametrize(
     "data", [zipped({"record.json": b" " * 50_000_000}), b"[" * 100_000, b"PK\x03\x04cut"], ids=range(3)
 )
+@OVER_HTTP
 def test_a_hostile_record_is_passed_over(hub, data):
     hub.workflow().run().job("tests", "failure").record(night(1, "mismatch")).data = data
     assert rules(hub.sweep()) == ["unreadable"]
@@ -319,7 +300,7 @@ def test_hostile_text_stays_text(hub, tmp_path):
     for markdown in (hub.issues[0]["body"].partition("\n")[2], summary.read_text()):
         outside_code = "".join(markdown.split("`")[::2])
         assert not any(sign in outside_code for sign in ("@team", "evil.example", " <img", "#1"))
-    assert "ghp_a" not in hub.issues[0]["body"].partition("- Workflow")[0]
+    assert "ghp_a" not in hub.issues[0]["body"] + str(read_marker(hub.issues[0]["body"]).hits) + str(hub.statuses)
 
 
 def test_check_firmware_reads_the_last_preflight(hub, tmp_path):

@@ -1,0 +1,77 @@
+"""The marker is a comment at the top of an issue that holds its hits, so that GitHub keeps all the state. Pure."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import re
+import zlib
+from collections.abc import Sequence
+from datetime import date
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict
+
+from ci_matrix.core.findings import Verdict
+from ci_matrix.records.record import short_hash
+from ci_matrix.watchdog.causes import first_release_key
+from ci_matrix.watchdog.hits import Hit
+
+_MARKER = re.compile(r"<!-- ci-matrix (?:2 (?P<packed>[A-Za-z0-9+/=]+)|(?P<first_release>\{[^\n]{1,8000}\})) -->")
+_LISTED_JOB = re.compile(r"^- \[`+ ?(.+?) ?`+\]\(", re.MULTILINE)
+_LONGEST = 36_000  # characters, of the 65,536 that an issue may have
+_UNPACKED_LIMIT = 4 << 20
+
+
+class Marker(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    key: str  # its cause's
+    hits: tuple[Hit, ...] = ()  # those that are not over come first, the newest first
+    nights: tuple[date, ...] = ()
+    comparison: str = ""  # of the first hit with its last good run, in Markdown
+    is_first_release: bool = False
+
+    def __str__(self) -> str:
+        """It is compressed to fit a full matrix, and so that no job's name can end the comment."""
+        packed = zlib.compress(self.model_dump_json(exclude_defaults=True).encode(), 9)
+        return f"<!-- ci-matrix 2 {base64.b64encode(packed).decode()} -->"
+
+    def holds(self, hit: Hit) -> bool:
+        """Whether it tells of this hit, or of the same on a later night."""
+        if self.is_first_release:
+            return self.key == first_release_key(hit) and self.hits[0].at >= hit.at
+        return any(own.execution == hit.execution or (own.slot == hit.slot and own.at >= hit.at) for own in self.hits)
+
+
+def fitting(marker: Marker) -> Marker:
+    """Drops the last hits while the marker is too long for an issue."""
+    while len(str(marker)) > _LONGEST and len(marker.hits) > 1:
+        marker = marker.model_copy(update={"hits": marker.hits[: len(marker.hits) * 3 // 4]})
+    return marker
+
+
+def read_marker(body: str) -> Marker | None:
+    found = _MARKER.search(body)
+    with contextlib.suppress(ValueError, zlib.error):
+        if found and found["packed"]:
+            packed = base64.b64decode(found["packed"])
+            return Marker.model_validate_json(zlib.decompressobj().decompress(packed, _UNPACKED_LIMIT))
+        if found:
+            return _FirstRelease.model_validate_json(found["first_release"]).migrated(_LISTED_JOB.findall(body))
+    return None
+
+
+class _FirstRelease(BaseModel):
+    """The first release kept an issue for each workflow, job and verdict, and only hashes of the rows' names."""
+
+    key: str
+    workflow: int
+    verdict: Verdict
+    at: AwareDatetime
+    jobs: list[str] = []
+
+    def migrated(self, listed_jobs: Sequence[str]) -> Marker:
+        names = {short_hash(name): name for name in listed_jobs}
+        shared = Hit(execution=self.key, workflow=self.workflow, verdict=self.verdict, at=self.at)
+        hits = tuple(shared.changed(job_key=key, job=names.get(key, "")) for key in self.jobs or [""])
+        return Marker(key=self.key, hits=hits, nights=(shared.night,), is_first_release=True)

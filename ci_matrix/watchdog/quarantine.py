@@ -1,0 +1,123 @@
+"""Takes a runner out of service, and puts it back, by renaming its custom labels. GitHub holds all the state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from ci_matrix.core.errors import BadInputError, Problem
+from ci_matrix.github.client import RUNNER_TOKEN, GitHub, connect
+from ci_matrix.github.errors import GitHubError, RefusedError
+from ci_matrix.github.model import RegisteredRunner
+from ci_matrix.project.fields import choose_from
+
+PREFIX = "quarantined-"
+
+
+class Runners:
+    """The runners of a repository and of its organisation, as far as the token may see them."""
+
+    def __init__(self, repository: str | None) -> None:
+        self._repository = repository
+        self._refusals: list[RefusedError] = []
+
+    @cached_property
+    def github(self) -> GitHub:
+        """Raises BadInputError where there is no token."""
+        return connect(self._repository, RUNNER_TOKEN)
+
+    @cached_property
+    def all(self) -> list[RegisteredRunner]:
+        """A token is often good for only one of the two lists. It raises if neither can be read."""
+        runners, self._refusals = [], []
+        for of_organisation in (False, True):
+            try:
+                runners += self.github.runners(of_organisation=of_organisation)
+            except RefusedError as error:
+                self._refusals.append(error)
+        if len(self._refusals) == 2:
+            raise self._refusals[0]
+        return runners
+
+    def named(self, name: str) -> RegisteredRunner | None:
+        """Gives None where there is no such runner, and raises where it may be in a list that was refused."""
+        runner = next((each for each in self.all if each.name.lower() == name.lower()), None)
+        refusal = next((error for error in self._refusals if not error.gone), None)
+        if refusal and not runner:
+            cause = f"no runner that the token can see is named {name!r} ({refusal.cause})"
+            raise RefusedError(cause, f"check the name, or {refusal.fix}", refusal.status)
+        return runner
+
+    def relabel(self, runner: RegisteredRunner, labels: Sequence[str]) -> None:
+        self.github.set_custom_labels(runner, labels)
+
+    def is_any_busy(self, labels: Sequence[str]) -> bool:
+        """Whether a runner with these labels has a job, perhaps of another repository. False where that is unknown."""
+        return bool(labels) and any(runner.busy and runner.serves(labels) for runner in self._visible)
+
+    @cached_property
+    def _visible(self) -> list[RegisteredRunner]:
+        with contextlib.suppress(BadInputError, GitHubError):
+            return self.all
+        return []
+
+
+def set_quarantine(repository: str | None, name: str, *, release: bool) -> str:
+    """Does what `ci-matrix quarantine` is asked, and says what that was."""
+    runners = Runners(repository)
+    runner = runners.named(name)
+    if not runner:
+        names = [each.name for each in runners.all]
+        fix = choose_from(name, names) if names else "name the repository that it serves, with --repo"
+        cause = f"neither {runners.github.name} nor its organisation has a runner named {name!r}"
+        raise BadInputError(Problem(cause, fix))
+    if not runner.custom_labels and not release:
+        cause = f"{runner.name} has only GitHub's default labels, which cannot be removed"
+        raise BadInputError(Problem(cause, "stop its service, or give it a custom label that its jobs ask for"))
+    labels = released_labels(runner) if release else quarantined_labels(runner)
+    if labels == runner.custom_labels:
+        return f"{runner.name} is {'not' if release else 'already'} in quarantine; nothing was changed."
+    runners.relabel(runner, labels)
+    if release:
+        return f"{runner.name} is back in service, with the labels {', '.join(labels)}."
+    return (
+        f"{runner.name} is in quarantine, with the labels {', '.join(labels)}. A job that it has will go on, and "
+        "jobs that ask only for default labels can still reach it. Undo this with --release."
+    )
+
+
+def quarantined_labels(runner: RegisteredRunner) -> list[str]:
+    return _distinct([label if _is_renamed(label) else PREFIX + label for label in runner.custom_labels])
+
+
+def released_labels(runner: RegisteredRunner) -> list[str]:
+    return _distinct([label[len(PREFIX) :] if _is_renamed(label) else label for label in runner.custom_labels])
+
+
+def is_quarantined(runner: RegisteredRunner) -> bool:
+    return any(map(_is_renamed, runner.custom_labels))
+
+
+def reason_to_spare(
+    runner: RegisteredRunner, runners: Sequence[RegisteredRunner], faulty: Collection[str], asked: Sequence[str]
+) -> str:
+    """Says why the watchdog must leave a faulty runner in service, if it must. `asked` are its failed job's labels.
+
+    A job that fails at once tells more than one that waits a day for a runner that does not exist.
+    """
+    healthy = [other for other in runners if other.name.lower() not in faulty and other != runner]
+    if not {label.lower() for label in runner.custom_labels} & {label.lower() for label in asked}:
+        return "its job asks for no custom label of it, so renaming them would not keep the job away"
+    for labels in (*([label] for label in runner.custom_labels if not _is_renamed(label)), asked):
+        if not any(other.serves(labels) for other in healthy):
+            return f"no other healthy runner is online with {' and '.join(labels)}"
+    return ""
+
+
+def _is_renamed(label: str) -> bool:
+    return label.lower().startswith(PREFIX) and len(label) > len(PREFIX)
+
+
+def _distinct(labels: Sequence[str]) -> list[str]:
+    return list({label.lower(): label for label in labels}.values())

@@ -1,0 +1,96 @@
+"""Keeps a commit status for each marked job. Each write follows a read, so a repeated sweep marks nothing twice."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+
+from ci_matrix.collect.examine import Case
+from ci_matrix.core.findings import Verdict
+from ci_matrix.diagnosis.model import MARKED
+from ci_matrix.github.client import GitHub
+from ci_matrix.github.model import Status
+from ci_matrix.watchdog import wording
+from ci_matrix.watchdog.hits import Deed, Hit
+from ci_matrix.watchdog.watched import Watched, attempt_began
+from ci_matrix.watchdog.writer import Writer
+
+STATUSES_OF_A_RUN = 10  # each is a request; the issue lists all of a matrix's rows
+_COSTLY_SWEEP = 290  # requests, after which a job that an issue lists may go without its status
+
+
+class Statuses:
+    def __init__(self, github: GitHub, writer: Writer) -> None:
+        self._github, self._writer = github, writer
+        self.of_commit = cache(self._read)
+
+    def deeds(self, watched: Watched, case: Case) -> dict[Deed, str]:
+        """Reads what was done about a job from its status, which remembers it where there is no issue."""
+        status = self._own_mark(watched, case)
+        return {deed: "" for deed in Deed if status and deed.value in _lead(status)}
+
+    def keep(
+        self, every: Sequence[Watched], hits: Mapping[str, Hit], was_marked: Callable[[Case], bool], has_issues: bool
+    ) -> None:
+        """`hits` are those to mark. Any other verdict is written only over a mark of ours."""
+        wanted: dict[tuple[str, str], tuple[int, Status]] = {}  # each with its turn; 0 is never left out
+        for watched in every:
+            for case in sorted(filter(was_marked, watched.cases), key=attempt_began):
+                if self._lifts_mark(watched, case):
+                    status = wording.status_of(watched, case, ())
+                    wanted[case.run.head_sha, status.context.lower()] = 0, status
+            for turn, case in _to_mark(watched, hits):
+                status = wording.status_of(watched, case, hits[case.job.execution].deeds)
+                wanted[case.run.head_sha, status.context.lower()] = turn if has_issues else 0, status
+        marks = 0
+        for (sha, context), (turn, status) in sorted(wanted.items(), key=lambda item: item[1][0]):
+            marks += bool(turn)
+            if marks > STATUSES_OF_A_RUN and self._github.transport.requests >= _COSTLY_SWEEP:
+                break
+            present = self.of_commit(sha)
+            if present is not None and _is_news(status, present.get(context)):
+                self.set(sha, status)
+
+    def set(self, sha: str, status: Status) -> None:
+        write = partial(self._github.set_status, sha, status)
+        self._writer.write(f"set the status {status.context!r} to {status.state}", write)
+
+    def _lifts_mark(self, watched: Watched, case: Case) -> bool:
+        """A pass lifts any night's mark, since nights can share a commit. Other news lifts only the job's own."""
+        verdict = case.diagnosis.verdict
+        return (
+            case.complete
+            and verdict not in MARKED
+            and (verdict is Verdict.PASSED or bool(self._own_mark(watched, case)))
+        )
+
+    def _own_mark(self, watched: Watched, case: Case) -> Status | None:
+        status = (self.of_commit(case.run.head_sha) or {}).get(wording.status_context(watched, case).lower())
+        return status if status and (status.state, status.target_url) == ("failure", case.url) else None
+
+    def _read(self, sha: str) -> dict[str, Status] | None:
+        with self._writer.attempt("read the commit statuses"):
+            return self._github.statuses(sha)
+        return None
+
+
+def _to_mark(watched: Watched, hits: Mapping[str, Hit]) -> Iterator[tuple[int, Case]]:
+    """Gives each marked job's latest night, numbered from 1 within its run."""
+    latest = {case.job.name: case for case in sorted(watched.cases, key=attempt_began) if case.job.execution in hits}
+    marked: Counter[int] = Counter()
+    for case in latest.values():
+        marked[case.run.id] += 1
+        if marked[case.run.id] <= STATUSES_OF_A_RUN:
+            yield marked[case.run.id], case
+
+
+def _is_news(new: Status, old: Status | None) -> bool:
+    if new.state == "success":
+        return old is not None and old.state != "success"
+    return not old or (old.state, old.target_url) != (new.state, new.target_url) or not _lead(new) <= _lead(old)
+
+
+def _lead(status: Status) -> frozenset[str]:
+    """A reason can hold a time that changes from sweep to sweep, so only the verdict and deeds before it count."""
+    return frozenset(status.description.partition(":")[0].split(", "))

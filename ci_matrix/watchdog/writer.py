@@ -1,0 +1,33 @@
+"""The one way by which a sweep changes anything, so that a dry run changes nothing and every deed is listed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ci_matrix.collect.failures import PartialFailures
+
+
+class Writer:
+    def __init__(self, failures: PartialFailures, dry_run: bool) -> None:
+        self.failures, self.dry_run = failures, dry_run
+        self.done: list[str] = []
+        self.has_failed = False  # then the next sweep must look at everything again
+
+    def write(self, what: str, write: Callable[[], object]) -> bool:
+        """`what` completes "did ...". A failure is noted and gives False, so that the rest is still done."""
+        with self.attempt(what):
+            if not self.dry_run:
+                write()
+            self.done.append(f"{'would' if self.dry_run else 'did'} {what}")
+            return True
+        return False
+
+    @contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """Covers a write, or a read that one depends on."""
+        is_done = False
+        with self.failures.attempt(what, is_write=True):
+            yield
+            is_done = True
+        self.has_failed |= not is_done

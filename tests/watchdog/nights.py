@@ -1,0 +1,67 @@
+"""Ways for a night to go wrong, and short views of what the watchdog made of it."""
+
+from dataclasses import replace
+
+import pytest
+
+from ci_matrix.core.findings import Finding, Level, Verdict
+from tests.support import job_logs
+from tests.support.records import MISMATCH, night
+
+OVER_HTTP = pytest.mark.parametrize("over_http", [True])
+TIMEOUT = "The job has exceeded the maximum execution time of 5h0m0s"
+LOST = "The self-hosted runner lost communication with the server."
+TEST_FAILURE = job_logs.red("FAILED tests/test_a.py::test_b - assert 1 == 2\n=== 1 failed in 2s ===")
+OFF_THE_BUS = job_logs.red("NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.")
+NO_DEVICE = Finding("device-count", Level.ERROR, Verdict.RUNNER_FAULT, "7 of 8 devices answer", "reseat the card")
+CHORE = 'on:\n  schedule: [{cron: "0 0 30 2 *"}]\njobs:\n  tests: {runs-on: ubuntu-latest, steps: [{run: make}]}\n'
+
+
+def timed_out(workflow, hours_ago=3, name="tests"):
+    return workflow.run(hours_ago=hours_ago).job(name, "cancelled", annotations=[TIMEOUT])
+
+
+def lost_a_device(run, name="tests", runner="runner-x", **more):
+    job = run.job(name, "failure", minutes=1, runner=runner, **more)
+    job.record(night(1, "runner-fault", preflight=Verdict.RUNNER_FAULT, findings=[NO_DEVICE], runner=runner))
+    return job
+
+
+def mismatched(run, name="tests", release="1.20.0", runner="runner-x"):
+    finding = replace(MISMATCH, message=f"gaudi {release} does not fit driver 1.18.0")
+    job = run.job(name, "failure", minutes=1, runner=runner)
+    job.record(night(1, "mismatch", release=release, findings=[finding], runner=runner))
+    return job
+
+
+def verdicts(report):
+    return [job["verdict"] for job in report["jobs"]]
+
+
+def rules(report):
+    return [finding["rule"] for finding in report["findings"]]
+
+
+def states(hub):
+    return [issue["state"] for issue in hub.issues]
+
+
+def asked_for(hub, ending):
+    return [request for request in hub.requests if request.path.endswith(ending)]
+
+
+def night_of_the_first_release(hub):
+    """What release 0.1 swept to write `first_release.json`. Things get their ids in this order, so it must stay."""
+    workflows = {name: hub.workflow(name) for name in ("unit", "models", "slow", "docs", "cancelled")}
+    for name in ("unit", "models"):
+        run = workflows[name].run(hours_ago=5)
+        run.job("tests (1)", "failure", annotations=[LOST])
+        run.job("tests (2)", "failure", annotations=[LOST])
+    timed_out(workflows["slow"], 5)
+    timed_out(workflows["docs"], 5).update(labels=["ubuntu-latest"], runner_name="GitHub Actions 4")
+    hub.files[workflows["docs"]["path"]] = CHORE
+    workflows["cancelled"].nights(40, 40, 40)
+    workflows["cancelled"].run(hours_ago=5).job("tests", "in_progress", runner="runner-z")
+    workflows["silent"] = hub.workflow("silent")
+    workflows["silent"].run(hours_ago=75).job()
+    return workflows

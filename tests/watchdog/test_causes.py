@@ -1,0 +1,67 @@
+"""Which hits share an issue."""
+
+import pytest
+
+from ci_matrix.watchdog.causes import causes_of
+from tests.watchdog.plain_data import hit
+
+
+def stuck(*labels):
+    return hit("stuck-in-queue", runner="", labels=labels)
+
+
+def fault(runner, *labels, cause="ecc", rule="ecc"):
+    return hit("runner-fault", runner=runner, labels=labels or ("gpu",), cause=cause, rule=rule)
+
+
+def lost(runner, *labels):
+    return fault(runner, *labels, cause="lost", rule="runner-lost")
+
+
+def mismatch(cause, *labels, verdict="mismatch", **facts):
+    return hit(verdict, cause=cause, labels=labels, **facts)
+
+
+def schedules(verdict, count):
+    return [hit(verdict, name="", workflow=number) for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("hits", "issues"),
+    [
+        ([stuck("self-hosted", "GPU"), stuck("gpu", "linux"), stuck("gpu", "big"), stuck("tpu")], "aaab"),
+        ([stuck(), stuck("gpu"), stuck("self-hosted")], "abc"),
+        ([stuck("gpu", "big"), fault("x", "gpu"), stuck("gpu", "small")], "abc"),
+        ([stuck("gpu", "big"), stuck("big"), stuck("gpu"), stuck("tpu", "gpu")], "aabb"),
+        ([fault("x"), lost("X"), fault("y")], "aab"),
+        ([fault("x"), fault("y", "gpu", "big"), fault("z"), fault("t", "tpu"), fault("u", cause="fan")], "aaabc"),
+        ([fault("x", "gpu", "a"), fault("y", "gpu", "b"), fault("z", "gpu", "c"), hit()], "abcd"),
+        ([fault(""), fault("").changed(workflow=2)], "ab"),
+        ([lost("x"), lost("y")], "ab"),
+        ([lost("x"), lost("y", "gpu", "big"), lost("z")], "aaa"),
+        ([lost("x"), lost("y", "gpu", "big"), lost("z"), stuck("tpu")], "aaab"),
+        ([stuck("gpu"), lost("x"), fault("y"), stuck("tpu")], "aabc"),
+        ([stuck("gpu", "big"), lost("x", "gpu", "big"), fault("y", "gpu"), stuck("tpu")], "aabc"),
+        ([mismatch("1.20", "gpu"), mismatch("1.20", "big", workflow=2), mismatch("1.21", "gpu")], "aab"),
+        ([mismatch("old", "gpu"), mismatch("old", "gpu", workflow=2), mismatch("old", "big")], "aab"),
+        ([mismatch("1.20", verdict="drift", workflow=number) for number in range(2)], "aa"),
+        ([hit(name="tests (a)"), hit(name="tests (b)"), hit(name="lint"), hit(workflow=2)], "aabc"),
+        ([hit(name="shard_1"), hit(name="shard_12"), hit(name="mi300"), hit(name="mi325")], "aabc"),
+        ([hit(workflow=number, runner=str(number)) for number in range(3)], "abc"),
+        (schedules("missed", 2), "ab"),
+        ([*schedules("missed", 3), *schedules("disabled", 3)], "aaabbb"),
+    ],
+)
+def test_hits_with_the_same_letter_share_an_issue(hits, issues):
+    keys = [cause.key for cause in causes_of(hits, ())]
+    assert [keys.index(key) for key in keys] == [issues.index(letter) for letter in issues]
+
+
+def test_a_pools_open_issue_goes_on_collecting():
+    shared = causes_of([fault(runner) for runner in "xyz"], ())[0]
+    assert causes_of([fault("w")], {shared.key}) == [shared] != causes_of([fault("w")], ())
+
+
+@pytest.mark.parametrize(("labels", "title"), [(("b", "A"), "the runners of [a, b]"), ((), "a runner group")])
+def test_an_outage_is_named_by_its_pool(labels, title):
+    assert causes_of([stuck(*labels)], ())[0].title == f"stuck-in-queue: {title}"

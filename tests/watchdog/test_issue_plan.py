@@ -1,0 +1,192 @@
+"""Which issues are opened, changed and closed, and the cap on new ones."""
+
+import pytest
+
+from ci_matrix.github.model import Issue
+from ci_matrix.watchdog.causes import first_release_key
+from ci_matrix.watchdog.hits import Deed, Outcome
+from ci_matrix.watchdog.issue_plan import OVERFLOW, TrackedIssue, plan
+from ci_matrix.watchdog.markers import Marker
+from tests.watchdog.plain_data import NOW, hit
+
+PASSED = {"outcome": Outcome.PASSED}
+
+
+class Tracker:
+    """Keeps issues from one plan to the next, as GitHub would."""
+
+    def __init__(self):
+        self.issues = {}
+
+    def add(self, marker, state="open", number=None):
+        number = number or len(self.issues) + 1
+        self.issues[number] = TrackedIssue(Issue(number=number, state=state), marker)
+        return number
+
+    def close(self, number):
+        self.add(self.issues[number].marker, "closed", number)
+
+    def sweep(self, *found, update=lambda each: each):
+        """Gives the state of each issue that was written."""
+        written = {}
+        for change in plan(list(self.issues.values()), found, update, NOW):
+            state = "closed" if change.closes else "open"
+            written[self.add(change.marker, state, change.tracked and change.tracked.issue.number)] = state
+        return written
+
+    def hits(self, number):
+        return self.issues[number].marker.hits
+
+
+@pytest.fixture
+def tracker():
+    return Tracker()
+
+
+def all_pass(each):
+    return each.changed(**PASSED)
+
+
+def unlike(count, hours=9):
+    return [hit(hours=hours, workflow=number, execution=f"{number}-{hours}") for number in range(count)]
+
+
+def fault(runner, hours=9):
+    return hit("runner-fault", hours, f"on {runner}", runner=runner, cause="runner-fault:ecc")
+
+
+@pytest.mark.parametrize(
+    ("facts", "written"),
+    [({}, {1: "open"}), (PASSED, {}), (PASSED | {"was_run_again": True}, {1: "closed"}), ({"hours": 24 * 31}, {})],
+)
+def test_what_is_worth_an_issue(tracker, facts, written):
+    assert tracker.sweep(hit(**facts)) == written and tracker.sweep(hit(**facts)) == {}
+
+
+def test_an_issue_closes_when_all_that_it_hit_has_recovered(tracker):
+    tracker.sweep(hit(name="tests (a)"), hit(name="tests (b)"))
+    assert tracker.sweep(update=lambda each: all_pass(each) if "(a)" in each.job else each) == {1: "open"}
+    assert tracker.sweep(update=all_pass) == {1: "closed"} and tracker.sweep(update=all_pass) == {}
+
+
+def test_a_closed_issue_stays_closed_until_any_of_its_jobs_is_hit_again(tracker):
+    old = hit(name="tests (a)"), hit(name="tests (b)")
+    tracker.sweep(hit(name="other"))
+    tracker.sweep(*old)
+    tracker.close(1)
+    tracker.close(2)
+    assert tracker.sweep(*old) == {}
+    assert tracker.sweep(*old, hit(hours=3, name="tests (a)")) == {2: "open"}
+
+
+def test_an_issue_that_a_person_reopened_closes_again_if_all_is_well(tracker):
+    tracker.sweep(hit(was_run_again=True, **PASSED))
+    tracker.add(tracker.issues[1].marker, "open", 1)
+    assert tracker.sweep() == {1: "closed"}
+
+
+def test_an_open_issue_is_preferred_to_a_closed_one_that_holds_the_same(tracker):
+    tracker.sweep(hit())
+    tracker.add(tracker.issues[1].marker)
+    tracker.close(1)
+    assert tracker.sweep() == {} and tracker.sweep(hit(hours=3)) == {2: "open"}
+
+
+def test_only_news_of_a_hit_is_worth_an_edit(tracker):
+    tracker.sweep(hit(reason="3h", ended=None))
+    assert tracker.sweep(hit(reason="4h", ended=None)) == {}
+    assert tracker.sweep(hit(reason="5h", deeds={Deed.CANCEL: ""})) == {1: "open"} and tracker.hits(1)[0].reason == "5h"
+    assert tracker.sweep(hit(deeds={Deed.RETRY: ""}, hours=9)) == {1: "open"} and len(tracker.hits(1)[0].deeds) == 2
+
+
+def test_a_deed_is_noted_on_a_hit_that_is_over(tracker):
+    tracker.sweep(fault("x"))
+    tracker.sweep(update=all_pass)
+    assert tracker.sweep(all_pass(fault("x")).changed(deeds={Deed.RELEASE: ""}), update=all_pass) == {1: "closed"}
+
+
+def test_issues_that_turn_out_to_share_a_cause_are_joined_with_their_nights(tracker):
+    tracker.sweep(hit(hours=200))
+    tracker.sweep(fault("a", 99), fault("b", 75))
+    tracker.sweep(fault("b", 51))
+    tracker.sweep(fault("b", 27))
+    assert tracker.sweep(fault("c")) == {2: "open", 3: "closed"}
+    assert len(tracker.issues[2].marker.nights) == 5 and tracker.hits(3) == ()
+
+
+def test_an_issue_whose_hits_turn_out_unlike_keeps_only_one_cause(tracker):
+    tracker.sweep(hit(name="tests (a)"), hit(name="tests (b)"))
+    assert tracker.sweep(hit("mismatch", name="tests (a)", cause="mismatch:1.2")) == {1: "open", 2: "open"}
+    assert [each.job for each in tracker.hits(1)] == ["tests (b)"]
+
+
+@pytest.mark.parametrize(("causes", "in_the_last"), [(20, 1), (21, 2), (50, 31)])
+def test_a_sweep_opens_at_most_twenty(tracker, causes, in_the_last):
+    assert len(tracker.sweep(*unlike(causes))) == 20 and len(tracker.hits(20)) == in_the_last
+    assert (tracker.issues[20].marker.key == OVERFLOW.key) is (causes > 20) and tracker.sweep(*unlike(causes)) == {}
+
+
+def test_the_cap_counts_only_new_issues_and_favours_large_causes(tracker):
+    tracker.sweep(*unlike(15))
+    assert len(tracker.sweep(*unlike(35))) == 20 and all(len(tracker.hits(each)) == 1 for each in tracker.issues)
+    large = [hit(hours=1, name=f"tests ({row})", workflow=99) for row in "ab"]
+    tracker.sweep(*unlike(60), *large)
+    assert tuple(large) in map(tracker.hits, tracker.issues)
+
+
+def test_a_cause_leaves_the_shared_issue_when_it_strikes_again(tracker):
+    tracker.sweep(*unlike(22))
+    again = tracker.hits(20)[0].changed(execution="again", at=NOW)
+    assert tracker.sweep(again) == {20: "open", 21: "open"}
+    assert tracker.issues[20].marker.key == OVERFLOW.key and len(tracker.hits(20)) == 2
+
+
+def test_the_shared_issue_is_used_again(tracker):
+    tracker.sweep(*unlike(21))
+    tracker.sweep(update=all_pass)
+    assert tracker.sweep(*unlike(50, 3)[29:])[20] == "open" and len(tracker.issues) == 39
+
+
+def test_an_issue_keeps_the_first_hit_the_latest_and_those_that_were_acted_on(tracker):
+    found = [hit(hours=99), hit(hours=75), hit(hours=51, deeds={Deed.CANCEL: ""}), hit(hours=27, ended=None), hit()]
+    tracker.sweep(*found)
+    kept = [(each.execution, each.outcome) for each in tracker.hits(1)]
+    assert kept == [("tests-9", None), ("tests-27", None), ("tests-51", Outcome.AGAIN), ("tests-99", Outcome.AGAIN)]
+
+
+def test_an_old_hit_is_forgotten_only_once_it_is_over(tracker):
+    tracker.sweep(hit())
+    marker = tracker.issues[1].marker
+    old = [
+        hit(hours=999, name="tests (a)"),
+        hit(hours=900, name="tests (b)"),
+        hit(hours=900, name="tests (c)", **PASSED),
+    ]
+    tracker.add(marker.model_copy(update={"hits": (*old, hit(name="tests (d)", **PASSED))}), number=1)
+    tracker.sweep()
+    assert sorted(each.job[7] for each in tracker.hits(1)) == ["a", "b", "d"]
+
+
+def test_the_first_releases_issue_waits_for_news_of_its_own_jobs(tracker):
+    tracker.add(Marker(key=first_release_key(hit()), hits=(hit(execution="old"),), is_first_release=True))
+    assert tracker.sweep() == {} and tracker.sweep(hit(name="other")) == {2: "open"}
+    assert tracker.sweep(hit(), hit(name="other")) == {1: "open"} and tracker.hits(1) == (hit(),)
+
+
+def test_the_first_releases_issue_closes_when_its_jobs_have_passed(tracker):
+    tracker.add(Marker(key=first_release_key(hit()), hits=(hit(execution="old"),), is_first_release=True))
+    assert tracker.sweep(update=all_pass) == {1: "closed"} and tracker.issues[1].marker.is_first_release
+
+
+def test_the_first_releases_issues_for_one_cause_become_one(tracker):
+    faults = [hit("runner-fault", name=name) for name in "ab"]
+    for each in faults:
+        tracker.add(Marker(key=first_release_key(each), hits=(each.changed(execution="old"),), is_first_release=True))
+    assert tracker.sweep(*faults) == {1: "open", 2: "closed"}
+
+
+def test_an_issue_keeps_nights_whose_hits_it_has_dropped_and_a_comparison_only_while_it_holds(tracker):
+    tracker.sweep(hit(hours=99), hit(hours=75), hit(hours=51))
+    tracker.add(tracker.issues[1].marker.model_copy(update={"comparison": "of the latest night"}), number=1)
+    assert tracker.sweep() == {} and tracker.sweep(hit()) == {1: "open"}
+    assert (len(tracker.issues[1].marker.nights), tracker.issues[1].marker.comparison) == (4, "")

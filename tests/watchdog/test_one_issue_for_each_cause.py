@@ -1,0 +1,135 @@
+from tests.support.github_state import ago
+from tests.watchdog.nights import LOST, OFF_THE_BUS, TIMEOUT, lost_a_device, mismatched, rules, states, timed_out
+
+
+def runs(hub, count):
+    return [hub.workflow(f"w{number}").run() for number in range(count)]
+
+
+def titles(hub):
+    return sorted(issue["title"].removeprefix("ci-matrix: ") for issue in hub.issues)
+
+
+def test_a_dead_runner_is_one_issue_whatever_it_broke(hub):
+    first, second, third = runs(hub, 3)
+    lost_a_device(first)
+    second.job("train", "failure", log=OFF_THE_BUS)
+    third.job("lint", "failure", annotations=[LOST])
+    hub.sweep()
+    assert titles(hub) == ["runner-fault: runner-x"]
+    assert all(job in hub.issues[0]["body"] for job in ("w0 / tests", "w1 / train", "w2 / lint"))
+
+
+def test_two_broken_runners_are_two_issues_until_a_third_shows_that_it_is_the_pool(hub):
+    for number, run in enumerate(runs(hub, 2)):
+        lost_a_device(run, runner=f"runner-{number}")
+    hub.sweep()
+    assert titles(hub) == ["runner-fault: runner-0", "runner-fault: runner-1"]
+    lost_a_device(hub.workflow("third").run(), runner="runner-2")
+    hub.sweep()
+    assert states(hub) == ["open", "closed"] and "several runners of [gaudi2]" in hub.issues[0]["title"]
+    assert "**Continued in** #1" in hub.issues[1]["body"]
+
+
+def test_a_pools_outage_is_one_issue(hub):
+    first, second, *others = runs(hub, 12)
+    first.job("tests", "failure", minutes=1, annotations=[LOST])
+    second.job("tests", "queued", labels=["self-hosted", "Linux", "GAUDI2", "large"])
+    for run in others:
+        run.job("tests", "queued")
+    hub.sweep()
+    assert len(hub.issues) == 1 and "the runners of [gaudi2]" in hub.issues[0]["title"]
+    assert hub.issues[0]["body"].count(" / tests`]") == 12
+
+
+def test_an_outage_ends_when_its_jobs_have_started(hub):
+    jobs = [run.job("tests", "queued") for run in runs(hub, 2)]
+    hub.sweep()
+    jobs[0].become("in_progress")
+    hub.sweep()
+    assert states(hub) == ["open"]
+    jobs[1].become("failure")
+    hub.sweep()
+    assert states(hub) == ["closed"]
+
+
+def test_two_pools_are_two_issues(hub):
+    (run,) = runs(hub, 1)
+    run.job("tests (a)", "queued", labels=["self-hosted", "a100"])
+    run.job("tests (b)", "queued", labels=["self-hosted", "h100"])
+    hub.sweep()
+    assert titles(hub) == ["stuck-in-queue: the runners of [a100]", "stuck-in-queue: the runners of [h100]"]
+
+
+def test_one_image_against_one_host_version_is_one_issue(hub):
+    *same, other = runs(hub, 4)
+    for number, run in enumerate(same):
+        mismatched(run, f"job-{number}", runner=f"runner-{number}")
+    mismatched(other, release="1.21.0")
+    hub.sweep()
+    assert titles(hub) == [f"mismatch: gaudi {release} does not fit driver 1.18.0" for release in ("1.20.0", "1.21.0")]
+
+
+def test_unlike_causes_in_one_matrix_get_an_issue_each(hub):
+    (run,) = runs(hub, 1)
+    mismatched(run, "tests (1)")
+    mismatched(run, "tests (2)", release="1.21.0")
+    lost_a_device(run, "tests (3)", runner="runner-y")
+    run.job("tests (4)", "cancelled", minutes=170, annotations=[TIMEOUT])
+    run.job("tests (5)", "cancelled", minutes=170, annotations=[TIMEOUT])
+    hub.sweep()
+    assert [title.partition(":")[0] for title in titles(hub)] == ["hung", "mismatch", "mismatch", "runner-fault"]
+
+
+def test_an_issue_shows_its_nights(hub):
+    workflow = hub.workflow(cron="0 0 30 2 *", updated_at=ago(days=1).isoformat())
+    for hours in (75, 51, 3):
+        timed_out(workflow, hours)
+        hub.sweep()
+    assert f"{ago(hours=75):%F}, {ago(hours=51):%F}, {ago(hours=3):%F}" in hub.issues[0]["body"]
+    assert len(hub.issues) == 1
+
+
+def test_schedules_that_stop_together_are_one_issue(hub):
+    for number in range(3):
+        hub.workflow(f"w{number}").run(hours_ago=75).job()
+    hub.sweep()
+    assert titles(hub) == ["missed: several workflows"]
+    hub.sweep()
+    assert hub.writes == []
+
+
+def test_causes_beyond_twenty_share_the_last_issue(hub):
+    hub.check_replies = False
+    for number in range(23):
+        timed_out(hub.workflow(f"w{number}"))
+    assert "too-many-issues" in rules(hub.sweep())
+    assert len(hub.issues) == 20 and hub.issues[-1]["body"].count(" / tests`]") == 4
+    hub.sweep()
+    assert hub.writes == []
+
+
+def test_a_title_that_a_person_gave_stays(hub):
+    workflow = hub.workflow()
+    timed_out(workflow, 5)
+    hub.sweep()
+    hub.issues[0].update(title="NCCL again", labels=[], body=hub.issues[0]["body"].replace("\n", "\r\n"))
+    timed_out(workflow, 2)
+    hub.sweep()
+    assert [issue["title"] for issue in hub.issues] == ["NCCL again"]
+
+
+def test_an_issue_is_not_closed_before_its_jobs_have_arrived_in_the_other(hub):
+    hub.workflow("large").run().job("tests", "queued", labels=["self-hosted", "a100", "large"])
+    hub.sweep()
+    narrow = hub.issues.pop()
+    small = hub.workflow("small").run().job("tests", "queued", labels=["self-hosted", "a100"])
+    hub.settings("exclude: [large.yml]")
+    hub.sweep()
+    hub.issues.append(narrow | {"number": 2})
+    hub.settings("")
+    hub.fail("PATCH .*/issues/1", 502, times=1)
+    hub.sweep(code=3)
+    assert states(hub) == ["open", "open"]
+    hub.sweep()
+    assert states(hub) == ["open", "closed"] and small["html_url"] in hub.issues[0]["body"]

@@ -1,0 +1,140 @@
+"""Each condition for calling a hit over, and so for closing its issue."""
+
+import pytest
+
+from ci_matrix.watchdog.hits import Deed, Outcome
+from ci_matrix.watchdog.recovery import Recovery, is_over
+from ci_matrix.watchdog.watched import Dropped
+from tests.watchdog.plain_data import NOW, before, case, hit, job, run, watched
+
+
+def outcome(of, *cases, **workflow):
+    found = Recovery([watched(*cases, **workflow)]).updated(of).outcome
+    return found and found.value
+
+
+def night(verdict, conclusion="failure", hours=3, runner="x", labels=("gpu",), **facts):
+    return case(run(hours), job("tests", conclusion, hours, runner, labels), verdict, **facts)
+
+
+@pytest.mark.parametrize(
+    ("old", "later", "expected"),
+    [
+        (hit(), night("passed", "success"), "passed"),
+        (hit(), night("passed", "success", complete=False), None),
+        (hit(), night("passed", "success", hours=12), None),
+        (hit(), night("passed", "success", hours=9), None),  # another job of the same name and run
+        (hit(ended=None), night("passed", "success", hours=9), "passed"),  # itself, which was only slow
+        (hit(ended=None), night("passed", "success", hours=12), None),
+        (hit(outcome=Outcome.AGAIN), night("passed", "success"), "again"),
+        (hit(), night("failed"), None),
+        (hit(), night("hung"), None),
+        (hit(cause="hung:one"), night("hung", cause="two"), None),
+        (hit(), night("runner-fault"), None),
+        (hit(), night("drift", "success"), "passed"),
+        (hit(), night("drift"), None),
+        (hit("drift"), night("drift", "success"), None),
+        (hit(), night("mismatch"), "other-cause"),
+        (hit(), night("mismatch", None), None),
+        (hit("runner-fault"), night("hung"), None),
+        (hit("mismatch", cause="mismatch:one"), night("mismatch", "success", cause="one"), None),
+        (hit("mismatch", cause="mismatch:one"), night("mismatch", cause="two"), "other-cause"),
+        (hit("mismatch"), night("mismatch", cause="two"), None),  # the first release kept no cause
+        (hit("stuck-in-queue"), night("failed"), "started"),
+        (hit("stuck-in-queue"), night("cancelled", "cancelled", runner=""), None),
+    ],
+)
+def test_what_a_later_night_shows(old, later, expected):
+    assert outcome(old, later) == expected
+
+
+def test_a_job_that_still_hangs_is_not_over_because_a_later_one_passed():
+    hanging, passed = night("hung", None, hours=9), night("passed", "success")
+    assert outcome(hit(execution=hanging.job.execution, ended=None), hanging, passed) is None
+    assert outcome(hit(), hanging, passed) == "passed"
+    assert outcome(hit(execution=passed.job.execution, hours=3, ended=None), passed) == "passed"
+
+
+@pytest.mark.parametrize(
+    ("old", "workflow", "expected"),
+    [
+        (hit(workflow=2), {}, "removed"),
+        (hit(), {"dropped": Dropped.REMOVED}, "removed"),
+        (hit(), {"dropped": Dropped.EXCLUDED}, "unwatched"),
+        (hit(), {"state": "disabled_manually"}, "unwatched"),
+        (hit(), {"has_schedule": False}, None),
+        (hit("missed", name=""), {"has_schedule": False}, "removed"),
+        (hit("missed", name=""), {}, None),
+        (hit("missed", name=""), {"last_scheduled": before(10)}, None),
+        (hit("missed", name=""), {"last_scheduled": before(9)}, "started"),
+        (hit("disabled", name=""), {"state": "disabled_inactivity"}, None),
+        (hit("disabled", name=""), {}, "started"),
+    ],
+)
+def test_what_became_of_its_workflow(old, workflow, expected):
+    assert outcome(old, **workflow) == expected
+
+
+@pytest.mark.parametrize(
+    ("its_run", "its_job", "expected"),
+    [
+        (run(), job("new"), "removed"),
+        (run(9), job("new"), None),
+        (run(conclusion="cancelled"), job("new"), None),
+        (run(event="push"), job("new"), None),
+        (run(), job("tests (a)"), None),
+        (run(), job("tests"), "removed"),
+        (run(), job("tests", "success", runner=""), "removed"),
+        (run(), job("tests", "skipped", runner=""), None),
+        (run(), job("test", "skipped", runner=""), "removed"),
+        (run(), job("tests (${{ matrix.kind }})", "skipped", runner=""), None),
+    ],
+)
+def test_whether_a_job_was_removed(its_run, its_job, expected):
+    older, other = case(run(30), job("tests (a)", hours=30), "failed"), case(its_run, job("other"), "failed")
+    assert outcome(hit(name="tests (a)"), older, other, case(its_run, its_job, "failed")) == expected
+
+
+def test_a_run_with_no_job_or_a_hit_with_no_name_shows_no_removal():
+    assert outcome(hit(), listed={run(): []}) is None
+    assert outcome(hit(job=""), case(run(), job("other", "skipped", runner=""), "cancelled")) is None
+
+
+@pytest.mark.parametrize(
+    ("old", "later", "is_back"),
+    [
+        (hit("runner-fault"), night("passed", "success"), True),
+        (hit("runner-fault"), night("passed", "success", hours=9), True),
+        (hit("runner-fault", runner_is_back=True), night("failed"), True),
+        (hit("runner-fault"), night("failed"), False),
+        (hit("runner-fault"), night("passed", "success", runner="y"), False),
+        (hit("runner-fault"), night("passed", "success", labels=("cpu",)), False),
+        (hit("runner-fault"), night("passed", "success", hours=12), False),
+        (hit("runner-fault", ended=None), night("passed", "success"), False),
+        (hit("runner-fault", runner=""), night("passed", "success", runner=""), False),
+        (hit(), night("passed", "success"), False),
+    ],
+)
+def test_whether_a_runner_is_back(old, later, is_back):
+    assert Recovery([watched(later)]).updated(old).runner_is_back is is_back
+
+
+@pytest.mark.parametrize(
+    ("facts", "closes"),
+    [
+        ({}, False),
+        ({"hours": 24 * 7}, False),
+        ({"hours": 24 * 8}, True),
+        ({"runner_is_back": True}, True),
+        ({"runner_is_back": True, "outcome": None}, False),
+        ({"verdict": "hung"}, True),
+        ({"runner": ""}, True),
+        ({"rule": "runner-lost"}, True),
+        ({"outcome": Outcome.REMOVED}, True),
+        ({"hours": 24 * 8, "runner_is_back": True, "deeds": {Deed.QUARANTINE: ""}}, False),
+        ({"deeds": {Deed.QUARANTINE: "", Deed.RELEASE: ""}}, True),
+    ],
+)
+def test_an_issue_waits_for_its_runner(facts, closes):
+    fault = hit(**{"verdict": "runner-fault", "outcome": Outcome.PASSED} | facts)
+    assert is_over([hit(outcome=Outcome.PASSED), fault], NOW) is closes
