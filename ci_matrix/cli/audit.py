@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import click
 
-from ci_matrix.adopt.audit import audit
-from ci_matrix.adopt.workflow_files import GITHUB_WORKFLOWS, Surveyor, read_workflows
+from ci_matrix.audit.checks import Audit, audit
+from ci_matrix.audit.coverage import best_change, totals
 from ci_matrix.cli.inspection import inspect_all
 from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import count, error_findings, say, show_findings, with_progress
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
-from ci_matrix.core.findings import exit_code
+from ci_matrix.core.findings import Finding, Level, exit_code
 from ci_matrix.project.load import load_project
+from ci_matrix.workflows.files import GITHUB_WORKFLOWS, LocalAnalyser, read_workflows
+
+_SHOWN_OF_A_GROUP = 3
 
 
 @click.command("audit")
@@ -38,21 +43,36 @@ def command(paths: tuple[Path, ...], inspect: bool, output_format: str, strict: 
             if problems
             else CannotTellError(Problem(cause, "give a repository, or its workflows' files"))
         )
-    surveyor = Surveyor(project)
-    jobs = surveyor.all_jobs(with_progress(workflows, len(workflows), "Auditing"))
-    images = (use.reference for job in jobs for site in job.sites for use in site.images)
-    findings = audit(jobs, surveyor.fleet, project.team_rules, inspect_all(images) if inspect else {})
-    listed = {(job.workflow.source.name, job.id): job.key.line for job in jobs}
+    analyser = LocalAnalyser(project)
+    jobs = analyser.all_jobs(with_progress(workflows, len(workflows), "Auditing"))
+    images = (use.image for job in jobs for site in job.sites for use in site.uses)
+    result = audit(jobs, analyser.fleet, project.team_rules, inspect_all(images) if inspect else {})
     for problem in problems:
         say(str(problem), err=True)
-    unread = error_findings(BadInputError(*problems)) if output_format != "text" else []
-    found = [{"file": file, "line": line, "id": name} for (file, name), line in listed.items()]
-    show_findings([*unread, *findings], output_format, accelerator_jobs=found)
+    if output_format == "text":
+        for group in result.groups:
+            _show_group(group)
+    else:
+        findings = [*error_findings(BadInputError(*problems)), *result.findings]
+        listed = [job.to_json() for job in result.jobs]
+        show_findings(findings, output_format, accelerator_jobs=listed, **totals(result.jobs))
     if output_format != "json":
-        say(
-            f"{count(len(listed), 'accelerator job')} in {count(len(workflows), 'workflow')}: "
-            f"{count(len(findings), 'finding')}."
-        )
-        if listed and not project.runners:
-            say("To compare their images with your machines too, run `ci-matrix init`.")
-    sys.exit(BadInputError.exit_code if problems else exit_code(findings, strict=strict))
+        say(_closing_line(result, len(workflows)))
+    sys.exit(BadInputError.exit_code if problems else exit_code(result.findings, strict=strict))
+
+
+def _show_group(group: list[Finding]) -> None:
+    """Gives the reason and the fix once, at the end. Of many like warnings, most are only pointed to."""
+    shown = group if group[0].level is Level.ERROR or len(group) <= _SHOWN_OF_A_GROUP + 1 else group[:_SHOWN_OF_A_GROUP]
+    show_findings([*(replace(each, evidence=None, fix="") for each in shown[:-1]), shown[-1]], "text")
+    for file, others in groupby(group[len(shown) :], lambda finding: finding.file):
+        say(f"  also: {file}:{', '.join(dict.fromkeys(str(finding.line) for finding in others))}")
+
+
+def _closing_line(result: Audit, workflows: int) -> str:
+    found = f"{count(len(result.jobs), 'accelerator job')} in {count(workflows, 'workflow')}"
+    line = f"{found}: {count(len(result.findings), 'finding')}"
+    if not result.jobs:
+        return f"{line}, as nothing was checked. If a job does use an accelerator, describe its runner in runners/."
+    covered = "{compared:,} compared with a runner, {guarded:,} guarded".format(**totals(result.jobs))
+    return f"{line}; {covered}. {best_change(result.jobs) or ''}".rstrip()

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from ci_matrix.cli.options import directory_option, format_option, repo_option, software_option, strict_option
-from ci_matrix.cli.output import show_findings
+from ci_matrix.cli.output import show_findings, with_progress
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.files import write_all
-from ci_matrix.core.findings import Finding, Level, Verdict, exit_code
-from ci_matrix.plan.runner_check import Sighting, Want, check_runners, wants_by_runner
+from ci_matrix.core.findings import Finding
+from ci_matrix.fleet.runner_check import Observation, check_runners, hand_written_wants, planned, wants_by_runner
+from ci_matrix.fleet.runner_files import updated_runners
+from ci_matrix.fleet.upgrade import Upgrade
+from ci_matrix.fleet.wants import Want
 from ci_matrix.project.fields import choose_from
 from ci_matrix.project.load import RUNNERS, load_project
 from ci_matrix.project.model import Project, Runner
-from ci_matrix.project.runner_update import facts_to_record, updated_text
 from ci_matrix.project.workflow import unknown_alias
-from ci_matrix.project.yaml_edit import saved_like
+from ci_matrix.render.files import hand_written
 from ci_matrix.vendors.model import Needs, Software
+from ci_matrix.workflows.files import LocalAnalyser
 
 
 @click.command("check-firmware")
@@ -33,6 +35,8 @@ from ci_matrix.vendors.model import Needs, Software
 @click.option("--from", "output", metavar="FILE", help="Read the vendor tool's saved output; - is stdin.")
 @click.option("--github", is_flag=True, help="Read the runner's last preflight from GitHub.")
 @click.option("--update", is_flag=True, help="Record the live versions in the runner file.")
+@click.option("--driver", metavar="V", help="Say what this driver would unblock and break. Writes nothing.")
+@click.option("--firmware", metavar="V", help="The same for firmware.")
 @click.option("--inspect", is_flag=True, help="Ask each image's registry what is in it.")
 @repo_option
 @directory_option
@@ -47,6 +51,8 @@ def command(
     output: str | None,
     github: bool,
     update: bool,
+    driver: str | None,
+    firmware: str | None,
     inspect: bool,
     repo: str | None,
     output_format: str,
@@ -58,32 +64,39 @@ def command(
         raise click.UsageError("name the runners to check, or give --all")
     if sources > 1 or (update and not sources):
         raise click.UsageError("give one of --probe, --from and --github, to say where live versions come from")
+    upgrade = None if driver is None and firmware is None else Upgrade(driver, firmware)
+    if upgrade and update:
+        raise click.UsageError("--driver and --firmware only plan an upgrade; leave out --update")
     project = load_project(Path(), workflows=not (images or software))
     runners = _named(project, names) if names else _all(project)
     if output and len(runners) > 1:
         raise click.UsageError("--from describes one machine; name one runner")
     asked = _asked(project, images, software)
     wants = dict.fromkeys(runners, asked) if asked else wants_by_runner(project)
+    others = {} if asked else hand_written_wants(runners, LocalAnalyser(project).all_jobs(hand_written(project)))
     notes: list[Finding] = []
     if inspect:
         from ci_matrix.cli.inspection import inspected_wants
 
         wants, notes = inspected_wants({runner: wants[runner] for runner in runners})
-    sightings = _sightings(runners, probe, output, github, repo)
+    observations = _observations(runners, probe, output, github, repo)
     if update:
-        sightings, recorded = _record(sightings)
-        wants |= {one.runner: wants[runner] for one, runner in zip(sightings, runners, strict=True)}
+        observations, contents, recorded = updated_runners(observations)
+        write_all(contents)
+        for sent in filter(None, (wants, others)):
+            sent.update({one.runner: sent[runner] for one, runner in zip(observations, runners, strict=True)})
         notes += recorded
-    checked = check_runners(sightings, wants, project.team_rules)
+    if upgrade:
+        observations, left_out = planned(observations, upgrade)
+        notes += left_out
+    checked = check_runners(observations, wants, others, project.team_rules)
     findings = [*checked.findings, *notes]
     listed = [
         {"name": one.runner.name, "verdict": checked.verdicts[one.runner], "source": one.source, **vars(one.host)}
-        for one in sightings
+        for one in observations
     ]
     show_findings(findings, output_format, runners=listed)
-    sys.exit(
-        exit_code(findings) or (exit_code(findings, strict=strict) if checked.could_tell else CannotTellError.exit_code)
-    )
+    sys.exit(checked.exit_code(notes, strict=strict))
 
 
 def _all(project: Project) -> list[Runner]:
@@ -118,42 +131,15 @@ def _asked(project: Project, names: Sequence[str], software: Software | None) ->
     return (Want(Needs(software), None),) if software else ()
 
 
-def _sightings(
+def _observations(
     runners: list[Runner], probe: bool, output: str | None, github: bool, repo: str | None
-) -> list[Sighting]:
+) -> list[Observation]:
     if not (probe or output or github):
-        return [Sighting(runner) for runner in runners]
-    from ci_matrix.cli import sightings
+        return [Observation(runner) for runner in runners]
+    from ci_matrix.collect import observations
 
     if output:
-        return [sightings.from_output(runners[0], output)]
-    return sightings.probed(runners) if probe else sightings.from_github(runners, repo)
-
-
-def _record(sightings: list[Sighting]) -> tuple[list[Sighting], list[Finding]]:
-    """Writes the runner files, and gives the sightings as they stand afterwards."""
-    contents, after, findings = {}, [], []
-
-    def say(runner: Runner, verdict: Verdict, message: str, fix: str = "") -> None:
-        level = Level.NOTE if verdict is Verdict.OK else Level.WARNING
-        findings.append(
-            Finding(
-                "update", level, verdict, f"{runner.name}: {message}", fix, file=runner.file, line=1, runner=runner.name
-            )
-        )
-
-    for one in sightings:
-        runner, live = one.runner, one.live
-        if live and (one.is_faulty or live.kind != runner.host.kind):
-            say(runner, Verdict.WARN, "nothing was recorded, since the machine is faulty or of another kind")
-        elif live and (facts := facts_to_record(runner.host, live)):
-            contents[Path(runner.file)] = saved_like(Path(runner.file), updated_text(runner, facts))
-            say(runner, Verdict.OK, "recorded " + ", ".join(f"{name} {fact}" for name, fact in facts.items()))
-            if "driver" in facts and runner.host.firmware and not live.firmware:
-                message = f"its firmware is still recorded as {runner.host.firmware}, as {one.source} does not give it"
-                say(runner, Verdict.WARN, message, "if that has changed too, use --probe, or edit the file")
-            changes = {name: getattr(live, name) for name in facts}
-            runner = replace(runner, host=replace(runner.host, **changes))
-        after.append(replace(one, runner=runner))
-    write_all(contents)
-    return after, findings
+        return [observations.from_output(runners[0], output)]
+    if probe:
+        return observations.probed(runners, with_progress)
+    return observations.from_github(runners, repo, with_progress)

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import click
 
-from ci_matrix.adopt.import_job_list import import_job_list
-from ci_matrix.adopt.import_workflow import Imported, import_workflow
-from ci_matrix.adopt.job_list import read_job_list
-from ci_matrix.adopt.workflow_files import Surveyor
 from ci_matrix.cli.options import directory_option
 from ci_matrix.cli.output import say
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import read_text, write_all
+from ci_matrix.importing.from_job_list import import_job_list
+from ci_matrix.importing.from_workflow import Imported, import_workflow
+from ci_matrix.importing.job_list import read_job_list
 from ci_matrix.project.load import WORKFLOWS, YAML_SUFFIXES, load_project
 from ci_matrix.project.model import Project
 from ci_matrix.project.yaml_edit import saved_like
 from ci_matrix.project.yaml_nodes import MAX_BYTES, parse_yaml
+from ci_matrix.workflows.files import LocalAnalyser
 
 
 @click.command("import")
@@ -26,12 +26,12 @@ from ci_matrix.project.yaml_nodes import MAX_BYTES, parse_yaml
 def command(files: tuple[Path, ...]) -> None:
     """Turn workflows, or a TOML job list, into files in workflows/."""
     project = load_project(Path(), workflows=False)
-    surveyor = Surveyor(project)
+    analyser = LocalAnalyser(project)
     results: dict[Path, tuple[Imported, bytes]] = {}
     problems: list[Problem] = []
     for file in dict.fromkeys(files):
         try:
-            destination, imported, data = _imported(file, project, surveyor)
+            destination, imported, data = _imported(file, project, analyser)
             if destination in results or (destination.exists() and read_text(destination, MAX_BYTES) != imported.text):
                 raise BadInputError(
                     Problem(f"{destination} is taken by another workflow", "move one of them away", str(file), 1)
@@ -43,11 +43,8 @@ def command(files: tuple[Path, ...]) -> None:
         raise BadInputError(*problems)
     write_all({destination: data for destination, (_, data) in results.items()})
     for destination, (imported, _) in results.items():
-        blocks = (
-            f"accelerator jobs: {', '.join(imported.jobs)}"
-            if imported.jobs
-            else "no job of it got an `accelerator:` block"
-        )
+        jobs = ", ".join(imported.jobs)
+        blocks = f"accelerator jobs: {jobs}" if jobs else "no job of it got an `accelerator:` block"
         say(f"wrote {destination} ({blocks})")
         for note in imported.notes:
             say(f"  inferred: {note}")
@@ -55,7 +52,7 @@ def command(files: tuple[Path, ...]) -> None:
     say(f"Next: ci-matrix render{' --force    # it replaces the originals with rendered files' if replaces else ''}")
 
 
-def _imported(file: Path, project: Project, surveyor: Surveyor) -> tuple[Path, Imported, bytes]:
+def _imported(file: Path, project: Project, analyser: LocalAnalyser) -> tuple[Path, Imported, bytes]:
     text = read_text(file, MAX_BYTES)
     if file.suffix.lower() == ".toml":
         imported = import_job_list(file.stem, read_job_list(text, str(file)), project)
@@ -65,5 +62,5 @@ def _imported(file: Path, project: Project, surveyor: Surveyor) -> tuple[Path, I
             Problem("its name does not say what it is", "give a .yml, .yaml or .toml file", str(file), 1)
         )
     workflow = parse_yaml(text, str(file))
-    imported = import_workflow(workflow, surveyor.jobs(workflow))
+    imported = import_workflow(workflow, analyser.jobs(workflow))
     return Path(WORKFLOWS, file.name), imported, saved_like(file, imported.text)

@@ -7,45 +7,66 @@ from pathlib import Path
 
 import click
 
-from ci_matrix.adopt.stubs import SETTINGS_STUB, runner_stub, stub_path, untracked_selectors
-from ci_matrix.adopt.workflow_files import GITHUB_WORKFLOWS, Surveyor, read_workflows
 from ci_matrix.cli.options import directory_option
 from ci_matrix.cli.output import say
-from ci_matrix.core.errors import Problem
+from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import write_all
+from ci_matrix.importing.installation import installed_action
+from ci_matrix.importing.stubs import runner_stubs, settings_stub, stub_path
 from ci_matrix.project.load import SETTINGS_FILE, load_project
 from ci_matrix.render.files import is_rendered
+from ci_matrix.vendors.model import Host
+from ci_matrix.vendors.registry import VENDORS
+from ci_matrix.workflows.files import GITHUB_WORKFLOWS, LocalAnalyser, read_workflows
 
 _FILES_NAMED = 3
 
 
 @click.command("init")
+@click.argument("paths", metavar="[WORKFLOW...]", nargs=-1, type=click.Path(path_type=Path))
 @directory_option
-def command() -> None:
-    """Start a project from the workflows that are here. It overwrites nothing."""
+def command(paths: tuple[Path, ...]) -> None:
+    """Start a project from these workflows, or from all that are here. It overwrites nothing."""
     project = load_project(Path(), workflows=False)
     problems: list[Problem] = []
-    surveyor = Surveyor(project)
-    jobs = surveyor.all_jobs(read_workflows(filter(Path.is_dir, [GITHUB_WORKFLOWS]), problems))
+    analyser = LocalAnalyser(project)
+    jobs = analyser.all_jobs(read_workflows(paths or filter(Path.is_dir, [GITHUB_WORKFLOWS]), problems))
+    if paths and problems:
+        raise BadInputError(*problems)
+    action = None if project.settings.action else installed_action()
+    files = {} if Path(project.settings_node.source.name).exists() else {SETTINGS_FILE: settings_stub(action)}
+    stubs, unclear = runner_stubs(jobs, analyser.fleet)
+    files |= {stub_path(name): text for name, text in stubs.items()}
     notes = [f"skipped {problem}" for problem in problems]
-    files = {} if Path(project.settings_node.source.name).exists() else {SETTINGS_FILE: SETTINGS_STUB}
-    unknown = [runner.name for runner in project.runners if not (runner.host.driver or runner.host.firmware)]
-    taken = {runner.name.lower() for runner in project.runners}
-    for selector, kind in untracked_selectors(jobs, surveyor.fleet).items():
-        if not kind:
-            notes.append(f"The vendor of {selector} cannot be told; describe its runner in {stub_path('NAME')}.")
-            continue
-        name, text = runner_stub(selector, kind, taken)
-        taken.add(name)
-        unknown.append(name)
-        files[stub_path(name)] = text
+    notes += [f"The vendor of {each} cannot be told; describe its runner in {stub_path('NAME')}." for each in unclear]
+    notes += _about_action(action, is_written=SETTINGS_FILE in files) if action else []
+    if not paths and len(stubs) > 1:
+        notes.append(
+            "Each runner file is optional. For a smaller start, `ci-matrix init WORKFLOW` writes only its own."
+        )
     write_all({Path(name): text.encode() for name, text in files.items()})
     for line in [*(f"wrote {name}" for name in files), *notes] or ["There was nothing to add."]:
         say(line)
+    hosts = {runner.name: runner.host for runner in load_project(Path(), workflows=False).runners}  # the stubs' too
+    names = [*(runner.name for runner in project.runners), *stubs]
+    unknown = [name for name in names if name in hosts and _awaits_probe(hosts[name])]
     sources = (job.workflow.source for job in jobs)
-    _say_what_is_next(
-        unknown, bool(taken), list(dict.fromkeys(s.name for s in sources if not is_rendered(s.name, s.text)))
-    )
+    workflows = dict.fromkeys(source.name for source in sources if not is_rendered(source.name, source.text))
+    _say_what_is_next(unknown, bool(names), list(workflows))
+
+
+def _awaits_probe(host: Host) -> bool:
+    """A kind with no rules has no probe either."""
+    return not (host.driver or host.firmware) and bool(VENDORS[host.kind].rules.compatibility)
+
+
+def _about_action(action: str, *, is_written: bool) -> list[str]:
+    if not is_written:
+        return [f"To keep no copy of ci-matrix in this repository, add `action: {action}` to {SETTINGS_FILE}."]
+    return [
+        f"{SETTINGS_FILE} says `action: {action}`, which is where this ci-matrix was installed from.",
+        "If your workflows may not use actions of that repository, remove the line, and render keeps a copy here.",
+    ]
 
 
 def _say_what_is_next(unknown: list[str], has_runners: bool, workflows: list[str]) -> None:
@@ -58,7 +79,5 @@ def _say_what_is_next(unknown: list[str], has_runners: bool, workflows: list[str
         say(f"  ci-matrix check-firmware {name} --from FILE --update    # or from its tool's output, or a job's log")
     say("  ci-matrix audit")
     if workflows:
-        say(
-            f"  ci-matrix import {shlex.join(workflows[:_FILES_NAMED])}"
-            f"    # if you want preflight and the guard rendered in"
-        )
+        files = shlex.join(workflows[:_FILES_NAMED])
+        say(f"  ci-matrix import {files}    # if you want preflight and the guard rendered in")

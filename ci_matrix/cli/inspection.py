@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
-from ci_matrix.adopt.image_registry import Inspection, inspect_image
 from ci_matrix.cli.output import with_progress
-from ci_matrix.core.findings import Finding, level_of
-from ci_matrix.plan.runner_check import Want
+from ci_matrix.core.findings import Finding
+from ci_matrix.fleet.wants import Want
 from ci_matrix.project.model import Runner
+from ci_matrix.registry.client import Inspection, inspect_image
 
 _AT_ONCE = 8
 
@@ -30,18 +31,6 @@ def inspected_wants(wants: Mapping[Runner, tuple[Want, ...]]) -> tuple[dict[Runn
             changed[want] = inspection.applied_to(want)
             if said := inspection.judgement(want.needs.software):
                 file, line = (want.place.source.name, want.place.line) if want.place else (None, None)
-                findings.append(
-                    Finding(
-                        said.rule,
-                        level_of(said.verdict),
-                        said.verdict,
-                        said.reason,
-                        said.fix,
-                        None,
-                        file,
-                        line,
-                        image=want.image,
-                    )
-                )
+                findings.append(replace(said, file=file, line=line, image=want.image))
     distinct = {key: tuple(changed.get(want, want) for want in own) for key, own in distinct.items()}
     return {runner: distinct[id(own)] for runner, own in wants.items()}, list(dict.fromkeys(findings))

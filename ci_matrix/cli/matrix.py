@@ -10,14 +10,13 @@ import click
 
 from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import say, show_findings, show_table
-from ci_matrix.core.findings import Verdict, exit_code, worst
-from ci_matrix.plan.cells import Cell
-from ci_matrix.plan.expressions import is_known
-from ci_matrix.plan.findings import routing_findings
-from ci_matrix.plan.fleet import name_some
-from ci_matrix.plan.routing import Plan, Route, make_plan
+from ci_matrix.core.findings import exit_code
+from ci_matrix.fleet.cells import Cell
+from ci_matrix.fleet.findings import routing_findings
+from ci_matrix.fleet.routing import Plan, Route, make_plan
 from ci_matrix.project.load import require_project
-from ci_matrix.project.model import Runner
+from ci_matrix.workflows.expressions import is_known
+from ci_matrix.workflows.runners import name_some
 
 _MOST_NAMES = 20  # in JSON, for each cell; a job's outputs are limited to 1 MB
 
@@ -46,21 +45,20 @@ def _show_cells(plan: Plan) -> None:
         return
     runners = {route: _runners(route) for route in set(plan.routes.values())}
     rows = [
-        (f"{Path(cell.workflow.file).stem}: {cell.title}", str(cell.needs.software or "unknown"), runners[route])
+        (f"{Path(cell.workflow.file).stem}: {cell.title}", _software(cell) or "unknown", runners[route])
         for cell, route in plan.routes.items()
     ]
     show_table(("Cell", "Software", "Runners"), rows)
 
 
+def _software(cell: Cell) -> str:
+    found = (want.needs.software for wants in cell.wants.values() for want in wants)
+    return ", ".join(dict.fromkeys(map(str, filter(None, found))))
+
+
 def _runners(route: Route) -> str:
     """Those with one verdict share a line."""
-    verdicts: dict[Runner, list[Verdict]] = {runner: [] for runner in (*route.reached, *route.avoided)}
-    for judgement, runners in {**route.doubts, **route.misfits}.items():
-        for runner in runners:
-            verdicts[runner].append(judgement.verdict)
-    groups: dict[str, list[Runner]] = {}
-    for runner, own in verdicts.items():
-        groups.setdefault("maintenance" if runner.maintenance else worst(own), []).append(runner)
+    groups = route.runners_by_verdict()
     return "\n".join(f"{verdict}: {name_some(group)}" for verdict, group in groups.items()) or "unknown"
 
 
@@ -71,7 +69,7 @@ def _entry(cell: Cell, route: Route) -> dict[str, Any]:
         "target": cell.name,
         "matrix": {name: value for name, value in cell.row.items() if is_known(value)},
         "image": cell.image and cell.image.reference,
-        "software": cell.needs.software and str(cell.needs.software),
+        "software": str(cell.needs.software or _software(cell)) or None,
         "devices": cell.needs.devices,
         "runs-on": route.runs_on and route.runs_on.to_value(),
         "runners": [runner.name for runner in route.reached[:_MOST_NAMES]],

@@ -20,6 +20,13 @@ def _remember(ctx: click.Context, param: click.Parameter, output_format: str) ->
     return output_format
 
 
+def _be_verbose(ctx: click.Context, param: click.Parameter, is_on: bool) -> None:
+    if is_on and not ctx.resilient_parsing:
+        from ci_matrix.agent.debugging import verbose_log
+
+        ctx.find_root().with_resource(verbose_log())
+
+
 def _software(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
     from ci_matrix.vendors.registry import parse_software
 
@@ -51,4 +58,7 @@ software_option = click.option(
     "--software", metavar="S", callback=_software, help='A release, such as "cuda 12.4", where no image name tells.'
 )
 repo_option = click.option("--repo", metavar="OWNER/NAME", help="Default: GITHUB_REPOSITORY.")
+verbose_option = click.option(
+    "--verbose", is_flag=True, callback=_be_verbose, expose_value=False, help="Say on stderr what is being done."
+)
 strict_option = click.option("--strict", is_flag=True, help="Exit 1 on warnings and unknowns too.")

@@ -9,12 +9,12 @@ from pathlib import Path
 import click
 
 from ci_matrix.agent.facts import runner_name
-from ci_matrix.agent.plain import to_plain
-from ci_matrix.agent.preflight import Request, Tracked, check, declared_software
+from ci_matrix.agent.preflight import Request, TrackedHost, check, declared_software
 from ci_matrix.cli.options import directory_option, format_option, software_option, strict_option
 from ci_matrix.cli.output import show_findings
 from ci_matrix.core.findings import exit_code
 from ci_matrix.project.load import load_project
+from ci_matrix.records.serialization import serialize
 from ci_matrix.vendors.model import Needs, Software
 
 
@@ -47,10 +47,11 @@ def command(
         image=(resolved.reference or image) if resolved else None,
         team_rules=project.team_rules,
         fleet=tuple(
-            Tracked(runner.host, (runner.name,), (runner.match,) if runner.match else (), runner.maintenance)
+            TrackedHost(runner.host, (runner.name,), (runner.match,) if runner.match else (), runner.maintenance)
             for runner in project.runners
         ),
+        steps_follow=False,
     )
     outcome = check(request)
-    show_findings(outcome.findings, output_format, host=to_plain(outcome.reading and outcome.reading.host))
+    show_findings(outcome.findings, output_format, host=serialize(outcome.reading and outcome.reading.host))
     sys.exit(exit_code(outcome.findings, strict=strict))

@@ -9,15 +9,11 @@ import click
 
 from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import say, show_findings
-from ci_matrix.core.findings import Finding, Level, Verdict, exit_code
-from ci_matrix.plan.findings import routing_findings
-from ci_matrix.plan.routing import make_plan
+from ci_matrix.core.findings import exit_code
 from ci_matrix.project.load import load_project, require_project
-from ci_matrix.project.model import Project
 from ci_matrix.project.yaml_edit import saved_like
-from ci_matrix.render.actionlint import undeclared_labels
-from ci_matrix.render.changes import Change, apply_changes, find_changes, refuse_to_overwrite
-from ci_matrix.render.files import render
+from ci_matrix.render.changes import Change, apply_changes, refuse_to_overwrite
+from ci_matrix.render.check import compare_with_disk, stale_findings
 from ci_matrix.render.pins import ACTION_COPY
 from ci_matrix.render.pull_pins import pulled_sources
 
@@ -34,16 +30,16 @@ def command(check: bool, force: bool, pull_pins: bool, output_format: str, stric
     if check and pull_pins:
         raise click.UsageError("--pull-pins edits the sources, and --check writes nothing; give one of them")
     project = require_project(Path())
-    findings, changes = _rendered(project)
+    findings, changes = compare_with_disk(project)
     sources = pulled_sources(project, changes or []) if pull_pins else {}
     if sources:
-        findings, changes = _rendered(load_project(project.root, unsaved=sources))
+        findings, changes = compare_with_disk(load_project(project.root, unsaved=sources))
     if changes is None:
         show_findings(findings, output_format, changed=[])
         say("Nothing was written.", err=True)
         sys.exit(1)
     if check:
-        findings += _stale_findings(project, changes)
+        findings += stale_findings(project, changes)
     else:
         if not force:
             refuse_to_overwrite(changes)
@@ -52,41 +48,6 @@ def command(check: bool, force: bool, pull_pins: bool, output_format: str, stric
         _show_changes(changes, list(sources), check)
     show_findings(findings, output_format, changed=[*sources, *(change.path for change in changes)])
     sys.exit(exit_code(findings, strict=strict))
-
-
-def _rendered(project: Project) -> tuple[list[Finding], list[Change] | None]:
-    """No changes where routing refuses."""
-    plan = make_plan(project)
-    rendered = render(plan)
-    findings = [*routing_findings(plan), *rendered.findings]
-    if plan.is_refused:
-        return findings, None
-    return [*findings, *undeclared_labels(plan)], find_changes(project, rendered.files)
-
-
-def _stale_findings(project: Project, changes: list[Change]) -> list[Finding]:
-    fix = "run `ci-matrix render`, and commit the result"
-    if changes and _differ_only_in_pins(project, changes):
-        fix = "only actions' versions differ: to keep those of this file, run `ci-matrix render --pull-pins`"
-    findings = []
-    for change in changes:
-        if change.is_in_action_copy:
-            message, path = "this copy of the action is not of this ci-matrix", f"{ACTION_COPY}/action.yml"
-        elif change.new is None:
-            message, path = "its source has gone", change.path
-        else:
-            message, path = ("it is missing" if change.old is None else "it is not what render writes", change.path)
-        advice = fix if change.is_ours else "render did not write it; run `ci-matrix render --force` to replace it"
-        findings.append(Finding("stale-output", Level.ERROR, Verdict.STALE, message, advice, file=path, line=1))
-    return list(dict.fromkeys(findings))
-
-
-def _differ_only_in_pins(project: Project, changes: list[Change]) -> bool:
-    def without_pins(text: str) -> list[str]:
-        return [line.partition("uses:")[0] for line in text.split("\n")]
-
-    is_alike = all(c.old and c.new and without_pins(c.old) == without_pins(c.new.decode()) for c in changes)
-    return is_alike and bool(pulled_sources(project, changes))
 
 
 def _show_changes(changes: list[Change], sources: list[str], check: bool) -> None:

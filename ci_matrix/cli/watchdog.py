@@ -2,57 +2,73 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ci_matrix.agent.announce import add_summary
+from ci_matrix.agent.announce import add_summary, set_outputs
 from ci_matrix.agent.facts import job_facts
-from ci_matrix.agent.record import now
 from ci_matrix.cli.options import directory_option, format_option, repo_option
 from ci_matrix.cli.output import error_findings, say, show_findings, show_table
 from ci_matrix.core.errors import BadInputError, CannotTellError
 from ci_matrix.core.findings import Level
+from ci_matrix.core.formats import as_json
 from ci_matrix.github.client import connect
-from ci_matrix.project.load import load_project
-from ci_matrix.watchdog.outcome import watch
-from ci_matrix.watchdog.wording import summary
+from ci_matrix.project.load import load_project, load_settings
+from ci_matrix.records.record import now
+from ci_matrix.watchdog.sweep import Sweep
+from ci_matrix.watchdog.wording import NOTHING_WATCHED, summary
+
+_OUTPUT_LIMIT = 120_000  # characters: a later step gets it in a variable, which Linux limits to 128 KiB
 
 
 @click.command("watchdog")
 @repo_option
 @click.option("--dry-run", is_flag=True, help="Judge and report, but write nothing to GitHub.")
-@click.option("--cancel", is_flag=True, help="Cancel a run whose unfinished jobs are all hung.")
+@click.option("--cancel", is_flag=True, help="Cancel a scheduled run whose unfinished jobs are all surely hung.")
 @directory_option
 @format_option
 def command(repo: str | None, dry_run: bool, cancel: bool, output_format: str) -> None:
     """Mark hung, mismatched, stuck and missing nightlies, in one sweep.
 
-    It reads GITHUB_TOKEN, GITHUB_API_URL and GITHUB_REPOSITORY.
+    It reads GITHUB_TOKEN, GITHUB_API_URL and GITHUB_REPOSITORY, and where they are set CI_MATRIX_RUNNER_TOKEN and
+    CI_MATRIX_SLACK_WEBHOOK.
     """
     github = connect(repo)
-    project, unread = None, []
+    project, settings, unread = None, None, []
     try:
+        settings = load_settings(Path()).watchdog
         project = load_project(Path(), workflows=False)
     except BadInputError as error:  # a slip in one runner file must not leave the nights unwatched
         unread = [replace(finding, level=Level.WARNING) for finding in error_findings(error)]
-    outcome = watch(
-        github,
-        project,
-        now(),
-        own_path=job_facts(os.environ, None, None).workflow_file or "",
-        cancel=cancel or bool(project and project.settings.watchdog.cancel),
-        dry_run=dry_run,
-    )
-    gaps, entries = [*unread, *outcome.gaps], outcome.entries
-    add_summary(summary([(e.verdict, e.workflow, e.name, e.url, e.reason) for e in entries], gaps, outcome.done))
+    own_path = job_facts(os.environ, None, None).workflow_file or ""
+    result = Sweep(github, project, settings, now(), dry_run=dry_run).run(own_path=own_path, cancel=cancel)
+    failures, entries = [*unread, *result.failures], result.entries
+    add_summary(summary([(e.verdict, e.workflow, e.name, e.url, e.reason) for e in entries], failures, result.done))
     if output_format != "json":
         show_table(("Verdict", "Job", "Why"), [(e.verdict, f"{e.workflow} / {e.name}", e.reason) for e in entries])
-        for deed in outcome.done if entries or outcome.done else ["No scheduled run was found."]:
+        for deed in result.done if entries or result.done else [NOTHING_WATCHED]:
             say(deed)
-    jobs = list(map(asdict, entries))
-    show_findings([*outcome.problems, *gaps], output_format, verdict=outcome.verdict, jobs=jobs, actions=outcome.done)
-    sys.exit(0 if outcome.is_complete else CannotTellError.exit_code)
+    findings = [*result.problems, *failures]
+    details: dict[str, Any] = {
+        "verdict": result.verdict,
+        "jobs": list(map(asdict, entries)),
+        "actions": result.done,
+        "issues": list(map(asdict, result.issues)),
+    }
+    set_outputs({"json": _fitting_an_output(json.loads(as_json(findings, **details)))})
+    show_findings(findings, output_format, **details)
+    sys.exit(0 if result.is_complete else CannotTellError.exit_code)
+
+
+def _fitting_an_output(report: dict[str, Any]) -> str:
+    """The longest list gives way first, from its end, where the least important items are."""
+    while len(text := json.dumps(report)) > _OUTPUT_LIMIT:
+        longest = max(("findings", "jobs", "actions", "issues"), key=lambda key: len(json.dumps(report[key])))
+        report |= {longest: report[longest][: len(report[longest]) // 2], "truncated": True}
+    return text

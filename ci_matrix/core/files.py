@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Mapping
 
 from ci_matrix.core.errors import BadInputError, Problem
 
+_log = logging.getLogger(__name__)
 _STAGED_SUFFIX = ".ci-matrix-tmp"
 
 
 def read_bytes(path: Path, limit: int, name: str | None = None) -> bytes:
     """The file's content. `name` is what errors call it."""
     name = name or str(path)
+    _log.debug("reading %s", name)
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -55,6 +58,7 @@ def write_all(contents: Mapping[Path, bytes]) -> None:
             _stage(data, staged[place], place)
         for place, temporary in staged.items():
             path = place
+            _log.debug("writing %s", place)
             temporary.replace(place)
     except BaseException as error:
         _discard(list(staged.values()), new_folders)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import Enum
 from typing import Any, Iterable
 
@@ -44,6 +44,11 @@ class Level(str, Enum):
 _RANK = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 
+def rank(verdict: Verdict) -> int:
+    """A worse verdict has a higher rank."""
+    return _RANK[verdict]
+
+
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=_RANK.__getitem__, default=Verdict.OK)
 
@@ -67,6 +72,15 @@ class Finding:
     line: int | None = None
     runner: str | None = None
     image: str | None = None
+
+    @classmethod
+    def of(cls, rule: str, verdict: Verdict, message: str, fix: str = "", **details: Any) -> Finding:
+        """A finding at its verdict's usual level."""
+        return cls(rule, level_of(verdict), verdict, message, fix, **details)
+
+    def with_verdict(self, verdict: Verdict, **changes: Any) -> Finding:
+        """Use this rather than `replace`, which would leave the old verdict's level."""
+        return replace(self, verdict=verdict, level=level_of(verdict), **changes)
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}

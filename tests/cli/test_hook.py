@@ -1,0 +1,329 @@
+"""Installing the hook, and its two scripts as plain processes. tests/e2e has them on the runner itself."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from ci_matrix.agent.hook import evidence, on_fault
+from ci_matrix.agent.hook.job_message import path_risks
+from ci_matrix.core.findings import Finding, Verdict
+from tests.support.action import Job
+from tests.support.cli import ci_matrix, write_files
+from tests.support.machines import gaudi, nvidia_csv, script
+from tests.support.software import install, virtual_environment
+
+STARTED, COMPLETED = "ACTIONS_RUNNER_HOOK_JOB_STARTED", "ACTIONS_RUNNER_HOOK_JOB_COMPLETED"
+NO_DRIVER = {"hl-smi": script("habanalabs driver is not loaded or no AIPs available\n", 1)}
+
+
+@pytest.fixture
+def runner(tmp_path):
+    return write_files(tmp_path / "runner", {"config.sh": ""})
+
+
+def hook(runner, *words):
+    return ci_matrix(runner.parent, "hook", words[0], runner.name, *words[1:])
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def variables(runner):
+    """As Runner.Listener reads them."""
+    return dict(line.split("=", 1) for line in (runner / ".env").read_text("utf-8-sig").splitlines() if "=" in line)
+
+
+class HookedJob(Job):
+    def __init__(self, runner, *flags, tools=None):
+        assert hook(runner, "install", *flags).code == 0
+        super().__init__(runner.parent, tools or gaudi("1.19.1"), **variables(runner))
+
+    def call(self, variable):
+        return self.take_files(self.run("bash", "-e", "-o", "pipefail", self.env[variable]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        None,
+        b"",
+        b"LANG=C.UTF-8\nNO_LINE_END=caf\xc3\xa9",
+        b"\xef\xbb\xbfACTIONS_RUNNER_HOOK_JOB_STARTED=/opt/first.sh\r\n# a comment\r\n\r\nA=b\r\n",
+        b"ACTIONS_RUNNER_HOOK_JOB_COMPLETED=/opt/old.sh\nACTIONS_RUNNER_HOOK_JOB_COMPLETED=/opt/last.sh\n",
+    ],
+)
+def test_install_can_be_repeated_and_uninstall_restores_what_was_there(runner, content):
+    if content is not None:
+        (runner / ".env").write_bytes(content)
+    before, others = contents(runner), variables(runner) if content else {}
+    done = hook(runner, "install")
+    assert done.code == 0 and "Restart the runner" in done.out
+    installed, found = contents(runner), variables(runner)
+    assert [found.pop(name) for name in (STARTED, COMPLETED)] == [
+        f"{runner}/ci-matrix-hook/job-{event}.sh" for event in ("started", "completed")
+    ]
+    assert sorted(found.values()) == sorted(others.values())
+    assert hook(runner, "install").code == 0 and contents(runner) == installed
+    assert hook(runner, "uninstall").code == 0 and contents(runner) == before
+    assert "not installed" in hook(runner, "uninstall").out and contents(runner) == before
+
+
+def test_what_the_owner_changes_in_between_is_kept(runner):
+    hook(runner, "install")
+    with (runner / ".env").open("a") as file:
+        file.write(f"LATER=1\n{STARTED}=/opt/later.sh\n")
+    (runner / "ci-matrix-hook/lib/ci_matrix/of_an_old_version.py").touch()
+    assert "/opt/later.sh" in hook(runner, "install").out
+    assert "ci-matrix-hook" in variables(runner)[STARTED] and not list(runner.rglob("of_an_old_version.py"))
+    hook(runner, "uninstall")
+    assert (runner / ".env").read_text() == f"LATER=1\n{STARTED}=/opt/later.sh\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "flags", "cause"),
+    [
+        ("home", {"notes": ""}, [], "not a runner's folder"),
+        ("my runner", {"config.sh": ""}, [], "has a space"),
+        ("runner", {"config.sh": "", ".env": "A=b".encode("utf-16")}, [], "not UTF-8"),
+        ("runner", {"config.sh": "", "ci-matrix-hook/mine.sh": ""}, [], "move it away"),
+        ("runner", {"config.sh": ""}, ["--stall-timeout", "15"], "--stall-timeout"),
+        ("runner", {"config.sh": ""}, ["--progress", "("], "not a regular expression"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(tmp_path, name, files, flags, cause):
+    folder = write_files(tmp_path / name, files)
+    before = contents(folder)
+    done = hook(folder, "install", *flags)
+    assert done.code == 2 and cause in done.err
+    hook(folder, "uninstall")
+    assert contents(folder) == before
+
+
+def test_uninstall_leaves_a_running_runner_its_scripts_until_it_has_restarted(runner):
+    (runner / "bin").mkdir()
+    shutil.copy(shutil.which("cat"), runner / "bin/Runner.Listener")
+    (runner / "mine.sh").write_text("echo mine")
+    (runner / ".env").write_text(f"{STARTED}={runner}/mine.sh\n")
+    before, job = contents(runner), HookedJob(runner)
+    with subprocess.Popen(["./bin/Runner.Listener"], cwd=runner, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cat:
+        cat.stdin.write(b"up\n")
+        cat.stdin.flush()
+        cat.stdout.readline()
+        assert "run this again" in hook(runner, "uninstall").out
+    done = job.call(STARTED)
+    assert (done.returncode, done.stdout, job.call(COMPLETED).returncode) == (0, "mine\n", 0)
+    assert hook(runner, "uninstall").code == 0 and contents(runner) == before
+
+
+@pytest.mark.parametrize("variable", [STARTED, COMPLETED])
+def test_an_earlier_hook_that_fails_still_fails_the_job(runner, variable):
+    (runner / "mine.sh").write_text("(exit 5)\necho went on")
+    (runner / ".env").write_text(f"{variable}={runner}/mine.sh\n")
+    done = HookedJob(runner).call(variable)
+    assert done.returncode == 5 and "went on" not in done.stdout
+
+
+def test_a_hook_from_the_services_environment_still_runs(runner):
+    (runner / "mine.sh").write_text("echo from the service")
+    job = HookedJob(runner, "--preflight", "off")
+    worker = f"{STARTED}={job.env[STARTED]} sh -c 'bash -e ${STARTED}; exit'; exit"
+    assert job.run("sh", "-c", worker, **{STARTED: f"{runner}/mine.sh"}).stdout.startswith("from the service\n")
+    assert job.run("sh", "-c", worker).stdout.count("hook guards") == 1  # and ours is not taken for an earlier one
+
+
+@pytest.mark.parametrize(
+    ("tools", "flags", "code", "annotation"),
+    [
+        (gaudi("1.19.1"), ["--preflight", "enforce"], 0, None),
+        ({"true": "#!/bin/sh"}, ["--preflight", "enforce"], 0, None),
+        (NO_DRIVER, [], 0, "::warning"),
+        (NO_DRIVER, ["--preflight", "enforce"], 1, "::error"),
+        (NO_DRIVER, ["--preflight", "off"], 0, None),
+    ],
+)
+def test_only_a_fault_under_enforce_stops_a_job_and_the_owner_hears_of_it_once(runner, tools, flags, code, annotation):
+    job = HookedJob(runner, *flags, "--on-fault", "cat >> faults; echo for the owner only; exit 9", tools=tools)
+    done = job.call(STARTED)
+    said = [line.split()[0] for line in done.stdout.splitlines() if line.startswith("::")]
+    assert (done.returncode, said) == (code, [annotation] if annotation else []), done.stdout
+    step = job.plain_step("echo clean-up")
+    assert (step.returncode, job.call(COMPLETED).returncode) == (0, 0) and step.stdout.endswith("clean-up\n")
+    faults = [json.loads(line) for path in runner.glob("faults") for line in path.read_text().splitlines()]
+    assert [fault["verdict"] for fault in faults] == ["runner-fault"] * bool(annotation)
+    assert "for the owner only" not in done.stdout
+
+
+def test_a_device_that_is_lost_during_a_job_reaches_the_owners_command(runner):
+    job = HookedJob(runner, "--on-fault", "cat >> faults", "--stall-timeout", "1s", "--on-hang", "stop")
+    job.call(STARTED)
+    tool = shutil.which("hl-smi", path=job.env["PATH"])
+    (runner.parent / "broken").write_text(NO_DRIVER["hl-smi"])
+    assert job.plain_step(f"cat broken > {tool}; sleep 600").returncode == 124
+    assert not (runner / "faults").exists()
+    job.call(COMPLETED)
+    assert json.loads((runner / "faults").read_text())["verdict"] == "runner-fault"
+
+
+def test_steps_that_the_hook_missed_are_named_once_the_job_is_over(runner):
+    job = HookedJob(runner)
+    job.call(STARTED)
+    job.plain_step("echo missed", "/bin/sh {0}")
+    assert job.plain_step("echo guarded").stdout == "guarded\n"
+    assert job.call(COMPLETED).stdout.count("ran unguarded") == 1
+
+
+def test_an_owners_command_that_hangs_is_stopped(runner, monkeypatch):
+    monkeypatch.setattr(on_fault, "TIME_LIMIT", 0.5)
+    fault = Finding.of("device-missing", Verdict.RUNNER_FAULT, "gone")
+    os.mkfifo(runner / "pipe")
+    reader = os.open(runner / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    assert "was stopped" in on_fault.run_command(f"sleep 600 > {runner}/pipe & wait", fault, runner)
+    os.set_blocking(reader, True)
+    assert os.read(reader, 1) == b""  # its child has ended too
+    os.close(reader)
+
+
+def test_evidence_is_kept_within_its_bounds_and_links_are_not_followed(tmp_path, monkeypatch):
+    monkeypatch.setattr(evidence, "JOB_LIMIT", 100)
+    monkeypatch.setattr(evidence, "STORE_LIMIT", 250)
+    files = {"step-1/report.txt": "r" * 40, "step-1/stacks.txt": "s" * 60, "step-1/dump": "d" * 70}
+    source, store = write_files(tmp_path / "job", files), tmp_path / "store"
+    write_files(tmp_path, {"private/key": "k"})
+    (source / "key").symlink_to(tmp_path / "private/key")
+    (source / "folder").symlink_to(tmp_path / "private")
+    assert not evidence.keep(source / "folder", store / "0")
+    for night in "1234":
+        assert evidence.keep(source, store / night)
+        evidence.prune(store)
+    kept = sorted(str(path.relative_to(store)) for path in store.rglob("*") if path.is_file())
+    assert kept == [f"{night}/step-1/{name}.txt" for night in "34" for name in ("report", "stacks")]
+    monkeypatch.setattr(evidence, "MOST_JOBS", 1)
+    evidence.prune(store)
+    assert [path.name for path in store.iterdir()] == ["4"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "action", "code", "annotations"),
+    [("enforce", False, 1, ["::error"]), ("warn", False, 0, ["::warning"]), ("enforce", True, 0, [])],
+)
+def test_the_first_step_checks_the_software_unless_the_job_uses_the_action(runner, mode, action, code, annotations):
+    job = HookedJob(runner, "--preflight", mode, tools=gaudi("1.18.0"))
+    environment = runner.parent / "venv"
+    install(virtual_environment(environment), "habana_torch_plugin-1.20.0.543")
+    job.env.update(PATH=f"{environment}/bin:{job.env['PATH']}", VIRTUAL_ENV=str(environment))
+    assert job.call(STARTED).returncode == 0
+    if action:
+        job.preflight(preflight="off")
+    done = job.plain_step("echo the tests ran")
+    said = [line.split()[0] for line in done.stdout.splitlines() if line.startswith("::")]
+    assert (done.returncode, said, "the tests ran" in done.stdout) == (code, annotations, not code), done.stdout
+    assert job.plain_step("echo later").stdout == "later\n"
+
+
+def test_a_job_that_hides_the_devices_is_not_warned_of_it(runner):
+    job = HookedJob(runner, "--preflight", "enforce", tools={"nvidia-smi": script(nvidia_csv("550.120"))})
+    job.call(STARTED)
+    assert job.plain_step("echo on the CPU", CUDA_VISIBLE_DEVICES="").stdout == "on the CPU\n"
+
+
+def log_job(runner, *steps, container="image", **message):
+    """Writes the job's message as the runner logs it, beside an older job's log."""
+    text = json.dumps({"steps": steps, "jobContainer": container, **message}, indent=2)
+    log = f"[INFO Worker] Job message:\n {text}\n[INFO JobRunner] Job ID"
+    write_files(runner, {"_diag/Worker_20260101-000000-utc.log": "", "_diag/Worker_20260102-000000-utc.log": log})
+    return runner / "_diag/Worker_20260102-000000-utc.log"
+
+
+def env_of(name):
+    return {"type": 2, "map": [{"key": name, "value": "/mine"}]}
+
+
+def run(text, **more):
+    return {"reference": {"type": "script"}, "inputs": {"map": [{"key": "script", "value": text}]}, **more}
+
+
+def uses(name, path=""):
+    return {"reference": {"type": "repository", "path": path, **({"name": name, "ref": "v1"} if name else {})}}
+
+
+ACTIONS = {
+    "acme/plain/v1/action.yml": "runs:\n  main: 'dist/index.js'\n  # uses: ./old",
+    "acme/plain/v1/dist/index.js": "core.exportVariable('PKG_CONFIG_PATH', x); core.addPath(y)",
+    "acme/js/v1/action.yaml": "runs: {using: node20, main: dist/index.js}",
+    "acme/js/v1/dist/index.js": '(0,core.exportVariable)("PATH", x)',
+    "acme/all/v1/env/action.yml": "steps:\n- env:\n    PATH: /mine",
+    "acme/all/v1/export/action.yml": 'steps:\n- run: echo "PATH=/mine:$PATH" >> $GITHUB_ENV',
+    "acme/all/v1/local/action.yml": "steps:\n- uses: ./.github/actions/setup",
+    "acme/all/v1/outer/action.yml": "steps:\n- uses: acme/all/outer@v1\n- uses: 'acme/all/env@v1'",
+    "acme/all/v1/tidy/action.yml": "steps:\n- run: echo $PATH: ${PATH: -4}\n  env: {CI_PATH: x}\n- uses: acme/plain@v1",
+}
+SURE, DOUBT, SAFE = [True], [False], []
+
+
+@pytest.mark.parametrize(
+    ("step", "risks"),
+    [
+        (run("true", environment=env_of("PATH")), SURE),
+        (run("true", environment=env_of("PYTHONPATH")), SAFE),
+        (run("true", environment={"type": 3, "expr": "fromJSON(inputs.env)"}), DOUBT),
+        (run("echo PATH=$PATH >> $GITHUB_ENV"), DOUBT),
+        (run(". setvars.sh; printenv >> $GITHUB_ENV"), DOUBT),
+        (run("export PATH=/mine:$PATH; echo LD_LIBRARY_PATH=/lib >> $GITHUB_ENV"), SAFE),
+        (run("PATH=/mine:$PATH make; echo /mine >> $GITHUB_PATH"), SAFE),
+        (run("core.exportVariable('PATH', '/mine')"), DOUBT),
+        (uses("acme/plain"), SAFE),
+        (uses("acme/js"), DOUBT),
+        (uses("acme/all", "env"), SURE),
+        (uses("acme/all", "export"), DOUBT),
+        (uses("acme/all", "local"), DOUBT),
+        (uses("acme/all", "outer"), SURE),
+        (uses("acme/all", "tidy"), SAFE),
+        (uses(None, "./tests"), DOUBT),
+        ({"reference": {"type": "containerRegistry", "image": "alpine"}}, SAFE),
+    ],
+)
+def test_what_could_set_a_path_in_a_container_is_read_from_the_newest_log(runner, step, risks):
+    actions = write_files(runner / "_actions", ACTIONS)
+    assert path_risks(runner, actions) == []
+    log_job(runner, run("true"), step)
+    assert [risk.is_sure for risk in path_risks(runner, actions)] == risks
+    log_job(runner, step, container=None)
+    assert path_risks(runner, actions) == []
+
+
+def test_a_message_that_masking_has_broken_is_a_doubt(runner):
+    log = log_job(runner, run("secret"))
+    log.write_text(log.read_text().replace('secret"', "***"))
+    assert [risk.is_sure for risk in path_risks(runner, runner)] == DOUBT
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "is_guarded"),
+    [
+        ([], [], False),
+        (["--on-hang", "stop"], [], True),
+        (["--preflight", "enforce"], [], True),
+        (["--on-hang", "stop"], [env_of("PATH")], False),
+    ],
+)
+def test_a_hook_that_only_warns_leaves_a_job_alone_that_might_lose_its_path(runner, flags, env, is_guarded):
+    job = HookedJob(runner, *flags)
+    log_job(runner, uses(None, "./tests"), environmentVariables=env)
+    said = job.call(STARTED).stdout
+    assert ("guarded-shells" in job.env["PATH"], "is not guarded, since" in said) == (is_guarded, not is_guarded)
+    # The action, which adds to PATH in any case, then brings the shells that restore it.
+    job.env.update(CI_MATRIX_CONTAINER_ID="1", DOCKER_HOST=f"unix://{runner}/none")
+    job.preflight(preflight="off")
+    assert job.env["PATH"].count("ci-matrix/guarded-shells") == (not is_guarded)
+
+
+def test_a_step_that_clears_the_temporary_folder_prints_what_it_did(runner):
+    job = HookedJob(runner)
+    job.call(STARTED)
+    done = job.plain_step('rm -rf "$RUNNER_TEMP"/*; echo cleared')
+    assert (done.returncode, done.stdout) == (0, "cleared\n")
+    assert "may have run unguarded" in job.call(COMPLETED).stdout
