@@ -1,18 +1,17 @@
-"""`explain --log` on 500 MB: memory, and time beside `grep -E` with the same phrases."""
+"""`explain --log` on 500 MB: memory, and time beside `grep -E` with a fixed list of phrases."""
 
 import json
 import os
 import random
-import re
 import string
 import tempfile
 from pathlib import Path
 
 from measuring import CI_MATRIX, figure, finish, run
 
-from ci_matrix.watchdog import messages
-
 SIZE = 500_000_000
+# The floor keeps to these few, so that it does not rise as the lists of errors grow.
+GREP_PHRASES = Path(__file__).with_name("explain_log_phrases.txt")
 LAST_WORDS = b"RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
 # Much of it has the messages' own words, as the log of an accelerator job does.
 LINES = [
@@ -41,13 +40,6 @@ def write(path, block):
         file.write(LAST_WORDS)
 
 
-def grep_pattern():
-    data = json.loads(Path(messages.__file__).with_suffix(".json").read_bytes())
-    phrases = [phrase for entry in data["tools"] + data["endings"] for phrase in entry["phrases"]]
-    escaped = (re.sub(r"[\\*+()]", r"\\\g<0>", phrase) for phrase in phrases)
-    return "|".join(escaped).replace("...", ".*").replace("<time>", "[0-9:.]+")
-
-
 def explain(path):
     with tempfile.TemporaryFile() as out:
         done = run(*CI_MATRIX, "explain", "--log", path, "--format", "json", stdout=out)
@@ -59,7 +51,7 @@ def explain(path):
 with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as count:
     path = Path(folder, "job.log")
     write(path, job_log())
-    floor = run("grep", "-Eic", grep_pattern(), path, stdout=count, env={**os.environ, "LC_ALL": "C"})
+    floor = run("grep", "-Eicf", GREP_PHRASES, path, stdout=count, env={**os.environ, "LC_ALL": "C"})
     assert floor.code == 0
     done = explain(path)
     figure("a log of 500 MB, times `grep -Ei`", done.cpu / floor.cpu, 10, f"{done.cpu:.1f} s, {floor.cpu:.1f} s")

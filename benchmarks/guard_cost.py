@@ -1,8 +1,10 @@
-"""What the guard costs: on a flood beside `| cat`, on one endless line, and beside a quiet command."""
+"""What the guard costs: on a flood beside `| cat`, on one endless line, and beside 64 processes."""
 
 import os
+import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,6 +13,21 @@ from measuring import CI_MATRIX, best, figure, finish
 GUARD = [*CI_MATRIX, "guard", "--"]
 LINES = "for i in range(2_000_000): print(f'step {i} loss 7.5341 tokens 7282')"
 ENDLESS = "import sys\nfor i in range(2_000_000): sys.stdout.write(f'step {i} loss 7.5341 tokens 7282')"
+SECONDS = 40
+HOLDER = """
+files = [open(f"shard-{index}", "ab", buffering=0) for index in range(1000)]
+while time.time() < end:
+    files[os.getpid() % 1000].write(b"rank %d at %f\\n" % (os.getpid(), time.time()))
+    time.sleep(1)
+"""
+WRITER = """
+block, file = {block}, open(f"out-{{os.getpid()}}", "wb", buffering=0)
+while time.time() < end:
+    if file.tell() > 8 << 20:
+        file.truncate(file.seek(0))
+    file.write(block)
+    time.sleep(1)
+"""
 
 
 def beside_cat(what, program, target, unbuffered):
@@ -31,12 +48,28 @@ figure("the guard's unbuffered Python, times a buffered one under `| cat`", unbu
 
 
 def cpu_seconds(pid):
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    """Counts threads that have ended too, since each sample runs in one of its own."""
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:17])) / os.sysconf("SC_CLK_TCK")
 
 
-with subprocess.Popen([*GUARD, "sh", "-c", "for i in $(seq 63); do sleep 65 & done; wait"]) as quiet:
-    time.sleep(2)
-    before = cpu_seconds(quiet.pid)
-    time.sleep(60)
-    figure("beside 64 quiet processes, % of a core", (cpu_seconds(quiet.pid) - before) / 60 * 100, 1)
+def beside_64(what, body):
+    program = f"import os, time\nany(os.fork() == 0 for _ in range(63))\nend = time.time() + {SECONDS + 10}\n{body}"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([*GUARD, sys.executable, "-c", program], cwd=folder) as guard,
+    ):
+        time.sleep(4)
+        before = cpu_seconds(guard.pid)
+        time.sleep(SECONDS)
+        figure(f"beside 64 processes that {what}, % of a core", (cpu_seconds(guard.pid) - before) / SECONDS * 100, 1)
+        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{guard.pid}/status").read_text())
+        figure(f"beside 64 processes that {what}, MB", int(peak[1]) / 1000, 40)
+
+
+beside_64("are quiet", "time.sleep(end - time.time())")
+beside_64("each hold 1,000 files", HOLDER)
+beside_64("write gigabytes of checkpoints", WRITER.format(block="os.urandom(1 << 20)"))
+beside_64(
+    "write gigabytes of logs", WRITER.format(block="b''.join(b'step %d loss 7.53\\n' % i for i in range(50_000))")
+)
 finish()

@@ -1,6 +1,7 @@
 """What the benchmarks share. Each prints its figures, and exits 1 if one misses its target."""
 
 import compileall
+import importlib.util
 import os
 import re
 import subprocess
@@ -22,6 +23,13 @@ class Run(NamedTuple):
     seconds: float
     cpu: float
     megabytes: float
+
+
+def require(module, extra):
+    if not importlib.util.find_spec(module):
+        install = f"{sys.executable} -m pip install --editable '.[{extra}]'"
+        print(f"This benchmark needs {module}, from the extra `{extra}`. In the checkout: {install}", file=sys.stderr)
+        sys.exit(2)
 
 
 def run(*command, stdout=subprocess.DEVNULL, **options):

@@ -9,7 +9,9 @@ import tempfile
 from pathlib import Path
 
 from fleets import write_fleet
-from measuring import CI_MATRIX, figure, finish, run
+from measuring import CI_MATRIX, figure, finish, require, run
+
+require("ghagen", extra="benchmarks")
 
 READ = """
 import pathlib, yaml

@@ -12,7 +12,7 @@ from measuring import figure, finish, run
 COUNTING = """
 import os, sys
 from ci_matrix.cli.main import main
-from ci_matrix.history import compile_logs
+from ci_matrix.agent.profiling import compile_logs
 compile_logs.tlparse_program = lambda: None
 sys.addaudithook(lambda event, args: event == "open" and "_trace.json" in str(args[0]) and os.write(1, b"OPENED\\n"))
 main()

@@ -1,40 +1,80 @@
-"""Requests in a sweep of 50 scheduled workflows, each with ten nights behind it. Downloads are counted too."""
+"""Requests in sweeps of 50 scheduled workflows with ten good nights behind them. One is a matrix of 250 rows.
+
+It counts what GitHub's quota counts: every request to the API, and no download from storage. Each figure is the
+worse of two cases: in a checkout with every run on a commit of its own, and with no checkout and one commit.
+"""
 
 import tempfile
 from pathlib import Path
 
 from measuring import figure, finish
 
+from ci_matrix.github import transport
 from tests.support import job_logs
 from tests.support.cli import ci_matrix, write_files
 from tests.support.github_server import GitHubServer
 from tests.support.records import night
+from tests.watchdog.nights import OFF_THE_BUS, TEST_FAILURE, TIMEOUT, mismatched
 
-TIMEOUT = "The job has exceeded the maximum execution time of 5h0m0s"
-WRONG = [
-    lambda run: run.job("tests", "failure").record(night(1, "mismatch", release="1.20.0")),
-    lambda run: run.job("tests", "cancelled", annotations=[TIMEOUT], log=job_logs.red("")),
-    lambda run: run.job("tests", "in_progress"),
-    lambda run: run.job("tests", "queued", labels=["nobody"]),
-    lambda run: run.job("tests", "failure", log=job_logs.red("GPU has fallen off the bus")),
+WORKFLOWS, ROWS = 50, 250
+MIXED = [
+    lambda run, name, runner: run.job(name, "failure", runner=runner, log=TEST_FAILURE),
+    lambda run, name, runner: mismatched(run, name, runner=runner),
+    lambda run, name, runner: run.job(name, "cancelled", runner=runner, annotations=[TIMEOUT], log=job_logs.red("")),
+    lambda run, name, runner: run.job(name, "failure", runner=runner, log=OFF_THE_BUS),
+    lambda run, name, runner: run.job(name, "in_progress", runner=runner),
+    lambda run, name, runner: run.job(name, "queued", labels=["self-hosted", "offline"]),
 ]
+FAILED, MISMATCHED, TIMED_OUT, FAULTY, HUNG, QUEUED = MIXED
 
 
-def requests(wrong, with_checkout):
+def passed(run, name, runner):
+    run.job(name, runner=runner).record(night(1))
+
+
+def failed_fast(run, name, runner):
+    run.job(name, "cancelled" if run.jobs else "failure", runner=runner, log=TEST_FAILURE)
+
+
+def sweeps(jobs, row, with_checkout):
+    """`jobs` take turns among the small workflows. Gives the requests of two sweeps, and the issues."""
     with GitHubServer() as hub, tempfile.TemporaryDirectory() as folder:
-        for number in range(50):
+        hub.check_replies = False
+        for number in range(WORKFLOWS):
             workflow = hub.workflow(f"nightly-{number}")
             for job in workflow.nights(*[40] * 10):
                 job.record(night(0))
-            run = workflow.run(sha=f"{number:040}")
-            WRONG[number % len(WRONG)](run) if number < wrong else run.job().record(night(1))
-        result = ci_matrix(write_files(Path(folder), hub.files if with_checkout else {}), "watchdog", env=hub.env)
-        assert result.code == 0 and len(hub.issues) == wrong, result.out + result.err
-        return len(hub.requests) + len(hub.downloads)
+            run = workflow.run(sha=f"{number if with_checkout else 0:040}")
+            if number:
+                jobs[number % len(jobs)](run, "tests", f"runner-{number}")
+            for each in range(0 if number else ROWS):
+                row(run, f"tests ({each})", f"runner-{each % 40}")
+        project, counts = write_files(Path(folder), hub.files if with_checkout else {}), []
+        for _ in range(2):
+            hub.requests.clear()
+            result = ci_matrix(project, "watchdog", "--format", "json", env=hub.env)
+            assert result.code == 0, result.out + result.err
+            assert len({job["workflow"] for job in result.json["jobs"]}) == WORKFLOWS
+            counts.append(len(hub.requests))
+        assert not [write for write in hub.writes if "/issues" in write.path]
+        return (*counts, len(hub.issues))
 
 
-for with_checkout in (True, False):
-    where = "in a checkout" if with_checkout else "with no checkout"
-    figure(f"a quiet sweep, {where}", requests(0, with_checkout), 30)
-    figure(f"ten gone wrong, {where}", requests(10, with_checkout), 150)
+transport._WRITE_BURST = 10_000  # the stand-in needs no pause between writes
+NIGHTS = {
+    "all is well": ([passed], passed, 30),
+    "six causes, and fail-fast": (MIXED, failed_fast, 300),
+    "six causes, and every row fails": (MIXED, FAILED, 300),
+    "every test fails": ([FAILED], FAILED, 300),
+    "every job is a mismatch": ([MISMATCHED], MISMATCHED, 300),
+    "every job timed out": ([TIMED_OUT], TIMED_OUT, 300),
+    "every runner has a fault": ([FAULTY], FAULTY, 300),
+    "every job still hangs": ([HUNG], HUNG, 300),
+    "a pool's outage": ([QUEUED], QUEUED, 300),
+}
+for what, (jobs, row, target) in NIGHTS.items():
+    first, second, issues = map(max, *(sweeps(jobs, row, with_checkout) for with_checkout in (True, False)))
+    figure(f"{what}: the first sweep", first, target)
+    figure(f"{what}: the next", second, 60)
+    figure(f"{what}: issues", issues, 1 if row is QUEUED else None)
 finish()

@@ -35,6 +35,11 @@ def samples():
     return _SAMPLES
 
 
+def pytest_collection_modifyitems(items):
+    """The long stories go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "e2e")
+
+
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if _NO_SKIPS and reporter and reporter.stats.get("skipped"):

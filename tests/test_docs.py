@@ -51,7 +51,7 @@ def given_files(page, folder):
         shutil.copy(CHECKOUT / "ci-matrix.yaml", folder)
         for name in ("runners", "workflows"):
             shutil.copytree(CHECKOUT / name, folder / name)
-    if page.name == "history.md":
+    if page.name in ("explain.md", "history.md"):
         save(folder / "records", *example_month())
     write_files(folder, {f"hl-smi-{v}.txt": hl_table(v) + hl_list(v, [v] * 8) for v in ("1.18.0", "1.19.1")})
 
@@ -68,8 +68,10 @@ def check_console(text, folder):
 
 def check_flags(text):
     for words in (shlex.split(line, comments=True) for line in text.splitlines() if line.startswith("ci-matrix ")):
-        command = COMMANDS[words[1]]
-        command.make_parser(click.Context(command)).parse_args(words[2:])
+        command, words = COMMANDS[words[1]], words[2:]
+        if isinstance(command, click.Group):
+            command, words = command.commands[words[0]], words[1:]
+        command.make_parser(click.Context(command)).parse_args(words)
 
 
 @each_page
@@ -80,7 +82,7 @@ def test_the_examples(page, tmp_path):
             check_console(text, tmp_path)
         elif language == "sh":
             check_flags(text)
-        else:
+        elif language != "mermaid":
             write_files(tmp_path, {re.match(r"# (\S+)\n", text)[1]: text})
     if workflows := list(tmp_path.glob(".github/workflows/*")):
         assert actionlint(*workflows) + github_parser(*workflows) == []
@@ -90,7 +92,7 @@ def test_the_examples(page, tmp_path):
 
 @pytest.mark.parametrize(("driver", "verdict"), [("1.19.1", "passed"), ("1.18.0", "mismatch")])
 def test_the_hand_written_workflow_under_act(tmp_path, driver, verdict):
-    text = dict(blocks(CHECKOUT / "docs/guard.md"))["yaml"].replace("acme/ci-matrix@COMMIT", ACTION)
+    text = dict(blocks(CHECKOUT / "docs/action.md"))["yaml"].replace("acme/ci-matrix@COMMIT", ACTION)
     folder = write_files(tmp_path, {".github/workflows/guarded.yml": text})
     tools = {**gaudi(driver), "pytest": "#!/bin/sh\necho 1 passed\n"}
     assert run_workflow(folder, tools=tools).record().verdict == verdict

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -16,7 +17,7 @@ from tests.support.tools import run, tool
 
 FILE = ".github/workflows/nightly.yml"
 HAND_WRITTEN = workflow(
-    f"runs-on: [self-hosted, gaudi2]\nsteps:\n  - run: 'true || docker run {GAUDI_IMAGE.format('1.20.0')}'"
+    f"runs-on: [self-hosted, gaudi2]\nsteps:\n  - run: 'docker run --privileged {GAUDI_IMAGE.format('1.20.0')}'"
 )
 
 
@@ -50,7 +51,7 @@ def test_a_new_users_first_hour(repository, tmp_path, source):
             text=True,
             timeout=120,
         )
-        assert "Traceback" not in done.stderr, done.stderr
+        assert "Traceback" not in done.stderr and "an unexpected error" not in done.stderr, done.stderr
         return done.returncode, done.stdout + done.stderr
 
     def record(version):
@@ -70,11 +71,11 @@ def test_a_new_users_first_hour(repository, tmp_path, source):
         record("1.19.1"),
         ci_matrix("render", "--force")[0],
     ] == [0, 1, 0, 0]
-    assert (
-        list(folder.glob(".github/actions/ci-matrix/ci_matrix/schemas/*.json"))
-        and (folder / ".github/actions/ci-matrix/watchdog/action.yml").exists()
-    )
-    assert run_workflow(folder, FILE, tools=gaudi("1.19.1")).record().verdict == "passed"
+    copy = folder / ".github/actions/ci-matrix"
+    assert zipfile.Path(copy / "ci_matrix.zip", "ci_matrix/rules.yaml").exists()
+    assert (copy / "watchdog/action.yml").exists()
+    tools = {**gaudi("1.19.1"), "docker": "#!/bin/sh\n"}
+    assert run_workflow(folder, FILE, tools=tools).record().verdict == "passed"
     (saved,) = save(tmp_path, night(0))
     assert ci_matrix("report", "--records", saved.parent, "--out", "site")[0] == 0
     assert ci_matrix("export", saved, "--to", "wandb") == (

@@ -14,6 +14,11 @@ from tests.support.programs import guarded
 from tests.support.projects import project, rendered_jobs, simple_job, workflow
 
 NIGHTLY, WATCHDOG = ".github/workflows/nightly.yml", ".github/workflows/ci-matrix-watchdog.yml"
+ANOTHER_CHANNEL = """\
+      - run: 'echo "news: $ISSUE"'
+        env:
+          ISSUE: ${{ fromJSON(steps.sweep.outputs.json).issues[0].url }}
+"""
 TRAINING = """
 import os, torch
 model = torch.compile(lambda x: x.sin().clone().cos().sum())  # a pass removes the clone
@@ -63,8 +68,11 @@ def test_the_deepspeed_night_is_explained_marked_once_and_closed(tmp_path):
         nightly = hub.workflow()
         serve(good, nightly, 9)
         serve(bad, nightly, 3)
+        sweep = (folder / WATCHDOG).read_text().replace("- name: Mark ", "- id: sweep\n        name: Mark ")
+        write_files(folder, {WATCHDOG: sweep + ANOTHER_CHANNEL})
         run = run_workflow(folder, WATCHDOG, env={"GITHUB_API_URL": hub.url}, secrets={"GITHUB_TOKEN": TOKEN})
         assert run.code == 0 and "mismatch" in run.summary, run.log
+        assert f"news: {hub.issues[0]['html_url']}" in run.log
         assert "from gaudi 1.19.0 to gaudi 1.20.0" in hub.issues[0]["body"] and hub.statuses[0]["state"] == "failure"
         hub.requests.clear()
         assert ci_matrix(folder, "watchdog", env=hub.env).code == 0 and hub.writes == []
@@ -90,7 +98,7 @@ def test_a_job_from_a_toml_list_runs_and_leaves_its_artifacts(tmp_path):
         folder, ".github/workflows/jobs.yml", tools={"nvidia-smi": script(nvidia_csv("570.86.15", ["NVIDIA H20"] * 8))}
     )
     assert run.code == 0 and run.artifacts["bench-1"] == {"result": b"01 2: #4 $HOME\n"}, run.log
-    assert [step.verdict for step in run.record().steps] == ["passed"]
+    assert {step.verdict for step in run.record().steps} == {"passed"}
 
 
 def test_a_real_compile_and_profile_go_through_the_guard_traces_and_tlparse(tmp_path):

@@ -1,16 +1,15 @@
-"""Rendered and hand-written workflows, run for real."""
+"""Rendered and hand-written workflows under act. Its containers are slow, so most run on Runner.Worker instead."""
 
 import pytest
 
 from tests.support.act import ACTION, run_workflow
 from tests.support.cli import write_files
 from tests.support.machines import GAUDI_IMAGE, gaudi
-from tests.support.projects import SETTINGS, project, rendered_jobs, runner, simple_job, workflow
+from tests.support.projects import WITH_THE_COPY, project, rendered_jobs, runner, simple_job, workflow
 
 NIGHTLY, NEXT = ".github/workflows/nightly.yml", GAUDI_IMAGE.format("1.20.0")
-WITH_THE_COPY = SETTINGS.replace("action:", "#")
 # act gives a container's options to Podman, which has no `habana` runtime.
-OWN_CONTAINER = "container: {image: replaced, options: --cap-add=sys_nice}"
+OWN_CONTAINER = "container: {image: replaced, options: -e HABANA_VISIBLE_DEVICES=all}"
 AFTERWARDS = """
   - {name: After a failure, if: failure(), guard: false, run: "true"}
   - {name: Always, if: always(), run: "true"}"""
@@ -21,14 +20,13 @@ def rendered(folder, job, settings=WITH_THE_COPY):
     return folder
 
 
-@pytest.mark.parametrize("in_container", [False, True])
 @pytest.mark.parametrize("driver", ["1.19.1", "1.18.0"])
-def test_only_a_fitting_machine_reaches_the_tests(tmp_path, driver, in_container):
-    job = simple_job("{image: next}", OWN_CONTAINER) if in_container else simple_job("{image: next, container: false}")
-    run = run_workflow(rendered(tmp_path, job + AFTERWARDS), NIGHTLY, tools=gaudi(driver), images=[NEXT] * in_container)
+def test_only_a_fitting_machine_reaches_the_tests(tmp_path, driver):
+    job = simple_job("{image: next, container: false}")
+    run = run_workflow(rendered(tmp_path, job + AFTERWARDS), NIGHTLY, tools=gaudi(driver))
     fits = driver == "1.19.1"
     assert (run.code == 0, "echo the tests ran" in run.steps) == (fits, fits), run.log
-    assert run.steps["Always"] == ("success" if fits else "failure")
+    assert run.steps["Always"] == "success"
     assert (run.record("preflight").verdict, run.record().verdict) == (
         ("ok", "passed") if fits else ("mismatch", "mismatch")
     )
@@ -43,14 +41,8 @@ def test_a_hung_step_in_a_container_fails_with_its_evidence(tmp_path):
         run.log
     )
     (artifact,) = (files for name, files in run.artifacts.items() if ".final.hung." in name)
-    assert b" in <module>" in artifact["evidence/step-2/stacks.txt"] and "### Hung" in run.summary
-
-
-def test_an_image_without_python_still_runs_its_steps(tmp_path):
-    run = run_workflow(
-        rendered(tmp_path, simple_job("{image: next}", OWN_CONTAINER)), NIGHTLY, images=[NEXT], python=False
-    )
-    assert run.code == 0 and "echo the tests ran" in run.steps and "no Python 3.8" in run.log, run.log
+    (evidence,) = (step.evidence for step in run.record().steps if step.name == "Hang")
+    assert b" in <module>" in artifact[f"{evidence}/stacks.txt"] and "### Hung" in run.summary
 
 
 def test_the_aggregate_fails_if_a_target_does(tmp_path):

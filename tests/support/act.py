@@ -13,8 +13,8 @@ from pathlib import Path
 
 import yaml
 
-from ci_matrix.agent.artifacts import parse_artifact_name
-from ci_matrix.agent.record import RECORD_FILE, read_record
+from ci_matrix.records.artifacts import parse_artifact_name
+from ci_matrix.records.record import RECORD_FILE, read_record
 from tests.support.machines import install_tools
 from tests.support.podman import podman_service
 from tests.support.tools import CHECKOUT, run, tool
@@ -59,7 +59,6 @@ def run_workflow(
     tools=None,
     images=(),
     image_files=None,
-    python=True,
     env=None,
     secrets=None,
     actions=None,
@@ -69,7 +68,7 @@ def run_workflow(
 
     tools: {program: script} to stand in for the vendor's, on the host's PATH and in the images.
     images: the references that jobs name in `container:`. Each is made with shell tools, `image_files`
-        ({absolute path: text}), and Python 3.8 unless `python` is false.
+        ({absolute path: text}), and Python 3.8.
     actions: {"owner/repo@ref": folder} for remote actions. ACTION, checkout and upload-artifact are there.
     args: more of act's own, such as ["--job", "unit-tests"].
     """
@@ -82,7 +81,7 @@ def run_workflow(
         if images:
             podman = stack.enter_context(podman_service())
             stand_ins = {f"/usr/local/bin/{name}": script for name, script in (tools or {}).items()}
-            podman.make_image(images, {**stand_ins, **(image_files or {})}, python)
+            podman.make_image(images, {**stand_ins, **(image_files or {})})
             environ["DOCKER_HOST"] = podman.address
         settings = {
             "--platform": dict.fromkeys(_labels(project), "-self-hosted"),

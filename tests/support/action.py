@@ -1,27 +1,43 @@
 """Runs the action's own script as a runner would, without act. Runs on Python 3.8."""
 
+import shutil
 import subprocess
+import uuid
 
-from ci_matrix.agent.record import read_record
+from ci_matrix.records.record import read_record
 from tests.support.machines import path_with
 from tests.support.programs import CHECKOUT, environment
 
 
 class Job:
     def __init__(self, folder, tools=None, **variables):
-        self.folder = folder
+        self.folder, self.action = folder, CHECKOUT
         files = {
             name: str(folder / name) for name in ("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")
         }
         (folder / "temp").mkdir()
+        for name in files:
+            (folder / name).touch()
         self.env = environment(PATH=path_with(folder, tools), RUNNER_TEMP=str(folder / "temp"), **files)
         self.env.update({"RUNNER_NAME": "runner-x", "GITHUB_ACTIONS": "true", "PYTHONPATH": "", **variables})
 
     def preflight(self, **inputs):
         variables = {f"CI_MATRIX_INPUT_{name.upper()}": text for name, text in inputs.items()}
-        done = self.run("sh", CHECKOUT / "ci_matrix/agent/setup.sh", **variables)
-        self.env.update(line.split("=", 1) for line in self.read("GITHUB_ENV").splitlines())
-        self.env["PATH"] = f"{self.read('GITHUB_PATH').strip()}:{self.env['PATH']}"
+        return self.take_files(self.run("sh", self.action / "ci_matrix/agent/setup.sh", **variables))
+
+    def plain_step(self, script, shell="bash -e {0}", **variables):
+        """A `run:` step, whose script is saved and whose shell is found as the runner does it."""
+        path = self.folder / "temp" / f"{uuid.uuid4()}.sh"
+        path.write_text(script)
+        program, *words = shell.format(path).split()
+        return self.take_files(self.run(shutil.which(program, path=self.env["PATH"]), *words, **variables))
+
+    def take_files(self, done):
+        self.env.update(line.split("=", 1) for line in self.read("GITHUB_ENV").splitlines() if "=" in line)
+        for folder in filter(None, self.read("GITHUB_PATH").splitlines()):
+            self.env["PATH"] = ":".join([folder, *(old for old in self.env["PATH"].split(":") if old != folder)])
+        for name in ("GITHUB_ENV", "GITHUB_PATH"):
+            (self.folder / name).write_text("")
         return done
 
     def step(self, script, **variables):

@@ -37,8 +37,8 @@ def ci_matrix(folder, *args, stdin=None, env=None):
     return Result(result.exit_code, result.stdout, result.stderr)
 
 
-def ci_matrix_process(folder, *args, env=None, timeout=120, **popen):
-    """In a process of its own."""
+def ci_matrix_process(folder, *args, env=None, timeout=120, may_crash=False, **popen):
+    """In a process of its own. An unexpected error fails the test."""
     done = subprocess.run(
         [sys.executable, "-m", "ci_matrix", *map(str, args)],
         cwd=folder,
@@ -49,6 +49,7 @@ def ci_matrix_process(folder, *args, env=None, timeout=120, **popen):
         check=False,
         **popen,
     )
+    assert may_crash or "an unexpected error" not in done.stderr, done.stderr
     return Result(done.returncode, done.stdout, done.stderr)
 
 

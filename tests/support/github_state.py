@@ -6,8 +6,8 @@ import itertools
 import zipfile
 from datetime import datetime, timedelta, timezone
 
-from ci_matrix.agent.artifacts import artifact_name
-from ci_matrix.agent.record import RECORD_FILE, dump_record
+from ci_matrix.records.artifacts import artifact_name
+from ci_matrix.records.record import RECORD_FILE, dump_record
 
 BOT = {"login": "github-actions[bot]", "type": "Bot"}
 SHA = "a" * 40
@@ -40,8 +40,9 @@ class Repository:
     def __init__(self, name, url):
         self.name, self.url, self.site = name, url, f"https://github.example/{name}"
         self.default_branch, self.has_issues = "main", True
+        self.private, self.pushed_at = False, ago(days=1)
         self.user = BOT  # whose token it is
-        self.workflows, self.runs, self.jobs, self.artifacts = {}, {}, {}, {}
+        self.workflows, self.runs, self.jobs, self.artifacts, self.runners = {}, {}, {}, {}, {}
         self.issues, self.statuses = [], []
         self.files, self.files_at, self.changed_at = {}, {}, {}  # by path; by commit, then path; by path
         self.ids = itertools.count(1001)
@@ -59,6 +60,13 @@ class Repository:
         workflow.update(html_url=f"{self.site}/blob/main/{path}", **fields)
         workflow.hub, self.workflows[workflow["id"]] = self, workflow
         return workflow
+
+    def runner(self, name="runner-x", labels=("gaudi2",), *, status="online", organisation=False):
+        """`labels` are its custom ones."""
+        runner = Runner(id=next(self.ids), name=name, os="linux", status=status, busy=False)
+        runner.scope, self.runners[runner["id"]] = "/orgs/" if organisation else "/repos/", runner
+        runner.set_labels(labels)
+        return runner
 
     def issue(self, title, body, *, user, labels=(), **fields):
         number = len(self.issues) + 1
@@ -100,10 +108,21 @@ class Run(dict):
         self.jobs.append(job)
         return job.become(state, minutes=minutes, runner=runner, **more)
 
-    def rerun(self, *, hours_ago):
+    def rerun(self, *, hours_ago, only=None):
+        """With `only`, the other jobs are carried over as GitHub does it: under new ids, with their old times."""
+        carried = [job for job in self.latest_jobs if only and job not in only]
         self.start = ago(hours=hours_ago)
         self.update(run_attempt=self["run_attempt"] + 1, run_started_at=stamp(self.start))
+        for old in carried:
+            job = Job(old, id=next(self.hub.ids), run_attempt=self["run_attempt"])
+            vars(job).update(vars(old))
+            self.hub.jobs[job["id"]] = job
+            self.jobs.append(job)
         return self
+
+    @property
+    def latest_jobs(self):
+        return [job for job in self.jobs if job.get("run_attempt") == self["run_attempt"]]
 
     def artifact(self, name, data, *, created_at=None, **fields):
         artifact = Artifact(id=next(self.hub.ids), name=name, size_in_bytes=len(data), expired=False)
@@ -113,7 +132,7 @@ class Run(dict):
         return artifact
 
     def follow_jobs(self):
-        jobs = [job for job in self.jobs if job.get("run_attempt") == self["run_attempt"]]
+        jobs = self.latest_jobs
         states = {job["conclusion"] or job["status"] for job in jobs}
         self.update(_progress(next((s for s in (*_UNFINISHED, "failure", "cancelled") if s in states), "success")))
         self["updated_at"] = max(job["completed_at"] or job["started_at"] for job in jobs)
@@ -145,6 +164,16 @@ class Job(dict):
         created_at = datetime.fromisoformat(late.replace("Z", "+00:00")) if late else self.run.start
         name = artifact_name(record, f"{self['id']:x}")
         return self.run.artifact(name, zipped({RECORD_FILE: dump_record(record)}), created_at=created_at)
+
+
+class Runner(dict):
+    @property
+    def custom_labels(self):
+        return [label["name"] for label in self["labels"] if label["type"] == "custom"]
+
+    def set_labels(self, names):
+        default = [{"name": name, "type": "read-only"} for name in ("self-hosted", "Linux", "X64")]
+        self["labels"] = default + [{"name": name, "type": "custom"} for name in names]
 
 
 class Artifact(dict):

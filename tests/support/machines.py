@@ -48,6 +48,27 @@ def amd_static(module, devices=2):
     return json.dumps([{"gpu": index, **gpu} for index in range(devices)], indent=2)
 
 
+def amd_table(module, devices=2):
+    rows = "".join(
+        f"| 0000:{0x10 + index:x}:00.0    AMD Instinct MI300X | 0 %      41 C    0           140/750 W |\n"
+        f"| {index:>3} {devices - 1 - index:>7}       1        SPX/NPS1 | 0 %        N/A           290/196592 MB |\n"
+        for index in range(devices)
+    )
+    return f"| AMD-SMI   27.0.0+abc |\n| amdgpu Version:    {module} |\n| VBIOS Version:     00123456 |\n{rows}"
+
+
+def npu_table(driver, healths=("OK",) * 4, name="910B3", chips_per_card=1, first_card=0):
+    rows = ""
+    for number, health in enumerate(healths):
+        card, chip = divmod(number, chips_per_card)
+        rows += (
+            f"| {first_card + card:<5} {name:<19} | {health:<13} | -           40                0    / 0          |\n"
+            f"| {chip:<5} {number if chips_per_card > 1 else '':<19} | 0000:C1:00.0  | 0    0 / 0   3400 / 65536 |\n"
+        )
+    process = f"| {first_card}       0                 | 4242          | python            | 120              |\n"
+    return f"| npu-smi 23.0.1                   Version: {driver}      |\n{rows}{process * 2}"
+
+
 def script(default, code=0, **by_first_argument):
     """A tool that prints `default`, or what is given for its first argument without its dashes."""
     cases = "".join(f"*{word}) printf %s {shlex.quote(text)} ;;\n" for word, text in by_first_argument.items())

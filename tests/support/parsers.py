@@ -5,24 +5,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ci_matrix.adopt.docker_commands import docker_commands
-from ci_matrix.adopt.job_list import read_job_list
 from ci_matrix.agent.guard.progress import Progress
 from ci_matrix.agent.guard.stacks import parse_faulthandler
-from ci_matrix.agent.profile import last_step
-from ci_matrix.agent.record import dump_record, read_record
+from ci_matrix.agent.profiling.compile_logs import diff_passes
+from ci_matrix.agent.profiling.metrics import Metrics
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.agent.run_settings import read_settings
 from ci_matrix.core.durations import parse_duration
 from ci_matrix.core.errors import BadInputError
-from ci_matrix.history.compile_logs import diff_passes
-from ci_matrix.plan.expressions import substitute
+from ci_matrix.diagnosis.logs import judge_log
+from ci_matrix.importing.job_list import read_job_list
 from ci_matrix.project.yaml_nodes import parse_yaml
-from ci_matrix.vendors.cuda_require import judge_requirements
-from ci_matrix.vendors.dockerfile import base_image
+from ci_matrix.records.record import dump_record, read_record
+from ci_matrix.software.dockerfile import base_image
+from ci_matrix.software.scripts import ScriptReader
+from ci_matrix.vendors.cuda.require import judge_requirements
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import parse_output, parse_software, software_of_image
-from ci_matrix.watchdog.logs import judge_log
+from ci_matrix.workflows.expressions import substitute
 from tests.support.machines import GAUDI_IMAGE, amd_static, hl_list, hl_table, nvidia_csv
 from tests.support.records import night
 
@@ -50,6 +50,13 @@ def _tool(kind, sample, *pieces):
 
 
 _DUMP = 'V] {"artifact": {"name": "%s_a"}}\n\t%s\n'
+
+
+def _script(text):
+    reader = ScriptReader({}.get)
+    reader.read(text, {})
+    return [*reader.containers, *reader.installs]
+
 
 PARSERS = {
     "hl-smi": _tool(
@@ -88,9 +95,14 @@ PARSERS = {
         ("${{", "}}", "'", "(", "a.", "1e999", "!", "fromJSON('[')"),
     ),
     "script": Parser(
-        lambda text: list(docker_commands(text, {})),
+        _script,
         "docker run -v a a/b",
         ("docker run ", '"', "$(", "${{", "<<A\n", "<<A\nA\n", "A=$A$A\n", "$A ", "\\", "docker build ", "<<A "),
+    ),
+    "install": Parser(
+        _script,
+        "pip install torch==2.6.0 -i https://a/whl/cu124",
+        ("pip install torch\n", "torch ", "-i a ", "if a; then ", "A=(", "${A:-", "sh -c '", "cd a\n", "case a in "),
     ),
     "YAML": Parser(
         lambda text: parse_yaml(text, "a"),
@@ -109,6 +121,11 @@ PARSERS = {
         "[training]\nseq_len = 1\n",
         ("[", " ", '"""', "a.", "a = 9", "training.seq_len.a = 1\n"),
     ),
+    "Hjson settings": Parser(
+        _from_file("a.json", lambda path: read_settings(str(path), None)[0]),
+        "{ // why\n zero_optimization: {stage: 3},\n}",
+        ("[", " ", "'''", '"', "/*", "a: 1", "a:\n", "\\"),
+    ),
     "job log": Parser(
         lambda text: judge_log([text.encode(errors="replace")]),
         "No devices were found\n",
@@ -123,7 +140,9 @@ PARSERS = {
         ("://a:", "eyJ", "token=", "-----BEGIN PRIVATE KEY-----", " --", "Bearer ", " ", "eyJaaaaaaaa."),
     ),
     "step line": Parser(
-        last_step, "step: 1  loss: 2.0", ("step: 1 loss: ", "1,", "a: ", "\n", "step: nan ", "step: inf ")
+        lambda text: Metrics().read(text),
+        "step: 1  loss: 2.0",
+        ("step: 1 loss: ", "1,", "a: ", "\n", "step: nan ", "step: inf "),
     ),
     "stack dump": Parser(
         lambda text: parse_faulthandler(1, text),

@@ -15,12 +15,12 @@ from pathlib import Path
 from tests.support.tools import OLDEST_PYTHON, TOOLS, run, tool
 
 # Apart from the user's own images, because ours are named like the vendors'.
-STORE = TOOLS / "podman"
+STORE = (TOOLS / "podman").resolve()  # Podman refuses a store that it reaches by a second path.
 PROGRAMS = """awk base64 basename bash cat chmod cp cut date dirname env false find grep head id ln ls
     mkdir mktemp mv printenv realpath rm sed sh sleep sort tail tee timeout touch tr true uname wc"""
 
 # crun refuses some virtual machines' cgroups, and the default limits can be above theirs.
-_CONFIGURATION = """
+CONFIGURATION = """
 [containers]
 default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
 [engine]
@@ -32,7 +32,7 @@ _UNUSED_PYTHON = re.compile(r"/(site-packages|ensurepip|idlelib|config-3[^/]*|te
 
 class Podman:
     def __init__(self, scratch):
-        (scratch / "containers.conf").write_text(_CONFIGURATION)
+        (scratch / "containers.conf").write_text(CONFIGURATION)
         self.address = f"unix://{scratch}/podman.sock"
         self.env = {**os.environ, "CONTAINERS_CONF": str(scratch / "containers.conf")}
         self.command = [tool("podman"), "--root", str(STORE / "images")]
@@ -41,12 +41,12 @@ class Podman:
     def __call__(self, *arguments):
         return run(*self.command, *arguments, env=self.env)
 
-    def make_image(self, names, files, python):
-        """Shell tools, Python 3.8 if asked, and {absolute path: text} as executable files."""
-        base = f"localhost/base:{'python' if python else 'shell'}"
+    def make_image(self, names, files):
+        """Shell tools, Python 3.8, and {absolute path: text} as executable files."""
+        base = "localhost/base:python"
         if base not in self("images", "--format", "{{.Repository}}:{{.Tag}}").split():
             with tempfile.NamedTemporaryFile(suffix=".tar") as archive:
-                _write_base(archive.name, python)
+                _write_base(archive.name)
                 self("import", "--change", "ENV PATH=/usr/local/bin:/bin:/opt/python/bin", archive.name, base)
         with tempfile.TemporaryDirectory() as context:
             with tarfile.open(f"{context}/files.tar", "w") as tar:
@@ -84,7 +84,7 @@ def podman_service():
             podman("image", "prune", "--force")
 
 
-def _write_base(archive, python):
+def _write_base(archive):
     programs = {f"bin/{name}": shutil.which(name) for name in PROGRAMS.split()}
     libraries = set(re.findall(r"(/\S+) \(0x", run("ldd", *programs.values())))
     libc = next(Path(path).parent for path in libraries if "/libc.so" in path)
@@ -101,6 +101,6 @@ def _write_base(archive, python):
         env = tarfile.TarInfo("usr/bin/env")
         env.type, env.linkname = tarfile.SYMTYPE, "/bin/env"
         tar.addfile(env)
-        for part in ("bin/python", "bin/python3", "bin/python3.8", "lib") if python else ():
+        for part in ("bin/python", "bin/python3", "bin/python3.8", "lib"):
             source = OLDEST_PYTHON.parents[1] / part
             tar.add(source, f"opt/python/{part}", filter=lambda e: None if _UNUSED_PYTHON.search(e.name) else e)

@@ -53,6 +53,10 @@ HUNG = {
         for i in ticks():
             print(f'INFO: 127.0.0.1:{40000 + i} - "GET /health HTTP/1.1" 200 OK request_id={uuid.uuid4()}')
     """,
+    "a heartbeat in a log file": """
+        with open('train.log', 'w', buffering=1) as log:
+            for i in ticks(): print(time.ctime(), 'heartbeat', file=log)
+    """,
     "a bar that stands": """
         for i in ticks():
             sys.stderr.write(f'\\r 40%|####      | 4/10 [00:{i % 60:02}<00:30, {1 / (i + 1):.2f}it/s]')
@@ -70,6 +74,15 @@ HEALTHY = {
         counter = 'import time\\nfor i in range(20): print(i); time.sleep(0.25)'
         subprocess.run(f'{sys.executable} -c "{counter}" | tail -1', shell=True)
     """,
+    "a log file": """
+        counter = 'import time\\nfor i in range(20): print(i); time.sleep(0.25)'
+        subprocess.run(f'{sys.executable} -c "{counter}" > train.log', shell=True)
+    """,
+    "a file that is opened for each row": """
+        for i in ticks(20):
+            with open('metrics.csv', 'a') as file: file.write(f'{i},0.5\\n')
+    """,
+    "the heartbeat file": "for i in ticks(20): os.utime(os.environ.get('CI_MATRIX_HEARTBEAT', '.'))",
     "a silent computation": "spin(5)",
     "a silent compile": """
         end = time.time() + 5
@@ -116,7 +129,8 @@ def guard_command(command, *flags):
 
 def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))}
-    return {**inherited, "PYTHONPATH": str(CHECKOUT), **extra}
+    path = f"{os.environ['PATH']}:{CHECKOUT}/.venv/bin"  # py-spy is there, whichever Python runs the tests
+    return {**inherited, "PATH": path, "PYTHONPATH": str(CHECKOUT), **extra}
 
 
 def guarded(folder, command, *flags, env=None, stdin=""):

@@ -14,6 +14,7 @@ SETTINGS = f"""
       next: {GAUDI_IMAGE.format("1.20.0")}
       cuda: {{image: "ghcr.io/acme/ci:main", software: cuda 12.4}}
 """
+WITH_THE_COPY = SETTINGS.replace("action:", "#")
 
 
 def runner(version="1.18.0", labels="self-hosted, gaudi2", more=""):
@@ -42,6 +43,10 @@ def rendered_jobs(folder, *flags):
     result = ci_matrix(folder, "render", *flags)
     assert result.code == 0, result.out + result.err
     return yaml.load((folder / ".github/workflows/nightly.yml").read_text(), yaml.BaseLoader)["jobs"]
+
+
+def rules_of_render(folder):
+    return {finding["rule"] for finding in ci_matrix(folder, "render", "--format", "json").json["findings"]}
 
 
 def snapshot(folder):

@@ -3,8 +3,8 @@
 import dataclasses
 from datetime import datetime, timedelta, timezone
 
-from ci_matrix.agent.record import JobFacts, Record, Step, dump_record
 from ci_matrix.core.findings import Finding, Level, Verdict
+from ci_matrix.records.record import JobFacts, Record, Step, dump_record
 from ci_matrix.vendors.model import Host
 
 FIRST_NIGHT = datetime(2026, 3, 1, 0, 23, tzinfo=timezone.utc)
@@ -107,3 +107,30 @@ def example_month():
                 job={"id": "unit-tests--gaudi-next"},
                 runner="runner-y",
             )
+
+
+def busy_month(hub, nights=30):
+    """Fills the stand-in for GitHub with 8 workflows of 25 cells. For two nights, four things have been wrong."""
+    lost = ["The self-hosted runner: gaudi-7 lost communication with the server."]
+    late = ["The job has exceeded the maximum execution time of 5h0m0s"]
+    names = ("unit", "inference", "training", "kernels", "zero", "compile", "pipeline", "models")
+    for place, workflow in enumerate(map(hub.workflow, names)):
+        for day in range(nights):
+            run, is_bad = workflow.run(hours_ago=24 * day), day < 2
+            for row in range(25):
+                name, runner = f"tests (py3.{9 + row % 5}, shard {row // 5})", f"gaudi-{row % 6}"
+                if is_bad and place == 0:
+                    record = night(0, "mismatch", release="1.20.0", runner=runner)
+                    run.job(name, "failure", minutes=1, runner=runner).record(record)
+                elif is_bad and place in (1, 2, 3) and row < 4:
+                    run.job(name, "failure", runner="gaudi-7", annotations=lost)
+                elif is_bad and place == 4 and row < 3:
+                    run.job(name, "cancelled", minutes=300, runner=runner, annotations=late)
+                elif (is_bad and (place, row) == (5, 0)) or (day > 2 and (day * 7 + row * 3 + place) % 97 == 0):
+                    run.job(
+                        name, "failure", runner=runner, log="FAILED tests/test_graph.py::test_break - assert 2 == 1"
+                    )
+                else:
+                    job = run.job(name, minutes=35 + (row + day) % 9, runner=runner)
+                    if day < 3 and (place == 0 or row < 6):
+                        job.record(night(0, release="1.18.0", runner=runner))

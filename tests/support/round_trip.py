@@ -12,11 +12,15 @@ from tests.support.tools import actionlint, github_parser
 OWN_STEPS = {
     "Fetch ci-matrix",
     "Preflight",
-    "Clear ci-matrix from the workspace",
     "Finish the run record",
     "Upload the run record and any evidence",
 }
-SHELLS = {"bash": "bash --noprofile --norc -e -o pipefail {0}", "sh": "sh -e {0}", "python": "python {0}"}
+SHELLS = {
+    "": "ci-matrix-sh -e {0}",
+    "bash": "bash --noprofile --norc -e -o pipefail {0}",
+    "sh": "sh -e {0}",
+    "python": "python {0}",
+}
 
 
 def losses(file, project):
@@ -74,18 +78,28 @@ def _take_out_additions(job, original, workflow):
         del job["timeout-minutes"]
     job["steps"] = [step for step in job["steps"] if step.get("name") not in OWN_STEPS]
     _take_out_variables(job, original)
-    defaults = [owner.get("defaults", {}).get("run", {}).get("shell") for owner in (original, workflow)]
     for step, typed in zip(job["steps"], original["steps"], strict=False):
         _take_out_variables(step, typed)
-        shell = next(filter(None, [typed.get("shell"), *defaults]), None)
-        meant = (
-            [SHELLS.get(shell, shell)]
-            if shell
-            else ["ci-matrix-sh -e {0}", "sh -e {0}" if "container" in job else "bash -e {0}"]
-        )
-        if step.get("shell") in [f"ci-matrix guard -- {each}" for each in meant]:
-            del step["shell"]
-            step.update({"shell": typed["shell"]} if "shell" in typed else {})
+        if "run" in typed and _shell(step, job, workflow) in _meant(_shell(typed, original, workflow)):
+            _restore(step, typed, "shell")
+    if _shell({}, job, workflow) in _meant(_shell({}, original, workflow)):
+        _restore(job.get("defaults", {}).get("run", {}), original.get("defaults", {}).get("run", {}), "shell")
+        if job.get("defaults") == {"run": {}}:
+            _restore(job, original, "defaults")
+
+
+def _shell(step, *owners):
+    defaults = (owner.get("defaults", {}).get("run", {}).get("shell") for owner in owners)
+    return next(filter(None, [step.get("shell"), *defaults]), "")
+
+
+def _meant(shell):
+    return [shell, f"ci-matrix guard -- {SHELLS.get(shell, shell)}"]
+
+
+def _restore(owner, original, key):
+    owner.pop(key, None)
+    owner.update({key: original[key]} if key in original else {})
 
 
 def _take_out_variables(owner, original):
