@@ -28,7 +28,6 @@ _log = logging.getLogger(__name__)
 
 _TICK = 0.5  # seconds between looks at the output, unless the limits are short
 _PEEK_SECONDS = 10
-_OVERSLEPT = 2.0
 _REST = 300  # times as long as a look took, where the limits allow it, so that looking takes 0.3% of a core
 _FILES_READ = 16  # in each sample
 
@@ -55,6 +54,8 @@ class Supervisor:
     def watch(self, until_cancelled: bool) -> Stop | None:
         """Returns when the command has ended or has hung, or if asked to, when it is being cancelled."""
         tick = min(self.judge.interval, _TICK)
+        # A look that ends this many seconds late was held up by a pause, which must not use up a short limit.
+        too_late = min(max(self.judge.shortest_limit / 2, 1), 2)
         look_at = time.monotonic() + tick
         while self.command.code is None and not (until_cancelled and self.command.cancelled_by):
             self.command.wait(max(look_at - time.monotonic(), 0), reaps_all=self._task is None)
@@ -65,7 +66,8 @@ class Supervisor:
             with self.errors.caught("watching the command"):
                 self._look(now)
                 has_looked = True
-            if not has_looked or now - look_at > _OVERSLEPT:  # or it was suspended, and the command with it
+            now = time.monotonic()
+            if not has_looked or now - look_at > too_late:  # or it was suspended, and the command with it
                 self.judge.excuse(now)
             stop = self.judge.verdict(now)
             if stop:
@@ -76,7 +78,7 @@ class Supervisor:
             if notice:
                 self.output.say(2, log_line(f"ci-matrix guard: note: {notice}") + "\n", 0.1)
             rest = min((time.thread_time() - began) * _REST, self.judge.interval, self.limits.timeout / 50)
-            look_at = time.monotonic() + max(tick, rest)
+            look_at = now + max(tick, rest)  # not from a new reading, which would hide a pause since the last
         return None
 
     def wait_for(self, task: Task[Any]) -> None:

@@ -77,12 +77,12 @@ class World:
 
 @pytest.fixture
 def ending(monkeypatch):
-    def watch(world, progress=None, first_task=None, until_cancelled=True, task=FinishedTask):
+    def watch(world, progress=None, first_task=None, until_cancelled=True, task=FinishedTask, stall=20):
         clock = SimpleNamespace(monotonic=lambda: world.now, time=lambda: EPOCH + world.now, thread_time=lambda: 0)
         monkeypatch.setattr(supervisor, "time", clock)
         monkeypatch.setattr(supervisor, "Task", task)
         monkeypatch.setattr(dumps, "peek_at", lambda *args: Peek({1: None}, args[2] and world._does("testing")))
-        limits = Limits(20, 40, 10, progress=progress and re.compile(progress))
+        limits = Limits(stall, 40, 10, progress=progress and re.compile(progress))
         watcher = supervisor.Supervisor(world, world, limits, world, None)
         watcher.sampler = world
         if first_task:
@@ -172,6 +172,25 @@ def test_what_is_progress_under_the_users_pattern(ending, behaviours, expected):
 )
 def test_a_summary_starts_the_exit_limit_only_as_the_last_word(ending, behaviours, expected):
     assert ending(World(**{"screen": at(second_5=SUMMARY), **behaviours})) == expected
+
+
+@pytest.mark.parametrize("during", ["wait", "take", "look", "say"])
+@pytest.mark.parametrize(("stall", "pause"), [(20, 22), (2, 1.9)])
+@pytest.mark.parametrize(("goes_on", "expected"), [(True, None), (False, "stall-timeout")])
+def test_a_pause_of_the_whole_machine_is_not_the_commands_silence(ending, during, stall, pause, goes_on, expected):
+    """The command is silent for over half of its limit, the machine pauses, and the command takes a moment to wake."""
+    woke_at = []
+    world = World(screen=lambda now: goes_on and woke_at and now > woke_at[0] + stall / 4 and b"step %d\n" % (now * 99))
+    method = getattr(world, during)
+
+    def pausing(*args, **keywords):
+        if not woke_at and world.now >= stall / 2:
+            world.now += pause
+            woke_at.append(world.now)
+        return method(*args, **keywords)
+
+    setattr(world, during, pausing)
+    assert ending(world, stall=stall) == expected and world.now >= woke_at[0] + stall
 
 
 def test_slow_samples_leave_a_turn_to_the_stacks(ending):
