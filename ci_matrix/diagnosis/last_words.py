@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count, islice, takewhile
+from itertools import count, islice
 
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis import log_errors, look_alikes
@@ -43,7 +43,7 @@ _EXIT_CODE = re.compile(r"(?i)exit(?:ed with)? (?:code|status)|subprocess-exited
 
 def read_last_words(window: Window, place: int) -> Diagnosis | None:
     """What this place's line, and the few above it in the same step, say went wrong."""
-    above = takewhile(lambda line: not unstamped(line).startswith(b"##[end"), window.lines_before(place))
+    above = window.step_lines_before(place)
     lines = [window.before(place) + window.after(place), *map(unstamped, islice(above, _REACH))]
     numbered = zip(count(window.line_number(place), -1), lines)
     nearest = islice(((number, line) for number, line in numbered if not _FRAME.search(line)), LAST_LINES + 1)

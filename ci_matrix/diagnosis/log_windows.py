@@ -72,6 +72,10 @@ class Window:
                 yield self.text[start : min(end, start + _LINE_REACH)]
             end = start - 1
 
+    def step_lines_before(self, place: int) -> Iterator[bytes]:
+        """The same, as far up as the step's own output goes."""
+        return takewhile(lambda line: not unstamped(line).startswith(b"##[end"), self.lines_before(place))
+
 
 def windows(chunks: Iterable[bytes]) -> Iterator[Window]:
     text, start, line = b"", 0, 1

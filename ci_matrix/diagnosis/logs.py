@@ -19,7 +19,7 @@ from ci_matrix.diagnosis.first_cause import NEAR, FailedJob, first_cause, withou
 from ci_matrix.diagnosis.last_words import read_last_words
 from ci_matrix.diagnosis.log_errors import JobPhase, LoggedError
 from ci_matrix.diagnosis.log_silence import Silence
-from ci_matrix.diagnosis.log_windows import MARGIN, Window, shown, unstamped, windows
+from ci_matrix.diagnosis.log_windows import MARGIN, Window, shown, windows
 from ci_matrix.diagnosis.messages import DeviceState, Meaning, Role, ending_of, message_of, tool_index
 from ci_matrix.diagnosis.model import Diagnosis
 from ci_matrix.diagnosis.phrases import Words
@@ -46,9 +46,7 @@ def judge_log(chunks: Iterable[bytes], failed: bool | None = None) -> Diagnosis:
     reader = _Reader()
     for window in windows(chunks):
         reader.read(window)
-    if not reader.failure:
-        reader.last_words = read_last_words(window, len(window.text.rstrip()))
-    return reader.conclude(failed)
+    return reader.conclude(failed, window)
 
 
 class _Reader:
@@ -215,7 +213,7 @@ class _Reader:
     def _count_open(self) -> None:
         self.counted, self.open = self.open | self.counted, {}
 
-    def conclude(self, failed: bool | None) -> Diagnosis:
+    def conclude(self, failed: bool | None, last: Window) -> Diagnosis:
         self._count_open()
         errors = sorted(self.counted.values(), key=lambda error: error.line)
         for error in errors:
@@ -233,7 +231,8 @@ class _Reader:
         failure = self.failure or (_failure("the job failed, and its log does not show why") if failed else None)
         tests = tuple(self.failed_tests)
         endings = list(self.endings.values())
-        job = FailedJob(errors, endings, failure, self.summary, tests, self.last_line, self.last_words)
+        words = self.last_words if self.failure else read_last_words(last, len(last.text.rstrip()))
+        job = FailedJob(errors, endings, failure, self.summary, tests, self.last_line, words)
         cause = first_cause(job) or _NO_ENDING
         also, unsettled = _others(cause, seen), is_open_to_record(cause)
         survived = (each for each in self.survived.values() if each.rule not in {other.rule for other in also})
@@ -279,5 +278,5 @@ def _failure(reason: str, line: int | None = None, lines: tuple[str, ...] = ()) 
 
 
 def _lines_above(window: Window, place: int) -> list[str]:
-    nearest = takewhile(lambda line: not unstamped(line).startswith(b"##[end"), window.lines_before(place))
+    nearest = window.step_lines_before(place)
     return [text for text in map(shown, islice(nearest, 4)) if text][::-1]

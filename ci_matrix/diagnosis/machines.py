@@ -14,9 +14,9 @@ _CELLS_OF_ONE_JOB = 3  # two broken rows of a matrix often land on one runner by
 
 def failures_follow(failure: JobRun, others: Sequence[JobRun]) -> str | None:
     """A sentence, if the job keeps failing on this runner while it passes on others."""
-    runs = sorted((run for run in {failure, *others} if _tells(run)), key=lambda run: run.order)
-    if not failure.went_wrong or failure not in runs:
+    if not failure.went_wrong or not _tells(failure):
         return None
+    runs = sorted((run for run in {failure, *others} if _tells(run)), key=lambda run: run.order)
     streak, passes = _streak(failure, [run for run in runs if run.cell == failure.cell])
     if len(streak) >= _NIGHTS_OF_ONE_CELL and passes:
         return _sentence(failure, f"its last {len(streak)} runs there went wrong", passes)

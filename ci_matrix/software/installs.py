@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Iterator, Mapping, Sequence
 from urllib.parse import unquote
@@ -20,6 +21,7 @@ from ci_matrix.software.shell_words import fill_variables
 from ci_matrix.software.virtual_environments import CONDA
 from ci_matrix.software.wheels import (
     TORCH,
+    TORCH_FAMILY,
     names_build,
     normalise_name,
     software_of_conda,
@@ -29,7 +31,6 @@ from ci_matrix.software.wheels import (
 )
 from ci_matrix.vendors.model import Software
 
-_TORCH_FAMILY = (TORCH, "torchvision", "torchaudio")  # each of the others brings the torch that it was built for
 _PIP = re.compile(r"(?:-m)?pip[\d.]*")
 _REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]{0,99}) *(?:\[([^\]]{0,200})\])? *((?:[<>=!~@][^;]*)?)(?:;(.*))?")
 _SYSTEM_MARKER = re.compile(
@@ -126,12 +127,12 @@ class _PipCommand:
         self.requirements += self.projects_requirements if "--no-deps" not in self.options else []
         found = [install for text, file in self.requirements for install in self._install(text, file)]
         # One of torch's family decides which torch is installed: a pinned one, and torch itself before the others.
-        family = [install for install in found if install.package in _TORCH_FAMILY]
+        family = [install for install in found if install.package in TORCH_FAMILY]
         family.sort(key=lambda one: (not (one.version or one.is_unknown or one.is_forced), one.package != TORCH))
         # Where that one depends on a marker, the lines for the other cases count too.
         others = [each for each in family[1:] if family[0].doubt and each.package == family[0].package]
         found = [*family[:1], *others, *(install for install in found if install not in family)]
-        index = self._indexes()[0]
+        index = self._indexes[0]
         if not found and self.has_unnamed and index and (software := software_of_index(index)):
             found = [Install(TORCH, index, software, doubt="the command names this index, and no package of it")]
         unresolved = tuple(text for text in (*self._all_indexes(), *(r for r, _ in self.requirements)) if "$" in text)
@@ -201,7 +202,7 @@ class _PipCommand:
             version = _pin(match[3])
             if not version and name in self.constraints:
                 version, condition = self.constraints[name][0], condition or self.constraints[name][1]
-            index, extra_indexes = self._indexes()
+            index, extra_indexes = self._indexes
             extras = tuple(re.findall(r"[\w-]+", match[2] or ""))
             software = software_of_wheel(name, version, extras=extras, index=index, extra_indexes=extra_indexes)
             is_unknown = "$" in match[3] and not (software and software.release)  # only the run can tell the pin
@@ -213,8 +214,8 @@ class _PipCommand:
 
     def _qualified(self, install: Install, unresolved: tuple[str, ...]) -> Install:
         """Adds what the options say. An argument that cannot be told may be an index, which decides the build."""
-        index, extra_indexes = self._indexes()
-        is_torch, is_companion = install.package in _TORCH_FAMILY, install.package in _TORCH_FAMILY[1:]
+        index, extra_indexes = self._indexes
+        is_torch, is_companion = install.package in TORCH_FAMILY, install.package in TORCH_FAMILY[1:]
         is_open = not (index and not _is_pypi(index)) and "+" not in install.typed and ".whl" not in install.typed
         may_be_index = any(text.startswith("$") or text in self._all_indexes() for text in unresolved)
         is_unknown = install.is_unknown or (is_open and (may_be_index or "--no-index" in self.options))
@@ -239,6 +240,7 @@ class _PipCommand:
             unresolved=unresolved,
         )
 
+    @cached_property
     def _indexes(self) -> tuple[str | None, tuple[str, ...]]:
         """The index that is asked first, and those that compete with it. pip has no order, and uv has."""
         if not self.is_uv:
@@ -258,7 +260,7 @@ class _PipCommand:
         return next(iter(ordered), None), tuple(links)
 
     def _all_indexes(self) -> tuple[str, ...]:
-        index, extra = self._indexes()
+        index, extra = self._indexes
         return (index, *extra) if index else extra
 
     def _values(self, option: str, variable: str) -> list[str]:

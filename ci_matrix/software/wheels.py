@@ -17,7 +17,7 @@ from ci_matrix.vendors.registry import VENDORS, software_of_package
 
 TORCH = "torch"
 
-_TORCH_FAMILY = (TORCH, "torchvision", "torchaudio")  # each of the others requires the torch that it was built for
+TORCH_FAMILY = (TORCH, "torchvision", "torchaudio")  # each of the others requires the torch that it was built for
 _VISION_MINOR_OFFSET = {1: 1, 2: 15}  # by torch's major version: torchvision 0.14 goes with 1.13, and 0.15 with 2.0
 _PYPI_OR_MIRROR = re.compile(r"pypi|/simple/?$", re.IGNORECASE)
 _LONGEST_TEXT = 2000
@@ -41,7 +41,7 @@ def software_of_wheel(
     """
     name = normalise_name(name)
     public, _, local = (version or "").lower().partition("+")
-    if name not in _TORCH_FAMILY:
+    if name not in TORCH_FAMILY:
         requirements = [f"{name}=={public}", *(f"{name}[{normalise_name(extra)}]" for extra in extras)]
         return _software_of_tag(local) or next(filter(None, map(_software_of_requirement, requirements)), None)
     series = _torch_series(name, public)

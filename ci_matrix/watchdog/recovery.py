@@ -27,7 +27,10 @@ class Recovery:
         self._watched = {each.workflow.id: each for each in every}
         self._cases: dict[tuple[int, str], list[Case]] = defaultdict(list)
         self._passes: dict[str, list[Job]] = defaultdict(list)  # by runner
+        self._unfinished: set[tuple[int, str]] = set()  # by workflow and execution
         for each in every:
+            listed = (job for jobs in each.listed.values() for job in jobs)
+            self._unfinished.update((each.workflow.id, job.execution) for job in listed if not job.finished)
             for case in (case for case in each.cases if case.complete):
                 self._cases[each.workflow.id, short_hash(case.job.name)].append(case)
                 if case.diagnosis.verdict is Verdict.PASSED:
@@ -48,7 +51,7 @@ class Recovery:
             return Outcome.STARTED if watched.workflow.state == "active" else None
         if hit.verdict is Verdict.MISSED:
             return Outcome.STARTED if watched.last_scheduled and watched.last_scheduled >= hit.at else None
-        if any(not job.finished and job.execution == hit.execution for jobs in watched.listed.values() for job in jobs):
+        if (hit.workflow, hit.execution) in self._unfinished:
             return None  # it still holds its runner, or its place in the queue, whatever came after
         later = [case for case in self._cases[hit.workflow, hit.job_key] if _is_later(case, hit)]
         found = (_outcome_by(case, hit) for case in later)
