@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping, TypeVar
 
+from ci_matrix.agent.guard.options import ON_HANG
 from ci_matrix.agent.job import LIMIT_NAMES
 from ci_matrix.agent.preflight import Request, TrackedHost, declared_software
 from ci_matrix.core.durations import parse_duration
@@ -64,7 +65,7 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
     software = declared_software(read("software", parse_software), software_of_image(image) if image else None)
     needs = Needs(software, read("devices", _count), read("model", str), plan.driver, plan.firmware)
     in_image = bool(environ.get("CI_MATRIX_IN_CONTAINER")) and not plan.image_on_host
-    parsers = {**dict.fromkeys(LIMIT_NAMES, _duration), "progress": _pattern, "on-hang": _one_of("stop", "warn")}
+    parsers = {**dict.fromkeys(LIMIT_NAMES, _duration), "progress": _pattern, "on-hang": _one_of(*ON_HANG)}
     limits = {name: read(name, parse) for name, parse in parsers.items()}
     inputs = Inputs(
         request=Request(runner, needs, image, in_image, plan.image_on_host, plan.team_rules, plan.fleet),

@@ -14,8 +14,8 @@ from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.explain import explain_run
 from ci_matrix.diagnosis.explanation import Explanation
 from ci_matrix.diagnosis.job_runs import JobRun, from_github, with_record
-from ci_matrix.diagnosis.judge import MARKED
 from ci_matrix.diagnosis.metric_shifts import NIGHTS
+from ci_matrix.diagnosis.model import MARKED
 from ci_matrix.github.model import Job, Run
 from ci_matrix.github.records import StoredRecord, newest_first, records_of_job
 from ci_matrix.records.record import FINAL, Record

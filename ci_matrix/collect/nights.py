@@ -7,7 +7,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date, datetime, time, timezone
-from pathlib import PurePosixPath
 
 from ci_matrix.collect.archive import Archive
 from ci_matrix.collect.examine import Case, Examination, Examiner
@@ -16,7 +15,7 @@ from ci_matrix.collect.nightlies import Nightlies, UnreadRun, nights_until, not_
 from ci_matrix.collect.nightly_runs import nightly_runs
 from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.job_runs import JobRun, from_github, with_record
+from ci_matrix.diagnosis.job_runs import JobRun, from_github, with_record, workflow_of
 from ci_matrix.diagnosis.model import Diagnosis
 from ci_matrix.github.client import GitHub
 from ci_matrix.github.model import Job, Run
@@ -76,11 +75,7 @@ def _thinned(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
         seen[run.workflow_id, run.created_at.date()] += 1
         places[run.id] = seen[run.workflow_id, run.created_at.date()]
     kept = sorted((run for run in runs if places[run.id] <= _RUNS_A_DAY), key=lambda run: places[run.id])
-    return kept, sorted({_workflow(run) for run in runs if places[run.id] > _RUNS_A_DAY})
-
-
-def _workflow(run: Run) -> str:
-    return PurePosixPath(run.path).stem or run.name
+    return kept, sorted({workflow_of(run) for run in runs if places[run.id] > _RUNS_A_DAY})
 
 
 class _Reader:
@@ -185,14 +180,14 @@ class _Reader:
         jobs = [self._job_run(run, job, cases.get(job.id), job.id in explained) for run, job in listed]
         jobs += self._never_started()
         unread = [
-            UnreadRun(_workflow(run), run.began, run.conclusion == "success", web_address(run.html_url))
+            UnreadRun(workflow_of(run), run.began, run.conclusion == "success", web_address(run.html_url))
             for run in self._runs
             if run.id not in self._jobs
         ]
         is_out_of_quota = self._archive.github.transport.remaining <= _RESERVE
         failures = not_reached(
             unread,
-            {_workflow(run) for run in self._runs if run.id in self._jobs},
+            {workflow_of(run) for run in self._runs if run.id in self._jobs},
             unexplained=[run.began for run, job in listed if job.id not in explained],
             unrecorded=[run.began for run, job in listed if job.id not in self._records],
             is_out_of_quota=is_out_of_quota,
@@ -204,7 +199,7 @@ class _Reader:
     def _never_started(self) -> Iterator[JobRun]:
         """A run that failed with no job, as for a slip in its file, is a red night for the cells of the one before."""
         for runs in self._by_workflow.values():
-            names = {_workflow(runs[0])}
+            names = {workflow_of(runs[0])}
             for run in reversed(runs):
                 names = self._names(run) or names
                 if run.conclusion in ("failure", "startup_failure") and self._jobs.get(run.id) == []:

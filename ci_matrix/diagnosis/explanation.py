@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.core.findings import Finding, Verdict, rank
 from ci_matrix.diagnosis.model import Diagnosis
 
 if TYPE_CHECKING:  # a log needs none of these, and they load pydantic
@@ -95,7 +95,7 @@ def explain_log(file: str, job: str | None, log: Diagnosis) -> Explanation:
 
 
 def worst_first(explanations: Iterable[Explanation]) -> list[Explanation]:
-    return sorted(explanations, key=lambda explanation: -list(Verdict).index(explanation.verdict))
+    return sorted(explanations, key=lambda explanation: -rank(explanation.verdict))
 
 
 def _note(lead: str, seen: Diagnosis) -> str:

@@ -75,6 +75,10 @@ def from_record(record: Record) -> JobRun:
     )
 
 
+def workflow_of(run: model.Run) -> str:
+    return PurePosixPath(run.path).stem or run.name  # a run's name can be new each night
+
+
 def from_github(run: model.Run, job: model.Job, now: datetime, diagnosis: Diagnosis | None = None) -> JobRun:
     """Without a diagnosis, the job is judged by GitHub's list of jobs alone."""
     diagnosis = diagnosis or judge_job(Evidence(job), now)
@@ -82,7 +86,7 @@ def from_github(run: model.Run, job: model.Job, now: datetime, diagnosis: Diagno
     seconds = job.seconds(now)
     return JobRun(
         cell=f"{run.workflow_id} {job.name}",
-        workflow=PurePosixPath(run.path).stem or run.name,  # a run's name can be new each night
+        workflow=workflow_of(run),
         name=job.name,
         diagnosis=diagnosis,
         passed=job.conclusion == "success" and diagnosis.verdict in (Verdict.PASSED, Verdict.DRIFT),

@@ -13,21 +13,8 @@ from ci_matrix.diagnosis.evidence import Evidence
 from ci_matrix.diagnosis.messages import ending_of
 from ci_matrix.diagnosis.model import MARKED, Diagnosis
 from ci_matrix.diagnosis.settling import settle
-from ci_matrix.diagnosis.timing import ENOUGH_PASSES, OVERRUN, QUEUE_LIMIT, least_patience, seconds_unserved
 from ci_matrix.github.model import Annotation, Job
 from ci_matrix.records.record import Record
-
-__all__ = [
-    "ENOUGH_PASSES",
-    "MARKED",
-    "OVERRUN",
-    "QUEUE_LIMIT",
-    "Diagnosis",
-    "Evidence",
-    "judge_job",
-    "least_patience",
-    "seconds_unserved",
-]
 
 _OWN_TITLE = re.compile(r"ci-matrix: (hung|mismatch|runner-fault|drift|warn)(?: \(([\w-]{1,60})\))?")
 _CUT_SHORT = ("cancelled", "timed_out")

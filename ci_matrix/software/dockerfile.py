@@ -24,13 +24,13 @@ class Stage:
     instructions: list[tuple[str, str, Mapping[str, str]]] = field(default_factory=list)  # with their variables
 
 
-def software_of_dockerfile(text: str, arguments: Mapping[str, str] | None = None) -> Software | None:
-    base = base_image(text, arguments)
+def software_of_dockerfile(text: str) -> Software | None:
+    base = base_image(text)
     return software_of_image(base) if base else None
 
 
-def base_image(text: str, arguments: Mapping[str, str] | None = None) -> str | None:
-    return built_stage(text, arguments or {}).base or None
+def base_image(text: str) -> str | None:
+    return built_stage(text, {}).base or None
 
 
 def built_stage(text: str, arguments: Mapping[str, str], target: str | None = None) -> Stage:

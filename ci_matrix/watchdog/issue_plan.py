@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import rank
 from ci_matrix.github.model import Issue
 from ci_matrix.watchdog.causes import Cause, causes_of, first_release_key
 from ci_matrix.watchdog.hits import Hit, Outcome
@@ -51,7 +51,7 @@ def plan(
     hits = [_merged(stored.get(execution), news.get(execution)) for execution in stored | news]
     groups: dict[str, list[Hit]] = defaultdict(list)
     titles = {OVERFLOW.key: OVERFLOW.title}
-    hits.sort(key=lambda hit: (-list(Verdict).index(hit.verdict), hit.at, hit.execution))
+    hits.sort(key=lambda hit: (-rank(hit.verdict), hit.at, hit.execution))
     for hit, cause in zip(hits, causes_of(hits, {each.marker.key for each in opened}), strict=True):
         groups[cause.key].append(hit)
         titles.setdefault(cause.key, cause.title)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ci_matrix.collect.examine import Case
-from ci_matrix.core.findings import Finding, Level, Verdict, worst
+from ci_matrix.core.findings import Finding, Level, Verdict, rank, worst
 from ci_matrix.github.model import Run
 from ci_matrix.watchdog.hits import Hit
 from ci_matrix.watchdog.issues import IssueEvent, Issues
@@ -61,7 +61,7 @@ def result_of(
         if watched.is_included and not watched.runs and not watched.is_only_called:
             cause, fix = "it has no run on the default branch", "start it there, or take it out of `watchdog.include`"
             failures.add("no-runs", f"watch {watched.name}", cause, fix)
-    current.sort(key=lambda entry: -list(Verdict).index(entry.verdict))
+    current.sort(key=lambda entry: -rank(entry.verdict))
     notes = failures.findings()
     verdict = worst([*(entry.verdict for entry in current), *(note.verdict for note in notes)])
     return SweepResult(verdict, current + past, problems, notes, writer.done, issues.events, not failures.unanswered)

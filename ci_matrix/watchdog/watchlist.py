@@ -18,11 +18,11 @@ from ci_matrix.watchdog.hits import Hit
 from ci_matrix.watchdog.watched import Dropped, Watched
 from ci_matrix.workflows.analyser import Analyser
 from ci_matrix.workflows.runners import Fleet
+from ci_matrix.workflows.scopes import DEEPEST_CALL
 
 _log = logging.getLogger(__name__)
 
 _NIGHTLY_EVENTS = ("schedule", "workflow_dispatch")
-_CALLS_FOLLOWED = 4
 
 
 class Watchlist:
@@ -84,7 +84,7 @@ class Watchlist:
             return bool(watched.stored)
         if not watched.file and any(hit.event != "schedule" for hit in watched.stored):
             return True
-        return any(map(self._settings.includes, self._with_called(watched.workflow.path, _CALLS_FOLLOWED)))
+        return any(map(self._settings.includes, self._with_called(watched.workflow.path, DEEPEST_CALL)))
 
     def _with_called(self, path: str, depth: int) -> set[str]:
         """A called workflow has no runs of its own, so including it includes its callers."""

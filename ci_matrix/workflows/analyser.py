@@ -21,7 +21,7 @@ from ci_matrix.workflows.job_software import JobSoftware, SoftwareUse, in_doubt
 from ci_matrix.workflows.matrix_rows import Row
 from ci_matrix.workflows.repository import Repository
 from ci_matrix.workflows.runners import Fleet, Selector
-from ci_matrix.workflows.scopes import RUNNER_OF, Scope, Scopes, is_skipped, rows_within_limit
+from ci_matrix.workflows.scopes import DEEPEST_CALL, RUNNER_OF, Scope, Scopes, is_skipped, rows_within_limit
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,6 @@ _RUNNER_INPUT = re.compile(
     r"(?:.*[-_])?(?:runners?|runs[-_]on)(?:[-_](?:labels?|type|name|set))?|labels", re.IGNORECASE
 )
 _HINTING_INPUT = re.compile(r"runner|runs[-_]on|labels?$|(?:gpu[-_]arch|node|instance)[-_]type", re.IGNORECASE)
-_DEEPEST_CALL = 4
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class Analyser:
         """Whether any job may run elsewhere than on GitHub's standard runners. It reads no script."""
         for _, job in workflow.entries_at("jobs").values():
             called, runs_on = self._repository.called_by(job), job.get("runs-on")
-            if called and depth < _DEEPEST_CALL and self.uses_own_runners(called, depth + 1):
+            if called and depth < DEEPEST_CALL and self.uses_own_runners(called, depth + 1):
                 return True
             for contexts in ({"matrix": row} for row in rows_within_limit(job, {"inputs": Partial()})):
                 selector = Selector.from_value(value_of(runs_on, contexts)) if runs_on else None

@@ -42,7 +42,7 @@ def branches(read: Callable[[Contexts], tuple[T, Iterable[str]]], contexts: Cont
 
     def explore(assumed: Assumptions) -> dict[T, Assumptions]:
         nonlocal budget
-        scope = {**contexts, ASSUMED: {**contexts.get(ASSUMED, {}), **assumed}}
+        scope = _assuming(contexts, assumed)
         result, unresolved = read(scope)
         question = next((each for text in unresolved if "${{" in text for each in questions(text, scope)), None)
         if not question or len(question.answers) > budget:
@@ -59,10 +59,15 @@ def branches(read: Callable[[Contexts], tuple[T, Iterable[str]]], contexts: Cont
     return explore({})
 
 
-def text_branches(texts: Iterable[str], contexts: Contexts) -> Iterable[Assumptions]:
-    """The assumptions behind each way in which these texts can be filled in."""
+def text_branches(texts: Iterable[str], contexts: Contexts) -> list[Contexts]:
+    """The contexts, with their assumptions, for each way in which these texts can be filled in."""
     undecided = [text for text in texts if any(questions(text, contexts))]
-    return branches(lambda each: (tuple(substitute(text, each) for text in undecided), undecided), contexts).values()
+    found = branches(lambda each: (tuple(substitute(text, each) for text in undecided), undecided), contexts)
+    return [_assuming(contexts, assumed) for assumed in found.values()]
+
+
+def _assuming(contexts: Contexts, assumed: Assumptions) -> Contexts:
+    return {**contexts, ASSUMED: {**contexts.get(ASSUMED, {}), **assumed}}
 
 
 def doubt_of(assumptions: Assumptions, contexts: Contexts) -> str | None:

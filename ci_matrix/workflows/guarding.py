@@ -41,7 +41,9 @@ def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
     for step in steps[steps.index(action) :]:
         is_meant = step.text_at("env", "CI_MATRIX_GUARD") != "off" and "run" in step.entries
         if is_meant and not _GUARD.search(shell_of(workflow, job, step)):
-            yield from ((step, cause) for cause in [missed_by_wrapper(workflow, job, step)] if cause)
+            cause = missed_by_wrapper(workflow, job, step)
+            if cause:
+                yield step, cause
 
 
 def runs_on_windows(workflow: Node, job: Node, selectors: Iterable[Selector | None]) -> bool:

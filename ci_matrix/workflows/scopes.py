@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -29,7 +29,7 @@ from ci_matrix.workflows.steps import JobSteps
 RUNNER_OF = "the runner of "  # with a job's id, it stands for that job's `runner.name`
 
 _BUILDS = r"(?:docker|podman|nerdctl|buildx) +build\b|build-push-action|docker +tag\b"
-_DEEPEST_CALL, _MOST_CALLS, _LONGEST_CHAIN = 4, 500, 10
+DEEPEST_CALL, _MOST_CALLS, _LONGEST_CHAIN = 4, 500, 10
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Scope:
     callers: tuple[Node, ...] = ()  # the calling jobs, nearest first
     outputs: dict[str, Partial] = field(default_factory=dict)  # by job, once they are asked for
 
-    @property
+    @cached_property
     def jobs(self) -> dict[str, Node]:
         return {name: job for name, (_, job) in self.workflow.entries_at("jobs").items()}
 
@@ -75,8 +75,7 @@ class Scopes:
         typed = [node.text for node in matrix.walk() if node.text and "${{" in node.text] if matrix else []
         return [
             {**each, "matrix": row}
-            for assumed in text_branches(list(_as_json(typed)), contexts)
-            for each in [{**contexts, ASSUMED: {**contexts.get(ASSUMED, {}), **assumed}}]
+            for each in text_branches(list(_as_json(typed)), contexts)
             for row in rows_within_limit(job, each)
         ]
 
@@ -89,9 +88,8 @@ class Scopes:
     def _find_calls(self, scope: Scope, job: Node, called: Node, depth: int) -> Iterator[Scope]:
         given = {name: node for name, (_, node) in job.entries_at("with").items()}
         texts = [node.text for node in given.values() if node.text and "${{" in node.text]
-        for contexts in self.rows(scope, job, depth) if len(scope.callers) < _DEEPEST_CALL else ():
-            for assumed in text_branches(texts, contexts):
-                each = {**contexts, ASSUMED: {**contexts.get(ASSUMED, {}), **assumed}}
+        for contexts in self.rows(scope, job, depth) if len(scope.callers) < DEEPEST_CALL else ():
+            for each in text_branches(texts, contexts):
                 inputs = input_defaults(called.get("on", "workflow_call", "inputs"))
                 inputs |= {name: value_of(node, each) for name, node in given.items()}
                 key = (called, repr(inputs))

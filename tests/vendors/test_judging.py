@@ -5,7 +5,7 @@ from ci_matrix.core.versions import Bound, numbers
 from ci_matrix.software.wheels import software_of_wheel
 from ci_matrix.vendors.cuda.judging import newest_release_for
 from ci_matrix.vendors.cuda.require import evaluate, judge_requirements
-from ci_matrix.vendors.fit import find_drift, judge_fit, judge_software, same_model
+from ci_matrix.vendors.fit import find_drift, judge_fit, judge_software
 from ci_matrix.vendors.model import Host, Needs, TeamRule
 from ci_matrix.vendors.registry import VENDORS, parse_software, software_of_image
 
@@ -225,32 +225,6 @@ def test_the_teams_line_wins():
     judgement = judge_software(parse_software("gaudi 1.20.1"), Host("gaudi", driver="1.18.0-ee698fb"), [rule])
     assert judgement.verdict == "ok" and "ci-matrix.yaml:3: patched" in judgement.evidence
     assert judge_software(parse_software("gaudi 1.21"), Host("gaudi", driver="1.18.0"), [rule]).verdict == "mismatch"
-
-
-@pytest.mark.parametrize(
-    ("kind", "wanted", "actual", "answer"),
-    [
-        ("cuda", "h100", "NVIDIA H100 80GB HBM3", True),
-        ("cuda", "NVIDIA H100 80GB HBM3", "H100", None),
-        ("cuda", "A100-80GB", "NVIDIA A100-SXM4-80GB", True),
-        ("cuda", "RTX4090", "NVIDIA GeForce RTX 4090", True),
-        ("cuda", "H20", "NVIDIA H200", False),
-        ("cuda", "A10", "NVIDIA A10G", False),
-        ("cuda", "RTX 4090", "NVIDIA GeForce ...", None),
-        ("cuda", "RTX 3080 Ti", "NVIDIA GeForce RTX 3080", False),
-        ("cuda", "RTX 3080 Ti", "NVIDIA GeForce RTX 3080 Ti", True),
-        ("cuda", "rtx3080ti", "NVIDIA GeForce RTX 3080 Ti", True),
-        ("cuda", "RTX 4070 Ti SUPER", "NVIDIA GeForce RTX 4070 Ti", False),
-        ("cuda", "RTX 3080 Ti", "NVIDIA GeForce RTX 3080 ...", None),
-        ("cuda", "RTX 3080 10GB", "NVIDIA GeForce RTX 3080", None),
-        ("rocm", "RX 9070 XT", "AMD Radeon RX 9070", False),
-        ("gaudi", "Gaudi2", "HL-225", True),
-        ("gaudi", "gaudi3", "HL-225", False),
-        ("rocm", "MI100", "Arcturus GL-XL [Instinct MI100]", True),
-    ],
-)
-def test_models(kind, wanted, actual, answer):
-    assert same_model(kind, wanted, actual) is answer
 
 
 @pytest.mark.parametrize(

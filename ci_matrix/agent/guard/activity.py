@@ -20,7 +20,6 @@ _CHILDREN_WRITES = 100_000
 class Process(NamedTuple):
     pid: int
     parent: int = 0
-    group: int = 0
     name: str = ""
     state: str = "S"
     born: int = 0  # in the kernel's ticks; with the pid, it tells one process from any other

@@ -35,7 +35,6 @@ class Descriptors:
     sockets: set[int] = field(default_factory=set)
     has_other_channels: bool = False  # such as an eventfd or a terminal
     discards_output: bool = False  # its stdout or stderr is /dev/null
-    files: list[OpenFile] = field(default_factory=list)  # open for writing
 
     @property
     def can_talk(self) -> bool:
@@ -54,7 +53,8 @@ class DescriptorTable:
         """Reads as many as it can afford, writers first and then in turn. Gives the files that those writers hold."""
         self._read_at = {p.key: self._read_at.get(p.key, self._started) for p in processes}
         self.by_pid = {p.pid: self.by_pid[p.pid] for p in processes if p.pid in self.by_pid}
-        files, room = [], _EACH_SAMPLE
+        files: list[OpenFile] = []
+        room = _EACH_SAMPLE
         for process in sorted(processes, key=lambda p: (p.pid not in writers, self._read_at[p.key])):
             if room <= 0:
                 break
@@ -64,12 +64,10 @@ class DescriptorTable:
             held = self.by_pid[process.pid] = Descriptors()
             for name in names:
                 with contextlib.suppress(OSError):
-                    self._add(held, process.pid, name, since if process.pid in writers else None)
-            files += held.files
-            held.files = []
+                    self._add(held, files, process.pid, name, since if process.pid in writers else None)
         return files
 
-    def _add(self, held: Descriptors, pid: int, name: str, since: float | None) -> None:
+    def _add(self, held: Descriptors, files: list[OpenFile], pid: int, name: str, since: float | None) -> None:
         path, target = f"/proc/{pid}/fd/{name}", procfs.link(pid, f"fd/{name}")
         if target.startswith("socket:["):
             held.sockets.add(int(target[len("socket:[") : -1]))
@@ -85,7 +83,7 @@ class DescriptorTable:
             if stat.S_ISFIFO(status.st_mode):
                 self._add_pipe(held, name, status.st_ino, is_written)
             elif stat.S_ISREG(status.st_mode) and since:
-                held.files.append(OpenFile(path, target, status, since))
+                files.append(OpenFile(path, target, status, since))
             else:
                 held.has_other_channels = True
 

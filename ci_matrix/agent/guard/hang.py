@@ -21,7 +21,7 @@ from ci_matrix.agent.probe import probe
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line, strip_ansi
-from ci_matrix.core.findings import Finding, Level, Verdict, level_of, worst
+from ci_matrix.core.findings import Finding, Level, Verdict, worst
 from ci_matrix.records.record import Step
 from ci_matrix.vendors.reading import Reading
 
@@ -65,7 +65,7 @@ class Reporter:
         # It must fit into the margin before GitHub's limit.
         seconds = min(_EVIDENCE_SECONDS, max(limits.timeout / 6, 8))
         evidence = self._gather(seconds, may_harm=True)
-        findings = [Finding(stop.limit, Level.ERROR, Verdict.HUNG, stop.reason, FIXES[stop.limit])]
+        findings = [Finding.of(stop.limit, Verdict.HUNG, stop.reason, FIXES[stop.limit])]
         findings += self._stop_all(max(min(_GRACE_SECONDS, limits.stall / 2, limits.timeout / 10), 1))
         with self._supervisor.errors.caught("asking the devices"):
             findings += _device_findings(evidence.devices, at_start, seconds / 3)
@@ -146,9 +146,7 @@ def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:
         return []
     listing = ", ".join(f"{process.name} (pid {process.pid}, state {process.state})" for process in survivors[:8])
     fix = "state D means a stuck driver, and the host needs a reboot; otherwise end it as its owner"
-    return [
-        Finding("unkillable-process", Level.ERROR, Verdict.RUNNER_FAULT, f"a process would not die: {listing}", fix)
-    ]
+    return [Finding.of("unkillable-process", Verdict.RUNNER_FAULT, f"a process would not die: {listing}", fix)]
 
 
 def _device_findings(during: Reading | None, at_start: Reading | None, seconds: float) -> Iterator[Finding]:
@@ -168,4 +166,4 @@ def _device_findings(during: Reading | None, at_start: Reading | None, seconds: 
         verdict = Verdict.RUNNER_FAULT if at_start and at_start.devices else Verdict.WARN
         message = f"after the command was stopped, memory is still held on {name_held(held)}"
         fix = "end the container or process that holds it, or have the host's owner reset the device"
-        yield Finding("memory-held", level_of(verdict), verdict, message, fix)
+        yield Finding.of("memory-held", verdict, message, fix)

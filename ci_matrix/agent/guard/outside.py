@@ -31,10 +31,6 @@ class Outside:
     other programs, each with a time limit.
     """
 
-    def prepare(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """Is called before the command starts, and gives the environment that the command gets."""
-        return dict(environ)
-
     def sample(self, processes: Sequence[Process]) -> OutsideActivity:
         """Is given the command's processes at each sample, which may be ten times a second."""
         return OutsideActivity()

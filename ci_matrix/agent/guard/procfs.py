@@ -140,7 +140,6 @@ def parse_stat(text: bytes) -> Process | None:
     return Process(
         int(head.partition(b" ")[0]),
         parent=int(fields[1]),
-        group=int(fields[2]),
         name=head.partition(b"(")[2].decode(errors="replace"),
         state=fields[0].decode(),
         born=born,

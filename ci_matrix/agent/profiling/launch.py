@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 from ci_matrix.agent.guard import procfs
+from ci_matrix.agent.guard.environment import initial_variables
 
 # Each launcher's variable for the world size, with one that it gives only to a rank.
 _WORLD_SIZES = {
@@ -93,7 +94,7 @@ class Launch:
         self.commands[words] = None
         folder = procfs.link(pid, "cwd") or "."
         self.working_folders.add(folder)
-        environ = dict(os.fsdecode(entry).partition("=")[::2] for entry in procfs.read(pid, "environ").split(b"\0"))
+        environ = initial_variables(pid)
         self.output_variables |= _output_variables(environ)
         python = _python(words[0], folder, environ)
         if python:

@@ -11,7 +11,7 @@ from typing import Mapping
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound, parse_version
 from ci_matrix.vendors.cuda.architecture import capability_of
-from ci_matrix.vendors.cuda.judging import RULES, newest_release_for
+from ci_matrix.vendors.cuda.judging import RULES, is_model, newest_release_for
 from ci_matrix.vendors.model import Host
 
 _TERM = re.compile(r"([A-Za-z]{1,20})(!=|<=|>=|=|<|>)(.{1,80})")
@@ -99,8 +99,8 @@ def _requirements(environment: Mapping[str, str]) -> dict[str, str]:
 def _brands(model: str | None) -> tuple[str, ...]:
     """How NVML's brands map to these names is not documented, so each likely one must give the same answer."""
     forward = RULES.compatibility["forward"]
-    if re.search(forward["has"], model or "", re.IGNORECASE):
+    if is_model(model, forward["has"]):
         return ("nvidia", "tesla")
-    if re.search("titan", model or "", re.IGNORECASE):
+    if is_model(model, "titan"):
         return ("titan", "titanrtx")
-    return ("geforce", "geforcertx") if re.search(forward["lacks"], model or "", re.IGNORECASE) else ()
+    return ("geforce", "geforcertx") if is_model(model, forward["lacks"]) else ()

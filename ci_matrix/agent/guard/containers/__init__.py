@@ -31,6 +31,7 @@ class Containers(Outside):
         self._clients: list[Process] = []
 
     def prepare(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Is called before the command starts, and gives the environment that the command gets."""
         with contextlib.suppress(OSError):  # without the shim, an engine's client counts as possibly working
             installed = install_shim(environ)
             if installed:
