@@ -54,6 +54,9 @@ class Work(NamedTuple):
     spinners: tuple[int, ...] = ()  # the pids, where CPU use is the only sign and a stack could tell more
 
 
+_BRIEF_WORK = Work("short-lived processes keep using the CPU")
+
+
 def find_work(window: Sequence[Sample]) -> Work | None:
     """None if the processes were idle or only polling, from the first sample to the last."""
     first, last = window[0], window[-1]
@@ -72,15 +75,17 @@ def find_work(window: Sequence[Sample]) -> Work | None:
     own = sum(shares.values())
     children = (_cpu(last.processes) - _cpu(first.processes)) / seconds - own
     brief = set.union(*runnable) - {now.key for now in shares}
-    if children >= _CHILDREN_CPU or all(keys & brief for keys in runnable[1:-1] or runnable):
-        return Work("short-lived processes keep using the CPU")
+    between = runnable[1:-1] or runnable
+    if children >= _CHILDREN_CPU or all(keys & brief for keys in between):
+        return _BRIEF_WORK
     least = _OWN_CPU + _TICK / seconds
     busy = [now for now, share in shares.items() if share >= least or all(now.key in keys for keys in runnable)]
     pool = [now for now, share in shares.items() if share >= _POOL_MEMBER_CPU]
     if sum(shares[now] for now in pool) >= _POOL_CPU and not busy:
         busy = pool
     if not busy:
-        return None
+        # A parent and its children may take turns, as `make` and a compiler do, so that none is always runnable.
+        return _BRIEF_WORK if all(between) and any(keys & brief for keys in between) else None
     doing = "waits for a disk or a driver" if busy[0].state == "D" else "keeps using the CPU"
     return Work(f"{busy[0].name} {doing}", tuple(now.pid for now in busy))
 

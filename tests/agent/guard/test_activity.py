@@ -14,6 +14,13 @@ def parent(now, **rates):
     return [Process(1, children_faults=now, **{name: rate * now for name, rate in rates.items()})]
 
 
+def taking_turns(now, parents_turns, rests=()):
+    """On a crowded machine a parent waits for a core between one child and the next."""
+    if now in (*parents_turns, *rests):
+        return [Process(1, is_runnable=now in parents_turns)]
+    return [Process(1), Process(now, is_runnable=True)]
+
+
 def pool(now, count, share):
     return [Process(pid, cpu=share * now) for pid in range(count)]
 
@@ -30,6 +37,8 @@ def pool(now, count, share):
         lambda now: [Process(1, is_runnable=now != 104)],
         lambda now: [Process(now, is_runnable=now != 102)],
         lambda now: [Process(now, is_runnable=now != 108)],
+        lambda now: taking_turns(now, [104], rests=[106]),
+        lambda now: taking_turns(now, [102, 104, 106, 108]),
         lambda now: [Process(1, is_opaque=now == 100)],
         lambda now: [Process(1, is_opaque=now == 110)],
         lambda now: [Process(1, born=now, read=1_000_000 * now)],
@@ -49,6 +58,9 @@ def test_what_is_idle_or_only_polling(processes_at):
         (lambda now: [Process(1, state="D", is_runnable=True), Process(2, cpu=now)], "waits for a disk", (1, 2)),
         (lambda now: parent(now, children_cpu=0.5), "short-lived processes keep using", ()),
         (lambda now: [Process(now, is_runnable=100 < now < 110)], "short-lived processes keep using", ()),
+        (lambda now: taking_turns(now, [104]), "short-lived processes keep using", ()),
+        (lambda now: taking_turns(now, [102, 106, 108]), "short-lived processes keep using", ()),
+        (lambda now: [Process(1, is_runnable=True), Process(now, is_runnable=now == 104)], "keeps using", (1,)),
         (lambda now: parent(now, written=100_000), "short-lived processes keep writing", ()),
         (lambda now: [Process(1, read=500_000 * now)], "keeps reading", ()),
         (lambda now: [Process(1, major_faults=10 * now)], "keeps reading", ()),
