@@ -30,7 +30,7 @@ class Process(NamedTuple):
     major_faults: int = 0
     threads: int = 1
     is_fork: bool = False  # it still runs the program of the process that forked it
-    is_runnable: bool = False  # a thread has a core, or waits for one or for a disk
+    is_runnable: bool = False  # a thread has a core, waits for one or for a disk, or ran during the look
     read: int = 0  # bytes, its ended children's included
     written: int = 0
     written_itself: int = 0  # by its main thread
@@ -85,7 +85,8 @@ def find_work(window: Sequence[Sample]) -> Work | None:
         busy = pool
     if not busy:
         # A parent and its children may take turns, as `make` and a compiler do, so that none is always runnable.
-        return _BRIEF_WORK if all(between) and any(keys & brief for keys in between) else None
+        has_reaped = any(now.children_faults != before.children_faults for before, now in lasting)
+        return _BRIEF_WORK if all(between) and (has_reaped or any(keys & brief for keys in between)) else None
     doing = "waits for a disk or a driver" if busy[0].state == "D" else "keeps using the CPU"
     return Work(f"{busy[0].name} {doing}", tuple(now.pid for now in busy))
 

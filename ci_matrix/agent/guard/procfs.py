@@ -6,7 +6,7 @@ import contextlib
 import os
 import shlex
 import time
-from typing import Collection, Iterator
+from typing import Collection, Iterable, Iterator
 
 from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.activity import Process
@@ -47,8 +47,19 @@ class Tree:
 
     def sample(self) -> list[Process]:
         """Lists the living ones with their counters of input and output."""
-        self._sampled = {p.key: _with_counters(p, self._sampled.get(p.key)) for p in self.members()}
+        members = self.members()
+        if not any(p.state in "RD" for p in members) and _marks(members) != _marks(self._sampled.values()):
+            members = self._look_again(_marks(members))
+        self._sampled = {p.key: _with_counters(p, self._sampled.get(p.key)) for p in members}
         return list(self._sampled.values())
+
+    def _look_again(self, first: set[object]) -> list[Process]:
+        """While /proc is read, one child may end and the next begin, so that a busy tree seems asleep.
+
+        Whatever has changed since the first look has run. Each process is read once more after the second,
+        since a child that it listed may have ended after its parent was read.
+        """
+        return [p._replace(is_runnable=not _marks([_stat(p.pid)]) <= first) for p in self.members()]
 
     def _candidates(self) -> Iterator[Process]:
         with os.scandir("/proc") as entries:
@@ -67,18 +78,23 @@ class Tree:
                 yield process
 
 
+def _marks(processes: Iterable[Process | None]) -> set[object]:
+    """Gives what changes when a process starts, wakes, ends or waits for a child."""
+    return {process and (process.key, process.state, process.children_faults) for process in processes}
+
+
 def _with_counters(process: Process, before: Process | None) -> Process:
-    pid = process.pid
+    pid, is_runnable = process.pid, process.is_runnable or process.state in "RD"
     whole = [int(count) for count in read(pid, "io").split()[1::2]]
     if len(whole) < 7:
         # One that is ending has no counters either, and keeps those that it had.
         last = before if before and state(pid) in "ZX" else process
-        return last._replace(is_runnable=process.state in "RD", is_opaque=state(pid) not in "ZX")
+        return last._replace(is_runnable=is_runnable, is_opaque=state(pid) not in "ZX")
     is_alone = process.threads == 1 and not process.children_faults
     itself = whole[1] if is_alone else int(b"".join(read(pid, f"task/{pid}/io").split()[3:4]) or 0)
-    has_run = before is not None and before.cpu != process.cpu
+    has_run = before is not None and (before.cpu, before.children_faults) != (process.cpu, process.children_faults)
     return process._replace(
-        is_runnable=process.state in "RD" or (has_run and process.threads > 1 and _has_runnable_thread(pid)),
+        is_runnable=is_runnable or (has_run and process.threads > 1 and _has_runnable_thread(pid)),
         read=whole[0],
         written=whole[1],
         written_itself=itself,

@@ -1,6 +1,7 @@
 """Which processes are the command's, and so may be stopped. /proc is made up."""
 
 import contextlib
+import itertools
 import os
 from types import SimpleNamespace
 
@@ -55,3 +56,43 @@ def test_a_pid_that_is_used_again_is_another_process(table):
     tree.members()
     table[GRANDCHILD], table[STRANGER] = Process(GRANDCHILD, INIT, born=20), Process(STRANGER, CHILD, born=20)
     assert pids(tree.members()) == [COMMAND, CHILD, STRANGER]
+
+
+def at_read(table, monkeypatch, changes):
+    """Changes the table right after the nth time that the command's own state is read."""
+    tree, reads = procfs.Tree(COMMAND, [HELPER]), itertools.count(1)
+    del table[CHILD], table[GRANDCHILD]
+
+    def stat(pid):
+        process = table.get(pid)
+        if pid == COMMAND:
+            changes.get(next(reads), lambda: None)()
+        return process
+
+    monkeypatch.setattr(procfs, "_stat", stat)
+    monkeypatch.setattr(procfs, "read", lambda pid, name: b"count: 0\n" * 7)
+    return tree, reads
+
+
+@pytest.mark.parametrize(("starts", "ends"), [(1, None), (None, 1), (1, 2)])
+def test_a_child_that_starts_or_ends_during_a_look_does_not_leave_the_tree_asleep(table, monkeypatch, starts, ends):
+    def start():
+        table[CHILD] = Process(CHILD, COMMAND, state="R", born=20)
+
+    def end():
+        del table[CHILD]
+        table[COMMAND] = table[COMMAND]._replace(children_faults=90)
+
+    tree, _ = at_read(table, monkeypatch, {starts: start, ends: end})
+    if not starts:
+        start()
+    assert any(process.is_runnable for process in tree.sample())
+
+
+def test_a_tree_that_sleeps_is_asleep_and_is_soon_read_only_once(table, monkeypatch):
+    tree, reads = at_read(table, monkeypatch, {})
+    table[CHILD] = Process(CHILD, COMMAND, born=20)
+    assert [process.is_runnable for process in tree.sample()] == [False, False]
+    before = next(reads)
+    tree.sample()
+    assert next(reads) == before + 2
