@@ -63,7 +63,7 @@ def is_monitor_header(line: str) -> bool:
 
 @functools.lru_cache(maxsize=256)  # a program that waits prints the same few lines
 def gist_of(line: str) -> Gist:
-    if re.search(patterns.MONITOR_LINES, line):
+    if re.search(patterns.MONITOR_LINES, line) and not re.search(patterns.STATED_PROGRESS, line):
         return Gist(_tidy(without_numbers(line)), "", [], True)
     waits = is_wait(line)
     text = re.sub(patterns.SPINNERS, "", line)

@@ -68,7 +68,7 @@ MONITOR_UNITS = (
 )
 # Lines that a monitor prints whole: top, free, uptime and df.
 MONITOR_LINES = r"""(?x)^(?:top\ -\ |Tasks:\ +\d+\ total|%Cpu|[KMG]iB\ (?:Mem|Swap)|(?:Mem|Swap):\ +\S+\ +\d\S*\ +\d)
-    |load\ average|^\S+(?:\ +[\d.]+[KMGTP]?){3}\ +\d+%\ /"""
+    |\bup\ +\d+(?:\ days?|\ min|:\d\d),.{0,40}load\ average|^\S+(?:\ +[\d.]+[KMGTP]?){3}\ +\d+%\ /"""
 # Headers under which rows of bare numbers are readings: vmstat, top and ps, iostat and sar, dmon, *-smi.
 MONITOR_HEADERS = r"""(?x)\bswpd\ +free\b|\bPID\b.*%(?:CPU|MEM)|%(?:idle|util)\b|\bkB_read/s|\bpwr\ +g?temp\b
     |\b(?:utilization|memory|temperature|power)\.(?:gpu|aip|used|free|draw)\b|\bSCLK\ +MCLK\b|\bMEM\ USAGE\b"""
