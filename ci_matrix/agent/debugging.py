@@ -48,12 +48,12 @@ def verbose_log() -> Iterator[None]:
         _log.setLevel(level)
 
 
-def report_crash(error: Exception) -> int:
+def report_crash(error: Exception, what: str = "ci-matrix stopped on an unexpected error") -> int:
     """Saves the traceback of an unexpected error, says where it is, and returns the exit code."""
     redact = Redactor(os.environ)
     frames = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     report = redact(f"{_versions()}\narguments: {shlex.join(sys.argv[1:])}\n\n{frames}")
-    summary = f"ci-matrix stopped on an unexpected error ({redact(repr(error))[:300]})"
+    summary = f"{what} ({redact(repr(error))[:300]})"
     try:
         with tempfile.NamedTemporaryFile(prefix="ci-matrix-crash-", suffix=".log", delete=False) as file:
             file.write(report.encode(errors="backslashreplace"))

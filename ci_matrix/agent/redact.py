@@ -95,6 +95,12 @@ class Redactor:
         return wrapped[0] if self.known(joined) == joined else "***" + "\n" * wrapped[0].endswith("\n")
 
 
+def masked_values(masks: Iterable[bytes]) -> Iterator[str]:
+    """Gives what followed each `::add-mask::`, as it was printed and as the runner reads it."""
+    for mask in (mask.decode(errors="replace") for mask in masks):
+        yield from (mask, mask.replace("%0A", "\n").replace("%0D", "\r").replace("%25", "%"))
+
+
 def _is_secret_name(name: str) -> bool:
     return bool(re.search(_SECRET_NAME, name)) and not re.search(_ABOUT_A_SECRET, name)
 

@@ -14,7 +14,7 @@ def main(argv: list[str]) -> int:
     if not job:
         return guard.main(argv)
     # They are told now, since the job may have no `finish` step. The hook tells of them once the job is over.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(Exception):  # news of another step must not cost this one
         if not job.kept_by_hook:
             announce.show_unguarded(step_scripts.newly_unguarded(job))
     with steps.running(job):

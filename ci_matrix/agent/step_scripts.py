@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Iterator
 
 from ci_matrix.agent.job import JobState
-from ci_matrix.agent.redact import Redactor
+from ci_matrix.agent.redact import Redactor, masked_values
 from ci_matrix.core.findings import Finding, Level, Verdict
 
 _SCRIPT_NAME = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:\.sh|\.py|\.ps1)?")
@@ -73,7 +73,7 @@ def _unguarded(job: JobState) -> Iterator[tuple[str, Finding]]:
             is_early = path.stat().st_mtime < job.shells_folder.stat().st_mtime
             cause = "early" if is_early else "missed" if job.guards_all else "not-named"
         reason, fix = _CAUSES[cause]
-        redact = redact or Redactor(os.environ, (mask.decode(errors="replace") for mask in job.masks()))
+        redact = redact or Redactor(os.environ, masked_values(job.masks()))
         message = f"the step `{script_name(redact(text))}` ran unguarded, since {reason}"
         yield script, Finding("unguarded-step", Level.WARNING if fix else Level.NOTE, Verdict.UNKNOWN, message, fix)
 

@@ -132,6 +132,14 @@ def test_each_step_that_ran_unguarded_is_named_once_with_the_cause(tmp_path):
     assert told.count("[unguarded-step]") == 4 and job.finished.stdout.count("[unguarded-step]") == 1
 
 
+def test_a_masked_value_is_hidden_in_an_unguarded_steps_name_as_the_runner_reads_it(tmp_path):
+    job = Job(tmp_path, gaudi("1.19.1"))
+    job.preflight(image=IMAGE, guard_steps="all")
+    job.plain_step("true\necho ::add-mask::violet%25otter")
+    job.plain_step("echo violet%otter", "/bin/sh {0}")
+    assert "`echo ***` ran unguarded" in causes(job.finish())[0]
+
+
 @pytest.mark.parametrize("container", ["", "1"])
 def test_by_default_only_named_steps_are_guarded(tmp_path, container):
     job = started(tmp_path, "", {"CI_MATRIX_CONTAINER_ID": container, "DOCKER_HOST": f"unix://{tmp_path}/none"})

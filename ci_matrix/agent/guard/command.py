@@ -9,7 +9,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
-from typing import Callable, Iterable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, NoReturn, Sequence
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.redact import PASTED_SECRET
@@ -78,7 +78,7 @@ class GuardedCommand:
         def in_child() -> None:
             prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # the one signal that cannot be forwarded
             signal.signal(signal.SIGCHLD, inherited)
-            signal.signal(signal.SIGPIPE, signal.SIG_IGN if _IGNORE_SIGPIPE in os.environ else signal.SIG_DFL)
+            _restore_sigpipe()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
         self._process = subprocess.Popen(
@@ -119,20 +119,36 @@ class GuardedCommand:
         return self.code is not None or os.getpgid(self.pid) == os.getpgrp()
 
 
+def become(argv: Sequence[str]) -> NoReturn:
+    """Replaces the guard with the command, which then runs unguarded."""
+    _restore_sigpipe()
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores this one too
+    release_signals()
+    os.execvpe(argv[0], list(argv), _without_our_variables())
+
+
+def _restore_sigpipe() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN if _IGNORE_SIGPIPE in os.environ else signal.SIG_DFL)
+
+
 def exit_code(status: int) -> int:
     """Turns a status of `waitpid` into an exit code, which is negative for a signal."""
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
 def command_environment() -> dict[str, str]:
+    # Prints must arrive as they are made, and a stack must be had without py-spy.
+    return {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **_without_our_variables()}
+
+
+def _without_our_variables() -> dict[str, str]:
     own = (PASTED_SECRET, _IGNORE_SIGPIPE)
     environ = {name: value for name, value in os.environ.items() if not name.startswith(own)}
     with contextlib.suppress(OSError):  # Python sets LC_CTYPE for itself in the C locale
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
         environ.pop("LC_CTYPE", None)
         environ.update(os.fsdecode(entry).partition("=")[::2] for entry in entries if entry.startswith(b"LC_CTYPE="))
-    # Prints must arrive as they are made, and a stack must be had without py-spy.
-    return {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **environ}
+    return environ
 
 
 def release_signals() -> None:

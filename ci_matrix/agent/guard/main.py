@@ -10,12 +10,14 @@ import time
 from pathlib import Path
 from typing import Mapping, Sequence
 
+from ci_matrix.agent.guard.command import become
 from ci_matrix.agent.guard.limits import for_clean_up, resolve_limits
 from ci_matrix.agent.guard.options import OPTIONS
 from ci_matrix.agent.guard.run import GuardedRun
 from ci_matrix.agent.job import CLEAN_UP_SECONDS, current_job
 from ci_matrix.agent.step_scripts import script_name
 from ci_matrix.core.durations import OFF
+from ci_matrix.core.errors import CiMatrixError
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +39,21 @@ def main(argv: list[str]) -> int:
 
 
 def guard(argv: Sequence[str], flags: Mapping[str, str | None]) -> int:
-    """`flags` are by the names in OPTIONS."""
+    """`flags` are by the names in OPTIONS. If the guard fails before the command has started, that runs unguarded."""
+    run = None
+    try:
+        run = _prepare(argv, flags)
+        return run.run()
+    except Exception as error:
+        if isinstance(error, CiMatrixError) or (run and run.has_started):
+            raise
+        from ci_matrix.agent.debugging import report_crash
+
+        report_crash(error, "ci-matrix guard: guard-error: the command runs unguarded, after an unexpected error")
+    return become(argv)
+
+
+def _prepare(argv: Sequence[str], flags: Mapping[str, str | None]) -> GuardedRun:
     job = current_job()
     seconds_left = job.deadline - time.time() if job and job.deadline else OFF
     limits = resolve_limits(flags, os.environ, job.limits if job else {}, seconds_left)
@@ -45,7 +61,7 @@ def guard(argv: Sequence[str], flags: Mapping[str, str | None]) -> int:
     if job and job.stopped_by:
         limits = for_clean_up(limits, CLEAN_UP_SECONDS)
     _log.debug("guarding %s under %s", name, limits)
-    return GuardedRun(argv, name, limits, job, flags).run()
+    return GuardedRun(argv, name, limits, job, flags)
 
 
 def _name_of(argv: Sequence[str]) -> str:

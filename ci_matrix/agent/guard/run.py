@@ -19,7 +19,7 @@ from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.stop import stop_all
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.job import JobState
-from ci_matrix.agent.redact import Redactor
+from ci_matrix.agent.redact import Redactor, masked_values
 from ci_matrix.agent.steps import after_step
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Verdict
@@ -49,6 +49,7 @@ class GuardedRun:
         self._heartbeat = heartbeat.Heartbeat(job.home if job else None)
         self._outside = Containers(self._output)
         self._started_at = now()
+        self.has_started = False  # the command, which must never run twice
         self._made_reporter: Reporter | None = None
         self._supervisor: Supervisor
 
@@ -63,18 +64,22 @@ class GuardedRun:
         mask = hold_signals()
         baseline = Task(self._errors, "asking the devices", self._probe)
         baseline.has_ended(0 if self._job else _BASELINE_SECONDS + 1)  # a job has many steps, which must not wait
+        environ, inlets = self._environment(), self._output.inlets
+        self.has_started = True
         try:
-            command = GuardedCommand(self._argv, self._environment(), self._output.inlets, mask)
+            command = GuardedCommand(self._argv, environ, inlets, mask)
         except OSError as error:
             self._say(f"cannot run {self._argv[0]}: {error.strerror}; check its name, PATH and permissions")
             code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
             return self._finish(Step(self._name, Verdict.FAILED, self._started_at, exit_code=code))
         self._output.start()
-        if self._training:
-            self._training.watch(command.pid)
+        with self._errors.caught("following the training"):
+            if self._training:
+                self._training.watch(command.pid)
         self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, self._outside)
         self._supervisor.wait_for(baseline)
-        _load_reporter_soon()
+        with self._errors.caught("preparing to report a hang"):
+            _load_reporter_soon()
         stop = self._watch()
         step = self._step()
         if stop:
@@ -189,10 +194,7 @@ class GuardedRun:
     def _redactor(self, *environments: Mapping[str, str]) -> Redactor:
         with self._output.lock:
             raw = [*self._output.masks, *(self._job.masks() if self._job else ())]
-        masks = [mask.decode(errors="replace") for mask in raw]
-        # The runner undoes these escapes before it masks.
-        masks += [mask.replace("%0A", "\n").replace("%0D", "\r").replace("%25", "%") for mask in masks]
-        return Redactor(os.environ, masks, environments)
+        return Redactor(os.environ, masked_values(raw), environments)
 
     def _say(self, message: str) -> None:
         self._output.say(2, log_line(f"ci-matrix guard: {message}") + "\n", 5)

@@ -69,14 +69,15 @@ class Supervisor:
             now = time.monotonic()
             if not has_looked or now - look_at > too_late:  # or it was suspended, and the command with it
                 self.judge.excuse(now)
-            stop = self.judge.verdict(now)
-            if stop:
-                self.settle(1)
-                self.command.wait(0)
-                return stop if self.command.code is None else None
-            notice = self.judge.notice(now)
-            if notice:
-                self.output.say(2, log_line(f"ci-matrix guard: note: {notice}") + "\n", 0.1)
+            with self.errors.caught("judging the command"):
+                stop = self.judge.verdict(now)
+                if stop:
+                    self.settle(1)
+                    self.command.wait(0)
+                    return stop if self.command.code is None else None
+                notice = self.judge.notice(now)
+                if notice:
+                    self.output.say(2, log_line(f"ci-matrix guard: note: {notice}") + "\n", 0.1)
             rest = min((time.thread_time() - began) * _REST, self.judge.interval, self.limits.timeout / 50)
             look_at = now + max(tick, rest)  # not from a new reading, which would hide a pause since the last
         return None

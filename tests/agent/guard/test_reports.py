@@ -122,3 +122,22 @@ def test_a_fault_of_the_guards_spares_the_command_and_goes_into_the_evidence_and
     )
     traceback = (job.artifact_folder / step.evidence / "guard-errors.txt").read_text()
     assert all("OSError: ***" in text for text in (traceback, done.stderr, step.findings[0].message))
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["main.resolve_limits", "run.Output", "run.command_environment", "judge.Judge.verdict", "judge.Judge.notice"],
+)
+def test_wherever_the_guard_fails_the_command_runs_once_and_ends_as_it_would(tmp_path, part):
+    broken = f"""
+        from ci_matrix.agent.guard import judge, main, run
+        def fail(*arguments): raise RuntimeError(os.environ["HF_TOKEN"])
+        {part} = fail
+        script = 'echo ran; grep -E "SigBlk|SigIgn" /proc/self/status; sleep 1; exit 7'
+        sys.exit(main.main(['--stall-timeout', '9s', '--', 'bash', '-c', script]))
+    """
+    env = environment(HF_TOKEN="violet-otter", TMPDIR=str(tmp_path))
+    done = subprocess.run(python(tmp_path, broken), env=env, capture_output=True, text=True, timeout=60)
+    alone = subprocess.check_output(["bash", "-c", 'echo ran; grep -E "SigBlk|SigIgn" /proc/self/status; :'], text=True)
+    assert (done.returncode, done.stdout) == (7, alone)
+    assert "RuntimeError" in done.stderr and "violet-otter" not in done.stderr
