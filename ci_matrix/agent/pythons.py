@@ -43,8 +43,10 @@ def find_environments(environ: Mapping[str, str], known_folders: MutableMapping[
     found, covered = [], set()
     extra_folders = [os.path.abspath(folder) for folder in environ.get("PYTHONPATH", "").split(":") if folder]  # noqa: PTH100
     on_path = (shutil.which(name, path=environ.get("PATH")) for name in ("python3", "python"))
-    for folder, python in {Path(python).parent: python for python in on_path if python}.items():
-        key = ":".join([python, os.path.realpath(python), *extra_folders])
+    # The folder tells virtual environments apart, whose links may lead to one program.
+    distinct = {(Path(python).parent, os.path.realpath(python)): python for python in on_path if python}
+    for (folder, program), python in distinct.items():
+        key = ":".join([python, program, *extra_folders])
         if key not in known_folders:
             known_folders[key] = ask_python(python, environ)[1]
         wheels = tuple(installed_wheels(known_folders[key]))

@@ -46,6 +46,13 @@ def test_the_one_on_the_path_is_read_once_and_is_the_jobs_if_it_is_virtual(tmp_p
     assert found(PATH=tmp_path / "env/bin", VIRTUAL_ENV=tmp_path / "env") == [(1, True, is_chosen)]
 
 
+def test_two_pythons_in_one_folder_are_both_read(tmp_path):
+    environment(tmp_path / "usr", "README")
+    packages = install(install(tmp_path / "other", JAX), CUPY)
+    install_tools(tmp_path / "usr/bin", {"python3": f"#!/bin/sh\nprintf '%s\\0' noise 3.12.1 {packages}\n"})
+    assert sorted(found(PATH=tmp_path / "usr/bin")) == [(1, True, False), (2, True, False)]
+
+
 def test_one_wheel_on_the_python_path_makes_the_machines_python_the_jobs(tmp_path):
     environment(tmp_path / "usr", "README")
     assert found(PATH=tmp_path / "usr/bin", PYTHONPATH=install(tmp_path / "ours", JAX)) == [(2, True, True)]
