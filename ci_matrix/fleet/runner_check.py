@@ -189,6 +189,4 @@ def _finding(want: Want | None, judgement: Finding, runners: Sequence[Runner]) -
     place = want and want.place
     file, line = (place.source.name, place.line) if place else (first.file, first.line_of("driver"))
     message = f"{name_some(runners)}: {judgement.message}" + (f" ({want.title})" if want and want.title else "")
-    return judgement.with_verdict(
-        judgement.verdict, message=message, file=file, line=line, runner=first.name, image=image
-    )
+    return replace(judgement, message=message, file=file, line=line, runner=first.name, image=image)

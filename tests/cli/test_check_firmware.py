@@ -42,6 +42,12 @@ def test_no_versions_is_could_not_tell(tmp_path):
     assert check(project(tmp_path, runners={"a": "kind: gaudi\nlabels: [self-hosted, gaudi2]"}), "a") == (3, "unknown")
 
 
+def test_a_kind_with_no_rules_is_a_note_as_it_is_elsewhere(tmp_path):
+    folder = project(tmp_path, runners={"a": "kind: other\ndriver: '3.1'\nlabels: [self-hosted, tpu]"})
+    result = ci_matrix(folder, "check-firmware", "a", "--software", "other 2.0", "--format", "json")
+    assert [each["level"] for each in result.json["findings"] if each["rule"] == "no-rules"] == ["note"]
+
+
 def test_a_misspelt_runner(tmp_path):
     assert "did you mean 'runner-x'" in ci_matrix(project(tmp_path), "check-firmware", "runer-x").err
 
