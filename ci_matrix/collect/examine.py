@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 _JOBS_ALWAYS_READ, _JOBS_READ_AT_MOST = 20, 60  # of one run
 _RUNS_FOR_TIMES = 4
 _DECISIVE = MARKED - {Verdict.DRIFT}  # a job can go wrong for another reason on a host that has drifted
+_FAIL_FAST_ENDINGS = (sampling.FAIL_FAST, (sampling.FAIL_FAST, Verdict.DRIFT))
 
 Misfit = Callable[[Run, Job], Finding | None]
 
@@ -85,7 +86,8 @@ class Examiner:
 
     def judge(self, run: Run, job: Job, records: Sequence[StoredRecord], ending: Hashable = None) -> Case:
         before = self.failures.unanswered
-        evidence = Evidence(job, record=self._record(job, records))
+        drift = self._recalled_drift(job, records)
+        evidence = Evidence(job, record=_named_preflight(records) if drift else self._record(job, records))
         if job.conclusion != "success" and self.misfit and job.runner_name:
             evidence = replace(evidence, misfit=self.misfit(run, job))
         if job.finished and not self._is_decided(replace(evidence, misfit=None)):
@@ -95,8 +97,16 @@ class Examiner:
         elif not job.finished or (job.conclusion == "cancelled" and not self._is_decided(evidence)):
             evidence = self._with_earlier_passes(run, evidence, _is_guarded(job, records))
         diagnosis = judge_job(evidence, self.now)
+        diagnosis = drift if drift and diagnosis.verdict is Verdict.DRIFT else diagnosis
         _log.debug("job %d (%s) is %s by the rule %s", job.id, job.name, diagnosis.verdict, diagnosis.rule)
         return Case(run, job, diagnosis, records, self.failures.unanswered == before, evidence.earlier)
+
+    def _recalled_drift(self, job: Job, records: Sequence[StoredRecord]) -> Diagnosis | None:
+        """Preflight's record does not change while its job runs, so the words of an earlier sweep stand for it."""
+        recalled = self.recalled.get(job.execution)
+        if job.finished or not recalled or any(stored.name.verdict in _DECISIVE for stored in records):
+            return None
+        return recalled.diagnosis if recalled.diagnosis.verdict is Verdict.DRIFT else None
 
     def _is_decided(self, evidence: Evidence) -> bool:
         return judge_job(evidence, self.now).verdict in _DECISIVE
@@ -117,9 +127,10 @@ class Examiner:
         with self.failures.attempt(f"read the annotations of {job.name}", optional=True):
             evidence = replace(evidence, annotations=github.annotations(job))
         so_far = judge_job(evidence, self.now)
-        is_brief = ending == sampling.FAIL_FAST or (job.seconds(self.now) or 0) < timing.OVERRUN
+        is_brief = ending in _FAIL_FAST_ENDINGS or (job.seconds(self.now) or 0) < timing.OVERRUN
         is_told = so_far.sure and so_far.verdict in _DECISIVE
-        if not job.began or job.is_hosted or is_told or (is_brief and so_far.verdict is Verdict.CANCELLED):
+        is_called_off = job.conclusion in ("cancelled", "stale") and so_far.verdict not in _DECISIVE
+        if not job.began or job.is_hosted or is_told or (is_brief and is_called_off):
             return evidence
         with self.failures.attempt(f"read the log of {job.name}", optional=True):
             evidence = replace(evidence, log=judge_log(github.log(job), failed=job.conclusion != "success"))

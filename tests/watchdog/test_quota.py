@@ -1,9 +1,13 @@
 """What a sweep does not read. benchmarks/watchdog_requests.py has the figures for a whole bad night."""
 
+from dataclasses import replace
+
 import pytest
 
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.watchdog import reading, statuses, sweep
 from tests.support import job_logs
+from tests.support.records import night
 from tests.watchdog.nights import TEST_FAILURE, TIMEOUT, asked_for, rules, states, timed_out, verdicts
 
 
@@ -27,6 +31,42 @@ def test_rows_that_fail_fast_cancelled_cost_no_logs(hub):
     report = hub.sweep()
     assert len(asked_for(hub, "/logs")) == 1 and len(hub.requests) < 25
     assert verdicts(report).count("cancelled") == 249 and report["findings"] == []
+
+
+def drifted(job, stage):
+    finding = Finding.of("driver-drift", Verdict.DRIFT, "its driver is 1.19.1, and its file says 1.18.0", "update it")
+    record = night(1, "drift", preflight=Verdict.DRIFT, findings=[finding], runner=job["runner_name"])
+    job.record(replace(record, stage=stage))
+
+
+def test_nor_do_they_on_a_host_that_has_drifted(hub):
+    run = hub.workflow().run()
+    run.job("tests (0)", "failure", minutes=60, log=TEST_FAILURE)
+    for row in range(1, 40):
+        drifted(run.job(f"tests ({row})", "cancelled", minutes=61, log=job_logs.red("")), "final")
+    report = hub.sweep()
+    assert len(asked_for(hub, "/logs")) == 1 and verdicts(report).count("drift") == 39
+
+
+def test_the_records_of_running_rows_are_read_once(hub):
+    run = hub.workflow().run(hours_ago=0.2)
+    for row in range(30):
+        drifted(run.job(f"tests ({row})", "in_progress", runner=f"runner-{row}"), "preflight")
+    first = hub.sweep()
+    assert verdicts(first) == ["drift"] * 30
+    assert hub.sweep()["jobs"] == first["jobs"] and asked_for(hub, "/zip") == hub.writes == []
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_a_row_that_was_known_to_have_drifted_can_still_hang(hub, has_ended):
+    job = hub.workflow().run(hours_ago=0.2).job("tests", "in_progress")
+    drifted(job, "preflight")
+    assert verdicts(hub.sweep()) == ["drift"]
+    if has_ended:
+        job.become("cancelled", minutes=10, annotations=[TIMEOUT])
+    else:
+        job.record(night(1, "hung"))
+    assert verdicts(hub.sweep()) == ["hung"]
 
 
 def test_a_marked_job_is_not_read_again(hub):
