@@ -58,7 +58,7 @@ def read_nights(
         (reader.all_records, 1),
     ]
     # What one stage did not need goes to those that were cut short.
-    for stage, share in progress([*turns, *((stage, 1) for stage, _ in turns)]):
+    for stage, share in progress([*turns, *((stage, 1) for stage, _ in turns), (reader.latest_green_logs, 1)]):
         limit = transport.requests + share * (transport.remaining - _RESERVE)
         for _ in stage():
             if transport.requests >= limit:
@@ -88,6 +88,7 @@ class _Reader:
         self._asked: set[int] = set()
         self._jobs: dict[int, list[Job]] = {}  # by run
         self._examinations: dict[int, Examination] = {}  # by run
+        self._passes: dict[int, Case] = {}  # by job, where the log was read
         self._stored: dict[int, list[StoredRecord]] = {}  # by job
         self._records: dict[int, Record | None] = {}  # by job; None where it has none that can be read
 
@@ -127,6 +128,14 @@ class _Reader:
         for run in self._runs:
             yield from self._examine([run], alike_too=False, green_too=True)
             yield from self._read_records((run, job) for job in self._jobs.get(run.id, ()))
+
+    def latest_green_logs(self) -> Iterator[None]:
+        """Where no record says that the device worked, the log of a cell's latest pass may show that it did not."""
+        for run, job in (_back_to_one_ended(history)[-1] for history in self._histories()):
+            is_unrecorded = job.id in self._records and not self._stored.get(job.id)
+            if job.conclusion == "success" and is_unrecorded and not job.is_hosted:
+                yield
+                self._passes[job.id] = self._examiner.judge(run, job, ())
 
     def _list(self, runs: Iterable[Run]) -> Iterator[None]:
         for run in (run for run in runs if run.id not in self._asked):
@@ -173,7 +182,7 @@ class _Reader:
         return {job.name for job in self._jobs.get(run.id, ())}
 
     def result(self, title: str, frequent: Sequence[str]) -> Nightlies:
-        cases = {case.job.id: case for each in self._examinations.values() for case in each.cases()}
+        cases = {case.job.id: case for each in self._examinations.values() for case in each.cases()} | self._passes
         listed = list(self._listed())
         explained = {job.id for _, job in listed if job.conclusion == "success"}
         explained |= {number for number, case in cases.items() if case.complete}

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.support import job_logs
 from tests.support.cli import ci_matrix, write_files
 from tests.support.github_server import GitHubServer
 from tests.support.records import busy_month, night
@@ -157,3 +158,16 @@ def test_two_hundred_cells_lead_with_their_causes_and_fold_what_is_green(hub, re
     page.click("#passing .more > summary")
     assert page.locator("#passing .cell:visible").count() == 159
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_cells_latest_green_night_is_not_passed_if_its_device_never_started(hub, report):
+    unused = job_logs.green("UserWarning: The NVIDIA driver on your system is too old\n=== 90 skipped in 2s ===")
+    workflow = hub.workflow()
+    for day in range(3):
+        latest = run(workflow, day)
+        latest.job("skips", log=unused)
+        latest.job("works", log=job_logs.green("=== 90 passed in 2s ==="))
+        latest.job("guarded").record(night(1))
+    page = report()
+    assert signs(page, "skips").count("✓") == 2 and signs(page, "works").count("✓") == 3
+    assert sum(request.path.endswith("/logs") for request in hub.requests) == 2
