@@ -123,7 +123,7 @@ def become(argv: Sequence[str]) -> NoReturn:
     """Replaces the guard with the command, which then runs unguarded."""
     _restore_sigpipe()
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores this one too
-    release_signals()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
     os.execvpe(argv[0], list(argv), _without_our_variables())
 
 
