@@ -33,13 +33,18 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_new_users_first_hour(repository, tmp_path, source):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)  # by way of the sdist
-    python = tmp_path / "venv/bin/python"  # bin/pip would run it as python3.N, and messages would name that
-    run(python, "-m", "pip", "install", "--no-compile", next(tmp_path.glob("*.whl"), f"git+file://{repository}"))
+def files_under(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_new_users_first_hour(repository, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)  # by way of the sdist
+    python, pip = tmp_path / "venv/bin/python", (sys.executable, "-m", "pip")
+    run(*pip, "--python", python, "install", "--no-compile", *tmp_path.glob("*.whl"))
+    run(*pip, "install", "--no-compile", "--no-deps", "--target", tmp_path / "from-git", f"git+file://{repository}")
+    (package,) = tmp_path.glob("venv/lib/*/site-packages/ci_matrix")
+    assert files_under(tmp_path / "from-git/ci_matrix") == files_under(package)
     folder = write_files(tmp_path / "project", {FILE: HAND_WRITTEN})
 
     def ci_matrix(*args, stdin=None):

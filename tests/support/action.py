@@ -2,7 +2,9 @@
 
 import shutil
 import subprocess
+import sys
 import uuid
+from pathlib import Path
 
 from ci_matrix.records.record import read_record
 from tests.support.machines import path_with
@@ -23,7 +25,12 @@ class Job:
 
     def preflight(self, **inputs):
         variables = {f"CI_MATRIX_INPUT_{name.upper()}": text for name, text in inputs.items()}
-        return self.take_files(self.run("sh", self.action / "ci_matrix/agent/setup.sh", **variables))
+        done = self.run("sh", self.action / "ci_matrix/agent/setup.sh", **variables)
+        # The launcher prefers the system's Python, which would leave the steps untested on any other.
+        for interpreter in self.folder.glob("temp/ci-matrix/lib/interpreter"):
+            interpreter.unlink()
+            interpreter.symlink_to(Path(sys.executable).resolve())
+        return self.take_files(done)
 
     def plain_step(self, script, shell="bash -e {0}", **variables):
         """A `run:` step, whose script is saved and whose shell is found as the runner does it."""
