@@ -60,7 +60,7 @@ def report_crash(error: Exception, what: str = "ci-matrix stopped on an unexpect
         lines = [f"{summary}; its traceback is in {file.name}: attach that file to a bug report"]
     except OSError:
         lines = [f"{summary}; its traceback could not be saved, so here it is:", *report.splitlines()]
-    print(*map(log_line, lines), sep="\n", file=sys.stderr)
+    print(*map(log_line, lines), sep="\n", file=sys.stderr, flush=True)
     return CannotTellError.exit_code
 
 
