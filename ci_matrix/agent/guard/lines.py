@@ -63,10 +63,9 @@ def is_monitor_header(line: str) -> bool:
 
 @functools.lru_cache(maxsize=256)  # a program that waits prints the same few lines
 def gist_of(line: str) -> Gist:
-    if re.search(patterns.MONITOR_LINES, line) and not re.search(patterns.STATED_PROGRESS, line):
-        return Gist(_tidy(without_numbers(line)), "", [], True)
     waits = is_wait(line)
-    text = re.sub(patterns.SPINNERS, "", line)
+    text, monitors = re.subn(patterns.MONITOR_OUTPUT, lambda output: without_numbers(output.group()), line)
+    text = re.sub(patterns.SPINNERS, "", text)
     text = re.sub(patterns.CASE_NAMES, lambda name: name.group().translate(_AS_NAME), text)
     text = re.sub(patterns.CLOCKS, _BLANK, text)
     if not waits and re.search(patterns.PASSES, text) and not re.search(patterns.COUNTS, text):
@@ -74,7 +73,7 @@ def gist_of(line: str) -> Gist:
     text = re.sub(patterns.IDS, _BLANK, text)
     positions: list[Position] = []
     bare = _without_readings(text, positions)
-    is_notice = waits or bare != text
+    is_notice = waits or bool(monitors) or bare != text
     counts = list(re.finditer(patterns.COUNTS, bare))[:_MOST_POSITIONS]
     positions += [_position(count) for count in counts]
     if counts:  # beside a position, only the position tells: the rate of a stuck bar goes on falling

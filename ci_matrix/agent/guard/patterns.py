@@ -66,9 +66,16 @@ NAMED_AFTER = rf"\ ?{RESOURCES}(?!\ ?[:=]|\ \d)"
 MONITOR_UNITS = (
     r"(?<![\w.])[\d.]{1,9} ?(?:°?C|W|[MG]Hz)(?!\w)|\d %,|\d MiB ?[,|]|, \d+ (?:%|MiB)(?!\))|\dMiB +\||% \| +\d+ ?MiB"
 )
-# Lines that a monitor prints whole: top, free, uptime and df.
-MONITOR_LINES = r"""(?x)^(?:top\ -\ |Tasks:\ +\d+\ total|%Cpu|[KMG]iB\ (?:Mem|Swap)|(?:Mem|Swap):\ +\S+\ +\d\S*\ +\d)
-    |\bup\ +\d+(?:\ days?|\ min|:\d\d),.{0,40}load\ average|^\S+(?:\ +[\d.]+[KMGTP]?){3}\ +\d+%\ /"""
+# What well-known monitors print, by its whole form. Whatever else stands in such a line is judged as usual.
+_AMOUNT = r"\d[\d.,]{0,19}(?:[KMGTP]i?|B)?(?!\S)"
+MONITOR_OUTPUT = rf"""(?x)
+      \bup\ +\d+(?:\ days?|\ min|:\d\d),.{{0,40}}load\ average:(?:\ [\d.,]+){{3}}                 # uptime, w and top
+    | (?<![\d.])(?:\d{{1,4}}\.\d\d\ ){{3}}\d+/\d+\ \d+                                          # /proc/loadavg
+    | \bTasks:\ +\d+\ total,\ +\d+\ running(?:,\ +\d+\ (?:(?:d-)?sleep(?:ing)?|stopped|zombie))+
+    | ^(?:%Cpu|[KMG]iB\ (?:Mem|Swap)).*                                                       # top
+    | \b(?:Mem:|Swap:|(?:Total|Low|High|Comm):\ \ )(?:\ +{_AMOUNT}){{3,7}}                      # free
+    | ^\S+(?:\ +{_AMOUNT}){{3}}\ +\d+%\ /                                                      # df
+"""
 # Headers under which rows of bare numbers are readings: vmstat, top and ps, iostat and sar, dmon, *-smi.
 MONITOR_HEADERS = r"""(?x)\bswpd\ +free\b|\bPID\b.*%(?:CPU|MEM)|%(?:idle|util)\b|\bkB_read/s|\bpwr\ +g?temp\b
     |\b(?:utilization|memory|temperature|power)\.(?:gpu|aip|used|free|draw)\b|\bSCLK\ +MCLK\b|\bMEM\ USAGE\b"""

@@ -43,6 +43,11 @@ def new_among_the_last_twenty(template, header=""):
         "health check {i}/400 on GPU 0",
         "GPU memory test: {i}%",
         "free {i}/400",
+        "Tasks: 400 total, 1 running, {i} done",
+        "/dev/sda1  1.8T  {r}G  {r}G  {c}% /data shard {i}",
+        "Mem:   24102   {r}   22519 after building target {i}",
+        "Total: 400 {i} 0",
+        "built target {i} at 8.{r} 3.49 3.01 4/162 28{r}",
         "step {i}/100 load average 0.5",
         "warm up batch {i}, load average: 0.{r}, 0.{r}, 0.10",
         "compiled kernel_{i}, load average 0.{r}",
@@ -116,6 +121,14 @@ def test_what_is_new(template):
         "[host] 10:00:{i:02} up  2:{i:02},  {c} users,  load average: 0,{r}, 0,{i}, 0,10",
         "load average: 0.{r}, 0.{i}, 0.10",
         "step 7/100 load average 0.{r}",
+        "8.{r} 3.49 3.01 {c}/162 28{i:03}",
+        "[mon] Mem:           24102        1{r}       225{i:02}           0         542       23060",
+        "Total:         24102        1{r}       225{i:02}",
+        "Low:            23Gi       1.{r}Gi        {i}Gi",
+        "top - 10:00:{i:02} up 3 days,  2:{i:02},  1 user,  load average: 0.{r}, 0.{i}, 0.10",
+        "Tasks: {i} total, {c} running, {r} sleep, 0 d-sleep, {c} stopped, 0 zombie",
+        "%Cpu(s): {r}.0 us,  {i}.0 sy,  0.0 ni",
+        "MiB Mem :  24102.0 total,  225{r}.1 free,   1{i}.4 used",
         "GPU 0 peak {r} MB",
         "health probe {i} passed",
         "00:00:{i:02} self-check passed",
@@ -191,7 +204,7 @@ def test_a_known_phase_is_new_again_for_the_next_model(line, is_new):
     assert [repeats.is_new(each) for each in ("bert", line, "llama", line, line)] == [True, True, True, is_new, False]
 
 
-@pytest.mark.parametrize("notice", ["still waiting for {}", "{} rss=9MB", "Tasks: 9 total, {}"])
+@pytest.mark.parametrize("notice", ["still waiting for {}", "{} rss=9MB", "Tasks: 9 total, 1 running, 8 sleeping, {}"])
 def test_a_notice_does_not_make_known_lines_new_again(notice):
     repeats = Repeats()
     assert [repeats.is_new(each) for each in ("tick", notice.format("a"), "tick", " ")] == [True, True, False, False]
