@@ -1,13 +1,16 @@
 """Ways for a night to go wrong, and short views of what the watchdog made of it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from ci_matrix.core.findings import Finding, Level, Verdict
+from ci_matrix.records.record import read_record
 from tests.support import job_logs
 from tests.support.records import MISMATCH, night
 
+RELEASED = Path(__file__).parents[1] / "released"
 OVER_HTTP = pytest.mark.parametrize("over_http", [True])
 TIMEOUT = "The job has exceeded the maximum execution time of 5h0m0s"
 LOST = "The self-hosted runner lost communication with the server."
@@ -64,4 +67,13 @@ def night_of_the_first_release(hub):
     workflows["cancelled"].run(hours_ago=5).job("tests", "in_progress", runner="runner-z")
     workflows["silent"] = hub.workflow("silent")
     workflows["silent"].run(hours_ago=75).job()
+    return workflows
+
+
+def night_of_the_second_release(hub):
+    """What b518029 swept to write its `issues.json`. Things get their ids in this order, so it must stay."""
+    workflows = {name: hub.workflow(name) for name in ("guarded", "slow")}
+    hung = read_record((RELEASED / "b518029/records/hung.json").read_bytes())
+    workflows["guarded"].run(hours_ago=5).job("tests", "failure").record(hung)
+    timed_out(workflows["slow"], 5)
     return workflows

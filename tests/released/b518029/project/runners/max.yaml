@@ -1,0 +1,3 @@
+kind: xpu
+labels: [self-hosted, pvc]
+maintenance: waits for a fan
