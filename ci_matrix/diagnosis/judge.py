@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.diagnosis import timing
@@ -14,10 +14,11 @@ from ci_matrix.diagnosis.messages import ending_of
 from ci_matrix.diagnosis.model import MARKED, Diagnosis
 from ci_matrix.diagnosis.settling import settle
 from ci_matrix.github.model import Annotation, Job
-from ci_matrix.records.record import Record
+from ci_matrix.records.record import Record, Step
 
 _OWN_TITLE = re.compile(r"ci-matrix: (hung|mismatch|runner-fault|drift|warn)(?: \(([\w-]{1,60})\))?")
 _CUT_SHORT = ("cancelled", "timed_out")
+_LONGEST_HALF_STEP = 3600  # seconds; a record is untrusted, and its times must not overflow
 _HANG_RULES = ("stall-timeout", "busy-timeout", "exit-timeout")
 
 
@@ -25,7 +26,7 @@ def judge_job(evidence: Evidence, now: datetime) -> Diagnosis:
     if evidence.log:
         evidence = replace(evidence, log=settle(evidence.log, evidence.record))
     overdue = timing.overdue(evidence, now)
-    recorded = list(_from_record(evidence.record)) if evidence.record else []
+    recorded = list(_from_record(evidence.record, evidence.job)) if evidence.record else []
     found = [*recorded, *_from_outside(evidence, now), *filter(None, [overdue])]
     if not found:
         return _by_conclusion(evidence, now)
@@ -39,15 +40,22 @@ def judge_job(evidence: Evidence, now: datetime) -> Diagnosis:
     return replace(cause, lines=(*cause.lines, *dict.fromkeys(others)), stalled=stalled)
 
 
-def _from_record(record: Record) -> Iterator[Diagnosis]:
+def _from_record(record: Record, job: Job) -> Iterator[Diagnosis]:
     if record.preflight in MARKED:
         yield _recorded(record.preflight, "preflight", record.findings)
     for step in record.steps:
         if step.verdict in MARKED and step.verdict is not record.preflight:
-            yield _recorded(step.verdict, "the guard", step.findings, (f"step: {step.name}", *step.lines))
+            yield _recorded(step.verdict, "the guard", step.findings, (f"step: {_step_name(step, job)}", *step.lines))
     told = {record.preflight, *(step.verdict for step in record.steps)}
     if record.verdict in MARKED - told:
         yield _recorded(record.verdict, "the run record", record.findings)
+
+
+def _step_name(step: Step, job: Job) -> str:
+    """Names a recorded step as the job's page on GitHub does. The runner does not tell a step its own name."""
+    half = timedelta(seconds=min(max(step.seconds or 0, 0) / 2, _LONGEST_HALF_STEP))
+    listed = job.step_at(step.started_at + half) if step.started_at else None
+    return f"{listed.name} (step {listed.number} of the job)" if listed else step.name
 
 
 def _recorded(verdict: Verdict, who: str, findings: Sequence[Finding], lines: Sequence[str] = ()) -> Diagnosis:

@@ -102,6 +102,7 @@ class Run(Reply):
 
 class JobStep(Reply):
     name: _Name = ""
+    number: int = 0
     status: str = ""
     conclusion: str | None = None
     started_at: AwareDatetime | None = None
@@ -142,6 +143,12 @@ class Job(Reply):
         return next(
             (step for step in self.steps if step.status == "in_progress" or step.conclusion == "cancelled"), None
         )
+
+    def step_at(self, moment: datetime) -> JobStep | None:
+        """Returns the step that ran at that moment, unless several may have. GitHub's times are whole seconds."""
+        second = moment.replace(microsecond=0)
+        running = [s for s in self.steps if s.started_at and s.started_at <= second <= (s.completed_at or second)]
+        return running[0] if len(running) == 1 else None
 
     @property
     def execution(self) -> str:

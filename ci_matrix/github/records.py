@@ -13,7 +13,7 @@ from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.github.client import GitHub
 from ci_matrix.github.model import Artifact, Job
 from ci_matrix.records.artifacts import PROFILE, ArtifactName, parse_artifact_name, runner_key
-from ci_matrix.records.record import RECORD_FILE, RECORD_LIMIT, Record, read_record
+from ci_matrix.records.record import RECORD_FILE, RECORD_LIMIT, Record, read_record, without_job_words
 
 ARTIFACT_LIMIT = 50 << 20  # bytes: the record, and the guard's evidence beside it
 _CLOCK_SLACK = timedelta(minutes=1)
@@ -86,8 +86,8 @@ def download_record(github: GitHub, stored: StoredRecord) -> Record:
 
 
 def read_artifact(data: bytes, name: str) -> Record:
-    """From a zip, or from the bare file that upload-artifact can also store."""
-    return read_record(_unzip(data, name) if data.startswith(b"PK") else data, name)
+    """Reads what may be shown of a record, from a zip or from the bare file that upload-artifact can also store."""
+    return without_job_words(read_record(_unzip(data, name) if data.startswith(b"PK") else data, name))
 
 
 def _unzip(data: bytes, name: str) -> bytes:

@@ -66,7 +66,7 @@ class DeviceFacts:
 class Step:
     """One guarded step. A limit that is off is None."""
 
-    name: str
+    name: str  # the workflow's where render told it, or else `run step 3`; outside a job, the command
     verdict: Verdict  # passed, failed, cancelled, hung or runner-fault; preflight's, if that stopped the job
     started_at: Optional[datetime] = None
     seconds: Optional[float] = None
@@ -75,8 +75,9 @@ class Step:
     stall_timeout_seconds: Optional[float] = None
     busy_timeout_seconds: Optional[float] = None
     findings: List[Finding] = field(default_factory=list)  # why the guard stopped it, and the fix
-    lines: List[str] = field(default_factory=list)  # a few that show it: last output, the odd rank's stack
+    lines: List[str] = field(default_factory=list)  # what the guard's report names: the test, where each rank waits
     evidence: Optional[str] = None  # its folder in the artifact
+    number: Optional[int] = None  # its place among the scripts that its job ran, from 1
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,18 @@ def now() -> datetime:
 
 def short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]
+
+
+def without_job_words(record: Record) -> Record:
+    """Returns the record without text that GitHub has not masked, so that any of it may be shown.
+
+    A step with no number was recorded outside a job, or by a release that put its script and output into the record.
+    """
+    steps = [
+        step if step.number else replace(step, name=f"guarded step {place}", lines=[])
+        for place, step in enumerate(record.steps, 1)
+    ]
+    return replace(record, steps=steps, unguarded=[])
 
 
 def dump_record(record: Record) -> bytes:

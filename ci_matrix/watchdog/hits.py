@@ -13,7 +13,7 @@ from ci_matrix.collect.examine import Recalled
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.model import Diagnosis
 
-redact = Redactor({})
+_redact = Redactor({})
 
 # What went wrong longer ago than this is listed, but no issue is opened for it.
 _LONG_AGO = timedelta(days=30)
@@ -126,14 +126,14 @@ def new_hit(diagnosis: Diagnosis, **fields: Any) -> Hit:
         verdict=diagnosis.verdict,
         rule=diagnosis.rule,
         cause=diagnosis.key,
-        reason=_kept(diagnosis.reason),
-        fix=_kept(diagnosis.fix),
-        lines=tuple(map(_kept, diagnosis.lines[:_LINES_KEPT])),
+        reason=quoted(diagnosis.reason),
+        fix=quoted(diagnosis.fix),
+        lines=tuple(map(quoted, diagnosis.lines[:_LINES_KEPT])),
         sure=diagnosis.sure,
         **fields,
     )
 
 
-def _kept(text: str) -> str:
-    """Text from a job is redacted before it is stored, since anyone who can read the issue can read its marker."""
-    return redact(text[:4096])[:600].encode(errors="replace").decode()
+def quoted(text: str) -> str:
+    """Fits text from GitHub for an issue, which outlasts a job's log. A token that GitHub did not know is hidden."""
+    return _redact(text[:4096])[:600].encode(errors="replace").decode()

@@ -13,7 +13,7 @@ from ci_matrix.github.model import Issue
 from ci_matrix.watchdog import wording
 from ci_matrix.watchdog.hits import Hit
 from ci_matrix.watchdog.issue_plan import NEW_ISSUES, OVERFLOW, IssueChange, TrackedIssue
-from ci_matrix.watchdog.markers import read_marker
+from ci_matrix.watchdog.markers import read_marker, without_unmasked_text
 from ci_matrix.watchdog.writer import Writer
 
 LABEL = "ci-matrix"
@@ -45,8 +45,17 @@ class Issues:
                 # By label for an app, whose name is not known here; by author where the label was removed.
                 listed = [*github.issues(pages=10, labels=LABEL), *github.issues(pages=3, creator=me)]
                 ours = sorted({issue.number: issue for issue in listed if _is_ours(issue, me)}.items())
-                self.tracked = [TrackedIssue(issue, marker) for _, issue in ours if (marker := read_marker(issue.body))]
+                issues = (self._cleaned(issue) for _, issue in ours)
+                self.tracked = [TrackedIssue(issue, marker) for issue in issues if (marker := read_marker(issue.body))]
                 self.is_readable = True
+
+    def _cleaned(self, issue: Issue) -> Issue:
+        """Takes a job's unmasked words out of an open issue. A closed one loses them if it is ever written again."""
+        body = without_unmasked_text(issue.body)
+        if body != issue.body and issue.state == "open":
+            save = partial(self._github.save_issue, issue.number, body=body)
+            self._writer.write(f"remove a job's unmasked text from issue {issue.number}", save)
+        return issue.model_copy(update={"body": body})
 
     def hits(self, *, only_open: bool) -> list[Hit]:
         """Gives the stored hits. Where an open issue and a closed one both hold a job, the open one's comes last."""

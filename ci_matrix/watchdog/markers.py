@@ -18,6 +18,11 @@ from ci_matrix.watchdog.hits import Hit
 
 _MARKER = re.compile(r"<!-- ci-matrix (?:2 (?P<packed>[A-Za-z0-9+/=]+)|(?P<first_release>\{[^\n]{1,8000}\})) -->")
 _LISTED_JOB = re.compile(r"^- \[`+ ?(.+?) ?`+\]\(", re.MULTILINE)
+_EVIDENCE = re.compile(
+    r"^### Evidence\s+(?P<fence>`{3,})text\r?$.*?(?:^(?P=fence)\s*?$\s*|\Z)", re.MULTILINE | re.DOTALL
+)
+# With this line, releases that did not keep to masked text began to quote a step's script, commands and output.
+_QUOTED_STEP = re.compile(r"^[Ss]tep: ", re.MULTILINE)
 _LONGEST = 36_000  # characters, of the 65,536 that an issue may have
 _UNPACKED_LIMIT = 4 << 20
 
@@ -33,7 +38,8 @@ class Marker(BaseModel):
 
     def __str__(self) -> str:
         """It is compressed to fit a full matrix, and so that no job's name can end the comment."""
-        packed = zlib.compress(self.model_dump_json(exclude_defaults=True).encode(), 9)
+        stored = _StoredMarker(**dict(self), is_masked=True)
+        packed = zlib.compress(stored.model_dump_json(exclude_defaults=True).encode(), 9)
         return f"<!-- ci-matrix 2 {base64.b64encode(packed).decode()} -->"
 
     def holds(self, hit: Hit) -> bool:
@@ -41,6 +47,10 @@ class Marker(BaseModel):
         if self.is_first_release:
             return self.key == first_release_key(hit) and self.hits[0].at >= hit.at
         return any(own.execution == hit.execution or (own.slot == hit.slot and own.at >= hit.at) for own in self.hits)
+
+
+class _StoredMarker(Marker):
+    is_masked: bool = False  # all that it quotes of a job went through GitHub's masking
 
 
 def fitting(marker: Marker) -> Marker:
@@ -51,11 +61,27 @@ def fitting(marker: Marker) -> Marker:
 
 
 def read_marker(body: str) -> Marker | None:
+    stored = _read_stored(body)
+    return Marker(**dict(stored)) if stored else None
+
+
+def without_unmasked_text(body: str) -> str:
+    """Returns an issue's body without what an earlier release quoted in it of a job's own words."""
+    stored = _read_stored(body)
+    if not stored or stored.is_masked:
+        return body
+    hits = tuple(hit.changed(lines=()) if any(map(_QUOTED_STEP.match, hit.lines)) else hit for hit in stored.hits)
+    if hits != stored.hits:
+        body = _MARKER.sub(str(Marker(**{**dict(stored), "hits": hits})), body, count=1)
+    return _EVIDENCE.sub(lambda section: "" if _QUOTED_STEP.search(section[0]) else section[0], body)
+
+
+def _read_stored(body: str) -> _StoredMarker | None:
     found = _MARKER.search(body)
     with contextlib.suppress(ValueError, zlib.error):
         if found and found["packed"]:
             packed = base64.b64decode(found["packed"])
-            return Marker.model_validate_json(zlib.decompressobj().decompress(packed, _UNPACKED_LIMIT))
+            return _StoredMarker.model_validate_json(zlib.decompressobj().decompress(packed, _UNPACKED_LIMIT))
         if found:
             return _FirstRelease.model_validate_json(found["first_release"]).migrated(_LISTED_JOB.findall(body))
     return None
@@ -70,8 +96,8 @@ class _FirstRelease(BaseModel):
     at: AwareDatetime
     jobs: list[str] = []
 
-    def migrated(self, listed_jobs: Sequence[str]) -> Marker:
+    def migrated(self, listed_jobs: Sequence[str]) -> _StoredMarker:
         names = {short_hash(name): name for name in listed_jobs}
         shared = Hit(execution=self.key, workflow=self.workflow, verdict=self.verdict, at=self.at)
         hits = tuple(shared.changed(job_key=key, job=names.get(key, "")) for key in self.jobs or [""])
-        return Marker(key=self.key, hits=hits, nights=(shared.night,), is_first_release=True)
+        return _StoredMarker(key=self.key, hits=hits, nights=(shared.night,), is_first_release=True)

@@ -13,7 +13,7 @@ from ci_matrix.github.model import Job, RegisteredWorkflow, Run
 from ci_matrix.project.workflow import triggers_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.records.record import short_hash
-from ci_matrix.watchdog.hits import Hit, new_hit, redact
+from ci_matrix.watchdog.hits import Hit, new_hit, quoted
 from ci_matrix.watchdog.schedules import is_meant
 
 
@@ -71,7 +71,7 @@ class Watched:
             execution=job.execution,
             at=attempt_began(case),
             job_key=short_hash(job.name),
-            job=redact(job.name),
+            job=quoted(job.name),
             url=case.url,
             run_id=case.run.id,
             job_id=job.id,

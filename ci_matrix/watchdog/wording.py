@@ -13,7 +13,7 @@ from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.diagnosis.changes import differences, headline
 from ci_matrix.github.model import Run, Status
 from ci_matrix.records.record import Record
-from ci_matrix.watchdog.hits import Deed, Hit, Outcome, redact
+from ci_matrix.watchdog.hits import Deed, Hit, Outcome, quoted
 from ci_matrix.watchdog.markers import Marker
 from ci_matrix.watchdog.recovery import awaits_runner, is_over
 from ci_matrix.watchdog.watched import Watched
@@ -33,7 +33,7 @@ _OUTCOMES = {
 
 
 def issue_title(cause: str) -> str:
-    return _plain(f"ci-matrix: {redact(cause)}")[:200]
+    return _plain(f"ci-matrix: {cause}")[:200]
 
 
 def issue_body(marker: Marker, now: datetime, repository: str) -> str:
@@ -73,7 +73,7 @@ def comparison(run: Run, good: Record, bad: Record) -> str:
 
 
 def status_context(watched: Watched, case: Case) -> str:
-    return _plain(f"ci-matrix / {watched.name[:80]} / {redact(case.job.name)}")[:250]
+    return _plain(f"ci-matrix / {watched.name[:80]} / {quoted(case.job.name)}")[:250]
 
 
 def status_of(watched: Watched, case: Case, deeds: Iterable[Deed]) -> Status:
@@ -82,7 +82,7 @@ def status_of(watched: Watched, case: Case, deeds: Iterable[Deed]) -> Status:
     return Status(
         context=status_context(watched, case),
         state="success" if verdict in (Verdict.PASSED, Verdict.RUNNING) else "failure",
-        description=_plain(f"{lead}: {redact(case.diagnosis.reason)}")[:140],
+        description=_plain(f"{lead}: {quoted(case.diagnosis.reason)}")[:140],
         target_url=case.url,
     )
 
@@ -145,7 +145,7 @@ def _link(hit: Hit) -> str:
 
 
 def _prose(text: str) -> str:
-    return markdown_text(redact(text[:4096])[:600])
+    return markdown_text(quoted(text))
 
 
 def _plain(text: str) -> str:
