@@ -39,6 +39,10 @@ inputs:
     description: "`true` collects traces and compile logs from guarded steps."
   settings:
     description: A DeepSpeed or torchtitan configuration, whose settings are kept in the run record.
+  upload-output:
+    description: >-
+      `true` adds the job's output, log files and command lines to the evidence and the profile. They are redacted as
+      far as can be, and may still hold secrets.
   finish:
     description: >-
       `true`, in a last step with `if: always() && env.CI_MATRIX_HOME`, uploads the final run record with the
@@ -80,6 +84,7 @@ runs:
         CI_MATRIX_INPUT_TARGET: ${{ inputs.target }}
         CI_MATRIX_INPUT_PROFILE: ${{ inputs.profile }}
         CI_MATRIX_INPUT_SETTINGS: ${{ inputs.settings }}
+        CI_MATRIX_INPUT_UPLOAD_OUTPUT: ${{ inputs.upload-output }}
         CI_MATRIX_INPUT_FINISH: ${{ inputs.finish }}
         CI_MATRIX_INPUT_PLAN: ${{ inputs.plan }}
         CI_MATRIX_MATRIX: ${{ toJSON(matrix) }}
@@ -95,7 +100,7 @@ runs:
       env:
         CI_MATRIX_GUARD: "off"
         CI_MATRIX_JOB_STATUS: ${{ inputs.job-status }}
-      run: if [ -e "$CI_MATRIX_HOME/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; fi # a step may clear RUNNER_TEMP
+      run: if [ -e "$CI_MATRIX_HOME/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; fi
 
     # The watchdog can read preflight's record while the job is still running.
     - name: Upload the run record

@@ -38,13 +38,11 @@ def beside_cat(what, program, target, unbuffered):
         f"{what}, times `| cat`", guard.seconds / floor.seconds, target, f"{guard.seconds:.2f} s, {floor.seconds:.2f} s"
     )
     figure(f"{what}, MB", guard.megabytes, 40)
-    return guard, floor
 
 
-unbuffered, _ = beside_cat("two million lines, unbuffered", LINES, 1.3, "1")
-_, buffered = beside_cat("two million lines, buffered", LINES, 1.3, "")
+beside_cat("two million lines, unbuffered", LINES, 1.3, "1")
+beside_cat("two million lines, buffered", LINES, 1.3, "")
 beside_cat("one endless line", ENDLESS, 1.3, "1")
-figure("the guard's unbuffered Python, times a buffered one under `| cat`", unbuffered.seconds / buffered.seconds)
 
 
 def cpu_seconds(pid):

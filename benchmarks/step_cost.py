@@ -11,16 +11,22 @@ from tests.support.action import Job
 from tests.support.machines import GAUDI_IMAGE, gaudi
 
 
+def new_script(folder):
+    script = folder / "temp" / f"{uuid.uuid4()}.sh"
+    script.write_text("true")
+    return script
+
+
 def measure(where, folder, **variables):
     job = Job(folder, gaudi("1.19.1"), DOCKER_HOST=f"unix://{folder}/none", **variables)
     job.action = folder / "action"  # as GitHub downloads it, with nothing compiled
     shutil.copytree(CHECKOUT / "ci_matrix", job.action / "ci_matrix", ignore=shutil.ignore_patterns("__pycache__"))
-    script = folder / "temp" / f"{uuid.uuid4()}.sh"
-    script.write_text("true")
+    script = new_script(folder)
     bare = best(20, "bash", "-e", script, env=job.env)
     job.preflight(image=GAUDI_IMAGE.format("1.20.0"), guard_steps="all")
-    first = run("bash", "-e", script, env=job.env)
-    guarded = best(20, "bash", "-e", script, env=job.env)
+    first = run("bash", "-e", new_script(folder), env=job.env)
+    # The launcher lets a script through that it has met before, so each run gets its own.
+    guarded = min((run("bash", "-e", new_script(folder), env=job.env) for _ in range(20)), key=lambda r: r.seconds)
     assert [step.verdict for step in job.finish().steps] == ["passed"] * 21
     detail = f"{guarded.cpu:.3f} s of CPU; the bare step takes {bare.seconds:.3f} s"
     figure(f"added to a step {where}, seconds", guarded.seconds - bare.seconds, 0.2, detail)

@@ -143,8 +143,8 @@ render:
     means: a step's `env` is one expression, so render cannot add the step's limits to it
     fix: write the `env` as a map
   step-path:
-    means: in a job container, the runner drops the `PATH` that this step sets
-    fix: add the folders to `$GITHUB_PATH` in an earlier step
+    means: in a job container, the `PATH` that this step sets may not lead to the guard
+    fix: put `/usr/sbin` before `/usr/bin` in it
   permissions:
     means: in a private repository, the job may not fetch the copy of the action
     fix: "add `contents: read`, or set `action: OWNER/REPO@COMMIT`"

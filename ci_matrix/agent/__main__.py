@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     except Exception as error:
         from ci_matrix.agent.debugging import report_crash
 
-        return report_crash(error)
+        return report_crash(error, may_quote=False)
     return code
 
 

@@ -1,4 +1,4 @@
-"""Which image a job really runs, from the Docker socket that GitHub's runner gives it. It only reads."""
+"""Which container and image a job really runs in, from the Docker socket of GitHub's runner. It only reads."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from urllib.parse import quote
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 _TIME_LIMIT = 2  # seconds
 _SIZE_LIMIT = 1_000_000
+_NEWEST_CONTAINERS = 20
 
 
 def own_container() -> str | None:
@@ -34,6 +35,28 @@ def container_image(container_id: str) -> tuple[str | None, str | None]:
     return reference, image_digest(reference, container.get("Image")) if reference else None
 
 
+def container_variables(container_id: str) -> dict[str, str]:
+    """Returns the variables that a container was created with, its image's among them."""
+    entries = (_inspect("containers", container_id).get("Config") or {}).get("Env") or []
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
+def containers_with_mount(source: Path, destination: Path) -> dict[str, str] | None:
+    """Returns by id the state of each recent container that has this mount. None if the engine does not answer."""
+    listed = _get(f"/containers/json?all=1&limit={_NEWEST_CONTAINERS}")
+    if not isinstance(listed, list):
+        return None
+    sources = (str(source), os.path.realpath(source))
+    return {
+        container["Id"]: container.get("State", "")
+        for container in listed
+        if any(
+            mount.get("Source") in sources and mount.get("Destination") == str(destination)
+            for mount in container.get("Mounts") or ()
+        )
+    }
+
+
 def image_digest(reference: str, image_id: str | None = None) -> str | None:
     """The registry's digest of an image that has been pulled."""
     digests = _inspect("images", image_id or reference).get("RepoDigests") or []
@@ -47,16 +70,20 @@ def pinned_digest(reference: str) -> str | None:
 
 
 def _inspect(kind: str, name: str) -> dict[str, Any]:
+    answer = _get(f"/{kind}/{quote(name, safe='/:@')}/json")
+    return answer if isinstance(answer, dict) else {}
+
+
+def _get(address: str) -> object:
     scheme, _, path = (os.environ.get("DOCKER_HOST") or _DEFAULT_HOST).partition("://")
     if scheme != "unix":
-        return {}
+        return None
     connection = http.client.HTTPConnection("docker")
     try:
         with socket.socket(socket.AF_UNIX) as connection.sock:
             connection.sock.settimeout(_TIME_LIMIT)
             connection.sock.connect(path)
-            connection.request("GET", f"/{kind}/{quote(name, safe='/:@')}/json")
-            answer = json.loads(connection.getresponse().read(_SIZE_LIMIT))
+            connection.request("GET", address)
+            return json.loads(connection.getresponse().read(_SIZE_LIMIT))
     except (OSError, ValueError, http.client.HTTPException):
-        return {}
-    return answer if isinstance(answer, dict) else {}
+        return None

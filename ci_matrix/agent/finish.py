@@ -10,6 +10,7 @@ from typing import Sequence
 from ci_matrix.agent import announce, docker, facts, step_scripts, steps
 from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.profiling.job import with_training
+from ci_matrix.agent.step_scripts import StepName
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.records.artifacts import PROFILE, artifact_name
@@ -58,7 +59,7 @@ def _interrupt_guards(job: JobState) -> None:
     steps.interrupt_running(job)
     for step in job.steps():
         if step not in before:  # the runner no longer listens to that step
-            print(log_line(f"ci-matrix finish: the step {step.name!r} was still running, and was stopped"))
+            print(log_line(f"ci-matrix finish: {StepName(step.name, step.number)} was still running, and was stopped"))
             steps.show_evidence(job, step, with_report=True)
 
 

@@ -33,6 +33,8 @@ class Inputs:
     profile: bool
     settings: str | None
     traces: dict[str, str]
+    upload_output: bool
+    step_names: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class _Plan:
     team_rules: tuple[TeamRule, ...] = ()
     fleet: tuple[TrackedHost, ...] = ()
     traces: dict[str, str] = field(default_factory=dict)
+    step_names: dict[str, str] = field(default_factory=dict)
 
 
 def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | None = None) -> Inputs:
@@ -76,6 +79,8 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
         profile=read("profile", _one_of("true", "false")) == "true",
         settings=read("settings", str),
         traces=plan.traces,
+        upload_output=read("upload-output", _one_of("true", "false")) == "true",
+        step_names=plan.step_names,
     )
     if problems:
         raise BadInputError(*problems)
@@ -127,6 +132,7 @@ def _plan(text: str) -> _Plan:
             team_rules=tuple(map(_team_rule, plan.get("compatibility", ()))),
             fleet=tuple(map(_tracked, plan.get("runners", ()))),
             traces={key: str(text) for key, text in plan.get("traces", {}).items()},
+            step_names={key: str(name) for key, name in plan.get("steps", {}).items()},
         )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise ValueError("it is not as render writes it; run `ci-matrix render`, or leave it out") from None

@@ -1,16 +1,24 @@
 """What the steps of one job share, in the folder that CI_MATRIX_HOME names.
 
-    bin/, guarded-shells/   on PATH: copies of launcher.sh
+It lies beside RUNNER_TEMP, which a step may empty, and lasts until the next job that uses ci-matrix.
+
+    bin/, guarded-shells/   copies of launcher.sh, which steps find through PATH or through links in their container
     lib/                    a copy of the agent, and a link to the Python that runs it
+    bash-env                what BASH_ENV names, where that is a way in; bash-env.own gives the job its own back
     inputs/                 the action's inputs, until preflight has read them
     guards-all              is there if every step is to be guarded
-    job.json                written by preflight
-    seen/                   one file for each step's script that the launcher met; see step_scripts.py
+    on-path                 is there if our folders were added to PATH
+    job.json, record.json   written by preflight
+    scripts, seen/          the steps' scripts in their order, and which of them the launcher met; see step_scripts.py
     running/                one file for each guard that has not ended
     steps/                  one file for each guarded step, so that steps side by side need no lock
-    masks                   what steps have given to `::add-mask::`, for later steps to redact
+    whole-evidence/         in the hook's folder: what it will keep on the machine
+
+What is large, or may hold the job's own words, is in a folder of RUNNER_TEMP, which the runner clears:
+
     artifact/               uploaded: record.json and evidence/
     profile/                uploaded on its own
+    masks                   under upload-output, what steps have given to `::add-mask::`, for later steps to redact
 
 Annotations are spelt as Python 3.8 can evaluate them, for `deserialize`.
 """
@@ -31,6 +39,8 @@ from ci_matrix.records.serialization import deserialize, serialize
 T = TypeVar("T")
 
 HOME_VARIABLE = "CI_MATRIX_HOME"
+PASTED_SECRET = "CI_MATRIX_SECRET_"  # and a number: under upload-output, render's copy of a secret in a script
+WHOLE_EVIDENCE = "whole-evidence"
 LIMIT_NAMES = ("stall-timeout", "busy-timeout", "exit-timeout", "timeout", "progress")
 STOP_JOB = 78  # the scripts take any other exit code of preflight for our own bug, which must not stop a job
 CLEAN_UP_SECONDS = 120.0  # for each step that still runs once preflight has stopped the job
@@ -48,16 +58,29 @@ class JobState:
     settings: Optional[str] = None  # the training configuration's path, as typed
     traces: Dict[str, str] = field(default_factory=dict)  # where the project's traces are served
     image_on_host: bool = False  # `container: false`: the steps pull and start the image themselves
+    upload_output: bool = False  # the evidence and the profile may hold the job's own words
+    step_names: Dict[str, str] = field(default_factory=dict)  # from render, by `script_key`
+    temp_name: Optional[str] = None  # of its folder in RUNNER_TEMP; the hook uploads nothing, and has none
     nonce: str = "0"  # see artifact_name
     kept_by_hook: Optional[str] = None  # in the state of the runner's hook: where it will keep the evidence
 
     @property
+    def temp_folder(self) -> Path:
+        return runner_temp() / self.temp_name if self.temp_name else Path(self.home)
+
+    @property
     def artifact_folder(self) -> Path:
-        return Path(self.home, "artifact")
+        return self.temp_folder / "artifact"
+
+    @property
+    def hook_evidence_folder(self) -> Optional[Path]:
+        """Where the runner's hook will look for the whole evidence of this job's steps, if there is a hook."""
+        folder = hook_home() / WHOLE_EVIDENCE / ("" if self.kept_by_hook else "action")
+        return folder if hook_home().is_dir() else None
 
     @property
     def profile_folder(self) -> Path:
-        return Path(self.home, "profile")
+        return self.temp_folder / "profile"
 
     @property
     def guards_all(self) -> bool:
@@ -69,7 +92,7 @@ class JobState:
 
     @property
     def _masks_file(self) -> Path:
-        return Path(self.home, "masks")
+        return self.temp_folder / "masks"
 
     def save(self) -> None:
         _write(Path(self.home, "job.json"), self)
@@ -99,6 +122,7 @@ class JobState:
     def add_masks(self, masks: Iterable[bytes]) -> None:
         lines = b"".join(mask + b"\n" for mask in masks)
         if lines:
+            self.temp_folder.mkdir(exist_ok=True)
             with os.fdopen(os.open(self._masks_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
                 file.write(lines)
 
@@ -111,10 +135,31 @@ class JobState:
         self._masks_file.unlink(missing_ok=True)
 
     def save_record(self, record: Record) -> None:
-        write_all({self.artifact_folder / RECORD_FILE: dump_record(record)})
+        write_all(
+            dict.fromkeys([Path(self.home, RECORD_FILE), self.artifact_folder / RECORD_FILE], dump_record(record))
+        )
 
     def record(self) -> Record:
-        return read_record(read_bytes(self.artifact_folder / RECORD_FILE, RECORD_LIMIT))
+        return read_record(read_bytes(Path(self.home, RECORD_FILE), RECORD_LIMIT))
+
+
+def is_in_a_job(job: Optional[JobState]) -> bool:
+    """Says whether this runs in a job, which need not use the action or the hook."""
+    return bool(job) or os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def keeps_output(job: Optional[JobState]) -> bool:
+    """Says whether evidence and profiles may hold the command's own words: its output, arguments and files."""
+    return not is_in_a_job(job) or bool(job and job.upload_output)
+
+
+def runner_temp() -> Path:
+    return Path(os.environ.get("RUNNER_TEMP") or "/tmp")
+
+
+def hook_home() -> Path:
+    """Returns the folder that the runner's hook makes for each job. launcher.sh knows it by the same name."""
+    return Path(f"{runner_temp()}-ci-matrix-hook")
 
 
 def limit_variable(name: str) -> str:

@@ -1,76 +1,114 @@
 #!/bin/sh
-# Every program that ci-matrix puts on a job's PATH is a copy of this file, and acts by its name:
+# ci-matrix's launcher
 #
-#   guarded-shells/bash, sh   run a step's script under the guard, and pass any other call to the real shell
-#   bin/ci-matrix             the agent: `guard`, `finish`, the action's `start` and the runner's `hook`
-#   bin/ci-matrix-sh          the shell that GitHub gives a step that names none
+# Every program that ci-matrix gives a job is a copy of this file, and acts by its name:
+#
+#   guarded-shells/bash, sh, nice   run a step's script under the guard, and pass any other call to the real program
+#   bin/docker, podman              pass a call to the real client, in a guarded step through the guard's shim
+#   bin/ci-matrix, lib/launcher     the agent: `guard`, `finish`, the action's `start` and the runner's `hook`
+#   bin/ci-matrix-sh                the shell that GitHub gives a step that names none; released workflows name it
 #
 # It is plain sh, so that steps still run while there is no Python. Its variables start with `_cm_`, since
 # setting one that the step has exported would change it for the step.
 
-_cm_home=${0%/*/*}
-_cm_stop_job=78 # as in job.py: no crash of Python exits with this
+_cm_self=$0
+[ ! -L "$0" ] || _cm_self=$(command -p readlink -f "$0")
+_cm_home=${_cm_self%/*/*}
+_cm_hooks_home=${RUNNER_TEMP:-}-ci-matrix-hook # as in job.py
+_cm_stop_job=78                                # as in job.py: no crash of Python exits with this
 _cm_agent='import sys; sys.path.insert(0, sys.argv.pop(1)); from ci_matrix.agent.__main__ import run; run()'
 
-in_job_container() { [ -e "$_cm_home/in-container" ] || [ "${RUNNER_TEMP:-}" = /__w/_temp ]; }
+has_containers_temp() { [ "${RUNNER_TEMP:-}" = /__w/_temp ] || [ "${ACT:-}:${RUNNER_TEMP:-}" = true:/tmp ]; }
 
-is_hooks() { case ${_cm_home##*/} in ci-matrix-hook*) ;; *) return 1 ;; esac }
+in_job_container() { [ -e "$_cm_home/in-container" ] || has_containers_temp; }
 
 warn() {
   echo "::warning title=ci-matrix::$1"
   echo "$1" 2>/dev/null >>"${GITHUB_STEP_SUMMARY:-/dev/null}"
 }
 
+# --- The real programs ---
+
+is_launcher() {
+  { read -r _cm_line && [ "$_cm_line" = '#!/bin/sh' ] && read -r _cm_line; } <"$1" &&
+    [ "$_cm_line" = "# ci-matrix's launcher" ]
+} 2>/dev/null
+
+# Sets _cm_real to the first program of that name that is not ours, and _cm_is_hidden if one of ours comes before it.
+# The runner finds a step's shell even where the step's own PATH has none, so the system's folders come last.
+find_program() {
+  _cm_rest=$PATH:/usr/bin:/bin: _cm_is_hidden=''
+  while [ -n "$_cm_rest" ]; do
+    _cm_real=${_cm_rest%%:*}/$1 _cm_rest=${_cm_rest#*:}
+    [ -f "$_cm_real" ] && [ -x "$_cm_real" ] || continue
+    is_launcher "$_cm_real" || return 0
+    _cm_is_hidden=yes
+  done
+  return 1
+}
+
+need_program() { find_program "$1" || { echo "$1: command not found" >&2 && exit 127; }; }
+
+# --- Links in a job container ---
+
+# Any entry in GITHUB_PATH would make the runner drop the job's own PATH there. A link in a folder that is already on
+# PATH changes no variable. In an image that is committed from the container, it leads nowhere, and is passed over.
+link_program() {
+  has_containers_temp || return
+  _cm_name=${1##*/}
+  case $_cm_name in ci-matrix*) link_in /usr/bin "$1" ;; *) link_in /usr/local/sbin "$1"; link_in /usr/sbin "$1" ;; esac
+  _cm_folders=$PATH:
+  while [ -n "$_cm_folders" ]; do
+    find_program "$_cm_name"
+    [ -z "$_cm_is_hidden" ] || return 0
+    _cm_folder=${_cm_folders%%:*} _cm_folders=${_cm_folders#*:}
+    [ ! -e "$_cm_folder/$_cm_name" ] || return 1
+    link_in "$_cm_folder" "$1"
+  done
+  return 1
+}
+
+# A folder that is mounted into the container is the host's, and other jobs see it.
+link_in() {
+  case $1 in /*) [ -d "$1" ] && [ -w "$1" ] && [ ! -e "$1/${2##*/}" ] || return ;; *) return 1 ;; esac
+  _cm_place=$(command -p readlink -f "$1")
+  while read -r _cm_word _cm_word _cm_word _cm_word _cm_mount _cm_word; do
+    case $_cm_place/ in "$_cm_mount"/*) return 1 ;; esac
+  done </proc/self/mountinfo
+  command -p ln -s "$2" "$1"
+} 2>/dev/null
+
+# Fails unless steps will find each. A shell that the image lacks gets no link, or scripts would think it there.
+link_programs() {
+  _cm_code=0
+  for _cm_program; do
+    case $_cm_program in */guarded-shells/*) find_program "${_cm_program##*/}" || continue ;; esac
+    link_program "$_cm_program" || _cm_code=1
+  done
+  return "$_cm_code"
+}
+
 # --- The step's own environment ---
 
-# Sets _cm_path to $1 without our folders, and _cm_bin to the one that holds `ci-matrix`.
-# _cm_is_extended says that a step has added a folder since ours were added.
-split_path() {
-  _cm_rest=$1: _cm_path='' _cm_bin='' _cm_is_extended=''
-  while [ -n "$_cm_rest" ]; do
-    _cm_folder=${_cm_rest%%:*} _cm_rest=${_cm_rest#*:}
-    case $_cm_folder in
-    */guarded-shells) ;;
-    "${RUNNER_TEMP:-}"/ci-matrix*/bin) _cm_bin=$_cm_folder: ;;
-    *) _cm_path=$_cm_path$_cm_folder: && continue ;;
-    esac
-    [ -z "$_cm_path" ] || _cm_is_extended=yes
-  done
-  _cm_path=${_cm_path%:}
-}
-
-# Without our shells on PATH, those that a script starts are not wrapped again. Where an image sets no PATH, the runner
-# leaves nothing else on it, and the engine's default is given back.
+# On the host, takes our shells off PATH again, so that those that a script starts are the real ones.
 leave_path() {
-  split_path "$PATH"
-  PATH=$_cm_bin${_cm_path:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}
+  ! in_job_container || return 0
+  _cm_rest=$PATH: _cm_path=''
+  while [ -n "$_cm_rest" ]; do
+    case ${_cm_rest%%:*} in */guarded-shells) ;; *) _cm_path=$_cm_path${_cm_rest%%:*}: ;; esac
+    _cm_rest=${_cm_rest#*:}
+  done
+  PATH=${_cm_path%:}
 }
 
-# Once anything is in GITHUB_PATH, the runner replaces the PATH that a job in a container has set with the image's.
-# That is undone here, unless the job has added a folder itself, and so would have lost its PATH without us.
-restore_path() {
-  leave_path
-  _cm_wanted=${CI_MATRIX_PATH:-}
-  in_job_container && [ -z "$_cm_is_extended" ] || return 0
-  [ -n "$_cm_wanted" ] || _cm_wanted=$(jobs_path)
-  [ -z "$_cm_wanted" ] || { _cm_kept=$_cm_bin && split_path "$_cm_wanted" && PATH=$_cm_kept$_cm_path; }
-}
+restore_bash_env() { case ${BASH_ENV:-} in *ci-matrix*/bash-env) [ ! -r "$BASH_ENV" ] || . "$BASH_ENV" ;; esac }
 
-# Prints the PATH that was set last: as setup.sh found it, or by any step through GITHUB_ENV, whose files stay.
-jobs_path() {
-  command -p ls -tr "${RUNNER_TEMP:-}/ci-matrix-path" "${GITHUB_ENV%/*}"/set_env_* | while IFS='' read -r _cm_file; do
-    _cm_end=''
-    while IFS='' read -r _cm_line || [ -n "$_cm_line" ]; do
-      if [ -n "$_cm_end" ]; then
-        if [ "$_cm_line" = "$_cm_end" ]; then _cm_end=''; elif [ "$_cm_name" = PATH ]; then printf '%s\n' "$_cm_line"; fi
-      else
-        case ${_cm_line%%=*} in
-        PATH) printf '%s\n' "${_cm_line#*=}" ;;
-        *'<<'*) _cm_name=${_cm_line%%<<*} _cm_end=${_cm_line#*<<} ;; # a value on lines of its own
-        esac
-      fi
-    done <"$_cm_file"
-  done | command -p tail -n 1
+# In a container without our links, the runner forgets the PATH that has our folders once a step writes to GITHUB_PATH.
+# Adding them there costs the job nothing by then. The last line comes first on PATH.
+stay_on_path() {
+  [ -e "${CI_MATRIX_HOME:-}/on-path" ] && [ -s "${GITHUB_PATH:-}" ] || return 0
+  _cm_added=$(command -p cat "$GITHUB_PATH")
+  printf '%s\n' "$CI_MATRIX_HOME/bin" "$_cm_added" "$CI_MATRIX_HOME/guarded-shells" >"$GITHUB_PATH"
 } 2>/dev/null
 
 # The runner's steps on the host ignore SIGPIPE, so that `tool | head` passes under pipefail. Python cannot tell.
@@ -92,16 +130,19 @@ become() {
   eval "exec /usr/bin/env -- $_cm_dropped \"\$@\""
 }
 
-# The runner's user could not clear what root has written here in a container, such as the values to mask.
+# The runner's user could not clear what root has written in a container.
 hand_back() {
-  ! in_job_container || command -p chown -hR "$(command -p stat -c %u:%g "$_cm_home/..")" "${_cm_home%/*}"/ci-matrix*
+  ! in_job_container || command -p chown -hR "$(command -p stat -c %u:%g "${RUNNER_TEMP:-}")" \
+    "${RUNNER_TEMP:-}"-ci-matrix* "${RUNNER_TEMP:-}"/ci-matrix*
 } 2>/dev/null
 
 # On the host, the runner's signals must reach the command. In a container there are none to pass on.
 run_step() {
   in_job_container || become "$@"
   (become "$@")
-  exit
+  _cm_code=$?
+  stay_on_path
+  exit "$_cm_code"
 }
 
 # --- Python ---
@@ -136,7 +177,7 @@ start_agent() {
     if [ -f "$_cm_home/lib/ci_matrix.zip" ]; then
       "$_cm_python" -IS -m zipfile -e "$_cm_home/lib/ci_matrix.zip" "$_cm_home/lib"
     fi
-    if is_hooks; then agent hook-step; else agent start "$1"; fi </dev/null
+    if [ "$_cm_home" -ef "$_cm_hooks_home" ]; then agent hook-step; else agent start "$1"; fi </dev/null
     _cm_code=$?
     command -p rm -rf "$_cm_home/inputs"
     [ "$_cm_code" != "$_cm_stop_job" ] || exit 1
@@ -218,12 +259,22 @@ run_unguarded() {
   run_step "$@"
 }
 
-# The name of a shell, and its arguments.
+# Sets _cm_home for a step that has not come by yet. The action's settings win over the hook's.
+choose_home() {
+  for _cm_place in "${CI_MATRIX_HOME:-}" "$_cm_hooks_home"; do
+    [ ! -e "$_cm_place/seen/$_cm_script" ] || return 1
+  done
+  for _cm_place in "${CI_MATRIX_HOME:-}" "$_cm_hooks_home"; do
+    [ ! -e "$_cm_place/guards-all" ] || { _cm_home=$_cm_place && return; }
+  done
+  [ -d "${CI_MATRIX_HOME:-}/seen" ] && _cm_home=$CI_MATRIX_HOME
+}
+
+# Takes the real shell and its arguments.
 wrap_shell() {
-  find_script "$@" || { leave_path && become "$@"; }
+  find_script "$@" && choose_home || become "$@"
   # A JavaScript action may download a script to a file that is named like a step's.
-  case $(command -p readlink "/proc/$PPID/exe" 2>/dev/null) in */node) note_step && leave_path && become "$@" ;; esac
-  restore_path
+  case $(command -p readlink "/proc/$PPID/exe" 2>/dev/null) in */node) note_step && become "$@" ;; esac
   if command -p grep -qsE '^[^#]*ci[-_]matrix +guard ' "${RUNNER_TEMP:-}/$_cm_script"*; then
     run_unguarded own-guard "$@"
   fi
@@ -231,13 +282,39 @@ wrap_shell() {
   guard -- "$@"
 }
 
+# Takes the name by which we were called, and the arguments. A shell's messages begin with that name, so it is kept.
+stand_in_for_shell() {
+  _cm_name=$1 && shift
+  need_program "$_cm_name"
+  if [ -z "$_cm_is_hidden" ] && command -v "$_cm_name" >/dev/null; then
+    wrap_shell "$_cm_name" "$@"
+  elif [ $# = 2 ] && [ "$1" = -c ] && [ "$_cm_name" != nice ]; then
+    wrap_shell "$_cm_real" "$@" "$_cm_name"
+  fi
+  wrap_shell "$_cm_real" "$@"
+}
+
+# A step may mount `$(which docker)` in its container, where this file would be of no use.
+stand_in_for_engine() {
+  need_program "${_cm_self##*/}"
+  for _cm_word; do
+    shift
+    case $_cm_word in *"$0"*) _cm_word=${_cm_word%%"$0"*}$_cm_real${_cm_word#*"$0"} ;; esac
+    set -- "$@" "$_cm_word"
+  done
+  [ -x "${CI_MATRIX_ENGINE_SHIM:-}" ] || become "$_cm_real" "$@"
+  become "$CI_MATRIX_ENGINE_SHIM" "$_cm_real" "$@"
+}
+
 run_command() {
   case ${1:-} in
   guard)
     shift
-    if find_script "$@"; then restore_path; else leave_path; fi
+    find_script "$@"
     guard "$@"
     ;;
+  step) shift && wrap_shell "$@" ;; # from bash_env.sh
+  link) shift && link_programs "$@" ;;
   start)
     start_agent action || {
       [ "$_cm_cause" != no-python ] || warn "There is no Python 3.8 or later here yet. Steps run unguarded until one \
@@ -247,20 +324,19 @@ has installed it, and the machine is checked then."
     exit 0
     ;;
   finish)
-    leave_path
     if start_agent finish; then agent "$@"; else finish_without_agent; fi
     exit 0
     ;;
-  *) leave_path && find_python && become "$_cm_python" -IS -c "$_cm_agent" "$_cm_home/lib" "$@" ;;
+  *) find_python && become "$_cm_python" -IS -c "$_cm_agent" "$_cm_home/lib" "$@" ;;
   esac
 }
 
 trap hand_back EXIT
-case ${0##*/} in
-ci-matrix) run_command "$@" ;;
-ci-matrix-sh)
-  leave_path
-  if in_job_container || ! command -v bash >/dev/null; then become sh "$@"; else become bash "$@"; fi
-  ;;
-*) wrap_shell "${0##*/}" "$@" ;;
+leave_path
+restore_bash_env
+case ${_cm_self##*/} in
+sh | bash | nice) stand_in_for_shell "${_cm_self##*/}" "$@" ;;
+docker | podman) stand_in_for_engine "$@" ;;
+ci-matrix-sh) if in_job_container || ! command -v bash >/dev/null; then become sh "$@"; else become bash "$@"; fi ;;
+*) run_command "$@" ;;
 esac

@@ -1,4 +1,4 @@
-"""Keeps secrets out of what is uploaded: GitHub masks its logs, but not artifacts."""
+"""Hides the secrets that can be recognised in free text. It cannot know them all, so a job sends none by default."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import shlex
 from typing import Iterable, Iterator, Mapping
 from urllib.parse import quote, quote_plus
 
-PASTED_SECRET = "CI_MATRIX_SECRET_"  # and a number: render's copy of a secret that a script has inline
+from ci_matrix.agent.job import PASTED_SECRET
 
 _SHORTEST = 4  # hiding every `1` would hide the evidence, and show the secret by its gaps
 _SHORTEST_INSIDE_WORDS = 8  # a shorter value that is only guessed to be secret is hidden where it stands alone

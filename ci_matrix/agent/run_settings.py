@@ -111,9 +111,16 @@ def read_settings(
 
 
 def launch_settings(
-    configuration: Path | None, flags: Mapping[str, str], mesh: Mapping[str, int], world_size: int | None
+    configuration: Path | None,
+    flags: Mapping[str, str],
+    mesh: Mapping[str, int],
+    world_size: int | None,
+    shown_as: str | None = None,
 ) -> tuple[dict[str, Scalar], list[Problem]]:
-    """Returns what a launch shows: the file that it names, its flags, its device mesh and its number of ranks."""
+    """Returns what a launch shows: the file that it names, its flags, its device mesh and its number of ranks.
+
+    `shown_as` stands for the file's name in messages.
+    """
     problems: list[Problem] = []
     overrides: dict[str, Any] = {}
     named: dict[str, Any] = {}
@@ -126,7 +133,8 @@ def launch_settings(
         elif flag in ("bf16", "fp16") and value.lower() in ("", "true"):
             named["precision"] = flag
     stated = named_settings({**named, **mesh, "world_size": world_size})[0]
-    return {**settings_of(_read(configuration, problems)), **_known(settings_of(overrides)), **stated}, problems
+    from_file = settings_of(_read(configuration, problems, shown_as))
+    return {**from_file, **_known(settings_of(overrides)), **stated}, problems
 
 
 def settings_of(configuration: Mapping[str, Any]) -> dict[str, Scalar]:
@@ -201,25 +209,23 @@ def named_settings(document: Mapping[str, Any]) -> tuple[dict[str, Scalar], list
     return added, ignored
 
 
-def _read(path: Path | str | None, problems: list[Problem]) -> dict[str, Any]:
+def _read(path: Path | str | None, problems: list[Problem], name: str | None = None) -> dict[str, Any]:
     try:
-        return _document(Path(path)) if path else {}
+        return _document(Path(path), name or str(path)) if path else {}
     except BadInputError as error:
         problems.extend(error.problems)
         return {}
 
 
-def _document(path: Path) -> dict[str, Any]:
-    text = read_text(path, _LARGEST_FILE)
+def _document(path: Path, name: str) -> dict[str, Any]:
+    text = read_text(path, _LARGEST_FILE, name)
     if path.suffix.lower() == ".toml":
         return _toml_scalars(text)
     try:
         return parse_hjson(text)
     except json.JSONDecodeError as error:
         cause = f"it is not a JSON or Hjson object: {error.msg}"
-        raise BadInputError(
-            Problem(cause, "give DeepSpeed's JSON or torchtitan's TOML", str(path), error.lineno)
-        ) from None
+        raise BadInputError(Problem(cause, "give DeepSpeed's JSON or torchtitan's TOML", name, error.lineno)) from None
 
 
 def _toml_scalars(text: str) -> dict[str, Any]:

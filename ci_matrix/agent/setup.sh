@@ -1,9 +1,9 @@
 #!/bin/sh
-# The action's step: lays out the job's folder (see job.py), puts its programs on PATH, and runs preflight.
+# The action's step: lays out the job's folder (see job.py), lets later steps find its programs, and runs preflight.
 # Plain sh, since an image may have neither bash nor Python. Only preflight's own decision fails it.
 
 action=${0%/*}/../..
-home=$RUNNER_TEMP/ci-matrix
+home=$RUNNER_TEMP-ci-matrix
 
 # act gives no container id, and container hooks need not. Their temporary folders tell.
 in_job_container() {
@@ -12,14 +12,16 @@ in_job_container() {
 
 guards_all() { case ${CI_MATRIX_INPUT_GUARD_STEPS:-} in *[Aa][Ll][Ll]*) ;; *) return 1 ;; esac }
 
-has_hook() { [ -e "$RUNNER_TEMP/ci-matrix-hook/guards-all" ]; }
-
 make_home() {
-  if [ "${CI_MATRIX_HOME:-}" != "$home" ]; then
-    # The runner cannot clear what an earlier job's container wrote here as root.
-    rm -rf "$home" 2>/dev/null || { home=$home-$(id -u) && rm -rf "$home"; }
-  fi
-  for part in bin guarded-shells inputs lib guards-all failed; do rm -rf "${home:?}/$part"; done
+  case ${CI_MATRIX_HOME:-} in
+  "$home" | "$RUNNER_TEMP"/ci-matrix-home-*) home=$CI_MATRIX_HOME ;; # the job has used the action before
+  *)
+    # What an earlier job's container left as root may not be ours to remove. RUNNER_TEMP is the last resort.
+    { rm -rf "$home".old-* "$home" || mv "$home" "$home.old-$$" || [ ! -e "$home" ]; } 2>/dev/null &&
+      mkdir "$home" 2>/dev/null || home=$(mktemp -d "$RUNNER_TEMP/ci-matrix-home-XXXXXX") || return
+    ;;
+  esac
+  for part in inputs lib guards-all failed; do rm -rf "${home:?}/$part"; done
   mkdir -p "$home/bin" "$home/guarded-shells" "$home/inputs" "$home/lib/ci_matrix" "$home/seen" "$home/running" "$home/steps"
 }
 
@@ -41,32 +43,67 @@ save_inputs() {
     eval "printf %s \"\${$name:-}\"" >"$home/inputs/$name" || return
   done
   if guards_all; then touch "$home/guards-all" || return; fi
-  if in_job_container; then touch "$home/in-container" && echo "PATH=$PATH" >"$RUNNER_TEMP/ci-matrix-path"; fi
+  if in_job_container; then touch "$home/in-container"; fi
 }
 
-add_program() { cp "$action/ci_matrix/agent/launcher.sh" "$home/$1" && chmod 755 "$home/$1"; }
+# In one move, since this very step may have come through the program that is replaced.
+add_program() { cp "$action/ci_matrix/agent/launcher.sh" "$home/new" && chmod 755 "$home/new" && mv "$home/new" "$home/$1"; }
 
-# Each is tried first, since a shell that cannot start, as on a `noexec` mount, would fail every later step.
+# One is tried, since a shell that cannot start, as on a `noexec` mount, would fail every later step.
 add_programs() {
-  add_program bin/ci-matrix && add_program bin/ci-matrix-sh && "$home/bin/ci-matrix-sh" -c : || return
-  echo "$home/bin" >>"$GITHUB_PATH"
-  # In a container the shells also give each step its own PATH back, unless the runner's hook has shells for that.
-  guards_all || { in_job_container && ! has_hook; } || return 0
-  add_program guarded-shells/sh || return
-  # On the host, the runner takes any `bash` on PATH for its default shell.
-  if in_job_container || command -v bash >/dev/null; then add_program guarded-shells/bash || return; fi
-  echo "$home/guarded-shells" >>"$GITHUB_PATH"
+  add_program lib/launcher && add_program bin/ci-matrix && add_program bin/ci-matrix-sh || return
+  "$home/bin/ci-matrix-sh" -c : || return
+  guards_all || return 0
+  add_shells
 }
+
+# The runner takes any `bash` on PATH for its default shell, and so would a script.
+add_shells() {
+  for name in sh bash nice; do
+    if command -v "$name" >/dev/null; then add_program "guarded-shells/$name" || return; fi
+  done
+}
+
+# docs/action.md says what each way in leaves as it is.
+get_in() {
+  [ ! -e "$home/on-path" ] || { guards_all && ! in_job_container; } || return 0
+  if ! in_job_container; then
+    add_to_github_path
+  elif ! link_programs; then
+    add_shells || return # even under `named`, since they keep `ci-matrix` on PATH
+    if has_github_path; then add_to_github_path; else add_to_path_variable; fi
+  fi
+}
+
+link_programs() {
+  set -- "$home"/bin/ci-matrix*
+  if guards_all; then set -- "$@" "$home"/guarded-shells/*; fi
+  "$home/lib/launcher" link "$@"
+}
+
+# The runner keeps the files in which earlier steps added to PATH.
+has_github_path() {
+  for file in "${GITHUB_PATH%/*}"/add_path_*; do [ ! -s "$file" ] || return 0; done
+  return 1
+}
+
+add_to_github_path() {
+  echo "$home/bin" >>"$GITHUB_PATH"
+  if [ -e "$home/guarded-shells/sh" ]; then echo "$home/guarded-shells" >>"$GITHUB_PATH"; fi
+  touch "$home/on-path"
+}
+
+add_to_path_variable() { echo "PATH=$home/guarded-shells:$home/bin:$PATH" >>"$GITHUB_ENV" && touch "$home/on-path"; }
 
 # A rendered job fetches the action into a folder of the workspace, which its own steps should not meet.
 if [ "${CI_MATRIX_CLEAR:-}" = .ci-matrix ]; then trap 'rm -rf "$GITHUB_WORKSPACE/.ci-matrix"' EXIT; fi
 
-if make_home && copy_agent && save_inputs && add_programs; then
+if make_home && copy_agent && save_inputs && add_programs && get_in; then
   echo "CI_MATRIX_HOME=$home" >>"$GITHUB_ENV"
   [ -n "${CI_MATRIX_SETTINGS_FILE:-}" ] || echo "CI_MATRIX_SETTINGS_FILE=$home/settings.json" >>"$GITHUB_ENV"
   "$home/bin/ci-matrix" start
 else
-  problem="ci-matrix could not be set up in RUNNER_TEMP, so nothing is checked or guarded."
+  problem="ci-matrix could not be set up in the runner's work folder, so nothing is checked or guarded."
   echo "::warning title=ci-matrix::$problem Check that the folder has free space, and may hold programs."
   echo "$problem" >>"$GITHUB_STEP_SUMMARY"
   echo "verdict=unknown" >>"$GITHUB_OUTPUT"

@@ -15,8 +15,9 @@ from pathlib import Path
 from ci_matrix import __version__
 from ci_matrix.agent import announce, docker, facts, recheck
 from ci_matrix.agent.inputs import ENFORCE, OFF, WARN, Inputs, read_inputs
-from ci_matrix.agent.job import STOP_JOB, JobState, job_home
+from ci_matrix.agent.job import STOP_JOB, JobState, job_home, read_job, runner_temp
 from ci_matrix.agent.preflight import PreflightResult, Request, check
+from ci_matrix.agent.programs import add_bash_env, save_own_bash_env
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import log_line, workflow_command
 from ci_matrix.core.findings import Finding, Level, Verdict
@@ -54,11 +55,20 @@ def main(argv: list[str]) -> int:
         job.save()
         job.save_record(record)
         recheck.remember(job, inputs.request, outcome)
+        _reach_bash_steps(job)
     except BadInputError as error:
         announce.warn(f"There will be no run record: {error}")
     else:
         set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
     return STOP_JOB if job.stopped_by else 0
+
+
+def _reach_bash_steps(job: JobState) -> None:
+    """Sets BASH_ENV in a container where setup.sh could make no links, for steps whose PATH will lack our shells."""
+    home = Path(job.home)
+    if job.guards_all and (home / "in-container").exists() and (home / "on-path").exists():
+        save_own_bash_env(home, os.environ.get("BASH_ENV"))
+        announce.set_variable(add_bash_env(home))
 
 
 def _saved_inputs(home: Path) -> dict[str, str]:
@@ -115,6 +125,9 @@ def _first_record(inputs: Inputs, outcome: PreflightResult, started: datetime, d
 
 
 def _job(home: Path, inputs: Inputs, outcome: PreflightResult, record: Record, started: datetime) -> JobState:
+    earlier, nonce = read_job(home), os.urandom(4).hex()  # the job may have used the action before
+    # The runner cannot clear what an earlier job's container wrote as root, which this job must not upload.
+    unused_name = f"ci-matrix-{nonce}" if (runner_temp() / "ci-matrix").exists() else "ci-matrix"
     return JobState(
         home=str(home),
         limits=inputs.limits,
@@ -126,5 +139,8 @@ def _job(home: Path, inputs: Inputs, outcome: PreflightResult, record: Record, s
         settings=inputs.settings,
         traces=inputs.traces,
         image_on_host=inputs.request.image_on_host,
-        nonce=os.urandom(4).hex(),
+        upload_output=inputs.upload_output,
+        step_names=inputs.step_names,
+        temp_name=earlier.temp_name if earlier else unused_name,
+        nonce=nonce,
     )

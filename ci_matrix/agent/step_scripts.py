@@ -1,7 +1,8 @@
-"""Which of a job's `run:` steps ran unguarded, and why.
+"""Names a job's `run:` steps, and tells which of them ran unguarded, and why.
 
 The runner keeps each step's script in RUNNER_TEMP until the job ends, and launcher.sh notes in `seen/` each one that
-it meets. So a script with no note belongs to a step that never came by.
+it meets. So a script with no note belongs to a step that never came by. Secrets are pasted into a script, so no part
+of one is ever in a name.
 """
 
 from __future__ import annotations
@@ -9,41 +10,71 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shlex
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, NamedTuple, Sequence
 
-from ci_matrix.agent.job import JobState
-from ci_matrix.agent.redact import Redactor, masked_values
+from ci_matrix.agent.job import JobState, hook_home, is_in_a_job, runner_temp
 from ci_matrix.core.findings import Finding, Level, Verdict
+from ci_matrix.records.record import short_hash
+
+STEP_NAME = "CI_MATRIX_STEP"  # from render, for a step whose script it cannot know in advance
 
 _SCRIPT_NAME = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:\.sh|\.py|\.ps1)?")
 _SCRIPT_LIMIT = 512_000  # bytes, as for a whole workflow: a larger file is an action's download
 _OWN_SCRIPT = re.compile(r'/agent/setup\.sh"|\$CI_MATRIX_HOME/bin/ci-matrix|\Arm -rf \.ci-matrix\s*\Z')
-_NAME_THE_GUARD = "give it `shell: ci-matrix guard -- ` and its shell, such as `python {0}`"
+_REACH_THE_GUARD = "put `nice -n 0` before its shell, as in `shell: nice -n 0 python {0}`"
 
-# Why a step ran unguarded, and how to cover it. launcher.sh writes all of these words but the last two.
+# Why a step ran unguarded, and how to cover it. launcher.sh writes all of these words but the last three.
 _CAUSES = {
     "no-python": ("there was no Python 3.8 or later yet", "add python3 to the image"),
     "failed": ("ci-matrix itself had failed", "report this to ci-matrix, with the job's log"),
     "read-only": (
-        "its container's user may not write to RUNNER_TEMP",
+        "its container's user may not write to the runner's work folder",
         "run the container as root or the runner's user",
     ),
     "off": ("it sets CI_MATRIX_GUARD=off", ""),
     "own-guard": ("its script starts `ci-matrix guard`, which guards that command alone", ""),
     "not-named": ("its shell does not name the guard", "give the action `guard-steps: all`"),
     "early": ("it came before ci-matrix's step", "make that the job's first step"),
-    "missed": ("its shell is not a plain `bash` or `sh`, or an action has put another first on PATH", _NAME_THE_GUARD),
+    "missed": ("its shell is not a plain `bash` or `sh`, or an action has put another first on PATH", _REACH_THE_GUARD),
+    "no-way-in": (
+        "in the job's container, the guard could not reach its shell without changing its PATH",
+        f"keep /usr/sbin before /usr/bin on its PATH, or else use `shell: bash`; for another shell, {_REACH_THE_GUARD}",
+    ),
 }
 
 
-def script_name(text: str) -> str:
-    """Stands for a step's name, which the runner does not tell.
+class StepName(NamedTuple):
+    name: str
+    number: int | None = None  # its place among the scripts that the job has run, those of composite actions too
 
-    Secrets are pasted into a script, so only its first words are safe to keep.
-    """
-    lines = (line.strip() for line in text.splitlines())
-    return " ".join(next((line for line in lines if line[:1] not in "#"), "run").split()[:2]).partition("=")[0][:80]
+    def __str__(self) -> str:
+        place = _place(self.number) if self.number else self.name
+        return place if self.name == place else f"{self.name} ({place})"
+
+
+def script_key(text: str) -> str:
+    """Returns the key under which render tells the name of the step that has this script."""
+    return short_hash(text.strip())
+
+
+def name_step(argv: Sequence[str], job: JobState | None) -> StepName:
+    """Names the step in which a guard runs this command. Only outside a job does the command stand for it."""
+    given = os.environ.get(STEP_NAME)
+    if not is_in_a_job(job):
+        from ci_matrix.agent.redact import Redactor
+
+        return StepName(given or Redactor(os.environ)(shlex.join(argv)))
+    if not job:
+        return StepName(given or Path(argv[0]).name)
+    scripts = _scripts(job)
+    # A guard that a script starts is not given that script, which is then the latest.
+    own = [script for script in scripts if any(script.id in word for word in argv)] or scripts[-1:]
+    if own:
+        return own[0].name._replace(name=given or own[0].name.name)
+    number = len(job.steps()) + 1  # act keeps its scripts elsewhere
+    return StepName(given or _place(number), number)
 
 
 def unguarded(job: JobState) -> list[Finding]:
@@ -56,42 +87,72 @@ def newly_unguarded(job: JobState) -> list[Finding]:
     findings = []
     for script, finding in _unguarded(job):
         with contextlib.suppress(OSError):
-            Path(job.home, "seen", f"{script}.told").touch(exist_ok=False)
+            Path(job.home, "seen", f"{script.id}.told").touch(exist_ok=False)
             findings.append(finding)
     return findings
 
 
-def _unguarded(job: JobState) -> Iterator[tuple[str, Finding]]:
-    temp, redact = Path(job.home).parent, None
-    notes = _notes(temp)
-    for script, path in _scripts(temp):
-        cause = notes.get(script)
-        text = _text(path) if cause != "" else None
-        if text is None or _OWN_SCRIPT.search(text):
+class _Script(NamedTuple):
+    id: str
+    name: StepName
+    written_at: int
+
+
+def _unguarded(job: JobState) -> Iterator[tuple[_Script, Finding]]:
+    notes = _notes(job)
+    for script in _scripts(job):
+        cause = notes.get(script.id)
+        if cause == "":
             continue
-        if cause not in _CAUSES:
-            is_early = path.stat().st_mtime < job.shells_folder.stat().st_mtime
-            cause = "early" if is_early else "missed" if job.guards_all else "not-named"
-        reason, fix = _CAUSES[cause]
-        redact = redact or Redactor(os.environ, masked_values(job.masks()))
-        message = f"the step `{script_name(redact(text))}` ran unguarded, since {reason}"
+        reason, fix = _CAUSES.get(cause or "") or _CAUSES[_why_missed(script, job)]
+        message = f"{script.name} ran unguarded, since {reason}"
         yield script, Finding("unguarded-step", Level.WARNING if fix else Level.NOTE, Verdict.UNKNOWN, message, fix)
 
 
-def _notes(temp: Path) -> dict[str, str]:
-    """Reads the action's notes and the hook's. An empty one is of a step that was guarded."""
-    return {path.name: path.read_text().strip() for path in temp.glob("ci-matrix*/seen/*") if not path.suffix}
+def _why_missed(script: _Script, job: JobState) -> str:
+    if script.written_at < job.shells_folder.stat().st_mtime_ns:
+        return "early"
+    if not job.guards_all:
+        return "not-named"
+    return "no-way-in" if Path(job.home, "in-container").exists() else "missed"
 
 
-def _scripts(temp: Path) -> list[tuple[str, Path]]:
-    matches = ((_SCRIPT_NAME.fullmatch(path.name), path) for path in temp.iterdir())
-    scripts = [(match[1], path) for match, path in matches if match and path.is_file()]
-    return sorted(scripts, key=lambda script: script[1].stat().st_mtime_ns)
+def _notes(job: JobState) -> dict[str, str]:
+    """Reads the hook's notes and the action's. An empty one is of a step that was guarded."""
+    paths = (path for home in (hook_home(), Path(job.home)) for path in home.glob("seen/*"))
+    return {path.name: path.read_text().strip() for path in paths if not path.suffix}
 
 
-def _text(path: Path) -> str | None:
-    """Gives None for a file that cannot be a script."""
-    with contextlib.suppress(OSError, UnicodeDecodeError):
-        if path.stat().st_size <= _SCRIPT_LIMIT:
-            return path.read_text(encoding="utf-8")
-    return None
+def _scripts(job: JobState) -> list[_Script]:
+    """Lists the scripts that are still in RUNNER_TEMP, in their order."""
+    found = sorted(_read_scripts())
+    numbers = _numbers(job, [script for _, script, _ in found])
+    return [
+        _Script(script, StepName(job.step_names.get(key) or _place(numbers[script]), numbers[script]), written_at)
+        for written_at, script, key in found
+    ]
+
+
+def _read_scripts() -> Iterator[tuple[int, str, str]]:
+    """Yields the time, the id and the key of each. What cannot be read as text is an action's download."""
+    for path in runner_temp().glob("????????-*"):
+        named = _SCRIPT_NAME.fullmatch(path.name)
+        with contextlib.suppress(OSError, UnicodeDecodeError):
+            if named and path.is_file() and path.stat().st_size <= _SCRIPT_LIMIT:
+                text = path.read_text(encoding="utf-8")
+                if not _OWN_SCRIPT.search(text):
+                    yield path.stat().st_mtime_ns, named[1], script_key(text)
+
+
+def _numbers(job: JobState, scripts: Sequence[str]) -> dict[str, int]:
+    """Numbers the scripts. The list is kept, so that the count goes on after a step has emptied RUNNER_TEMP."""
+    known: list[str] = []
+    with contextlib.suppress(OSError), Path(job.home, "scripts").open("a+") as file:
+        file.seek(0)
+        known = file.read().split()
+        file.write("".join(f"{script}\n" for script in scripts if script not in known))
+    return {script: number for number, script in enumerate(dict.fromkeys([*known, *scripts]), 1)}
+
+
+def _place(number: int) -> str:
+    return f"run step {number}"

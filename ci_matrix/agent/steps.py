@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import IO, Iterator
 
-from ci_matrix.agent.job import JobState
+from ci_matrix.agent.job import JobState, hook_home, runner_temp
 from ci_matrix.core.escape import log_line, workflow_command
 from ci_matrix.records.record import Step
 
@@ -57,7 +57,7 @@ def after_step(job: JobState, step: Step) -> Step:
         _keep_workspace(job)
     if not Path(__file__).exists():
         if not job.kept_by_hook:  # which says so once the job is over
-            cause = "This step removed ci-matrix's files from RUNNER_TEMP, so later steps run unguarded."
+            cause = "This step removed ci-matrix's files, so later steps run unguarded."
             print(workflow_command("warning", cause, title="ci-matrix"), file=sys.stderr)
         return step
     with contextlib.suppress(OSError):
@@ -72,15 +72,16 @@ def after_step(job: JobState, step: Step) -> Step:
 def _keep_shells_first(job: JobState) -> None:
     """A folder that the step has added to PATH may hold a `bash` of its own, as a conda environment can."""
     additions = Path(os.environ.get("GITHUB_PATH", ""))
-    if job.guards_all and additions.is_file() and additions.stat().st_size:
+    is_on_host_path = Path(job.home, "on-path").exists() and not Path(job.home, "in-container").exists()
+    if job.guards_all and is_on_host_path and additions.is_file() and additions.stat().st_size:
         with additions.open("ab") as file:
             file.write(b"\n" + os.fsencode(job.shells_folder) + b"\n")
 
 
 def _keep_workspace(job: JobState) -> None:
     """The runner starts its closing hook in the workspace, and fails the job if a step has removed that."""
-    temp, workspace = Path(job.home).parent, os.environ.get("GITHUB_WORKSPACE")
-    if workspace and any(temp.glob("ci-matrix-hook*")) and temp.stat().st_uid == os.geteuid():
+    workspace = os.environ.get("GITHUB_WORKSPACE")
+    if workspace and hook_home().is_dir() and runner_temp().parent.stat().st_uid == os.geteuid():
         Path(workspace).mkdir(parents=True, exist_ok=True)
 
 

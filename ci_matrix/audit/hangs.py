@@ -9,7 +9,7 @@ from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.project.fields import is_computed, step_minutes_problem
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.analyser import FoundJob
-from ci_matrix.workflows.guarding import is_guarded, runs_on_windows, unguarded_steps
+from ci_matrix.workflows.guarding import WRAPPED_PREFIX, is_guarded, runs_on_windows, unguarded_steps
 from ci_matrix.workflows.places import Place
 
 _MAX_JOB_MINUTES = 5 * 24 * 60  # on a self-hosted runner
@@ -50,7 +50,7 @@ def _guard(job: FoundJob) -> Iterator[tuple[Place, Finding]]:
         fix = "add ci-matrix's action with `guard-steps: all`, or `ci-matrix import` this file"
         yield _warning(job.key, "no-hang-protection", message, fix)
     for step, cause in unguarded_steps(job.workflow, job.node):
-        fix = "start its shell with `ci-matrix guard --`, or set CI_MATRIX_GUARD to off in its env to accept that"
+        fix = f"start its shell with `{WRAPPED_PREFIX}`, or set CI_MATRIX_GUARD to off in its env to accept that"
         yield _warning(step, "unguarded-step", f"this step is not guarded: {cause}", fix)
 
 

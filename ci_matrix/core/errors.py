@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from dataclasses import dataclass
 
 
@@ -46,3 +47,8 @@ class CannotTellError(CiMatrixError):
 
     exit_code = 3
     rule = "cannot-tell"
+
+
+def typed_traceback(error: BaseException) -> str:
+    """Returns an error's frames and type. Its message is left out, since that can quote a job's own text."""
+    return f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}\n"

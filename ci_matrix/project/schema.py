@@ -243,6 +243,7 @@ class SharedKeys(LimitKeys):
     events: fields.Texts = Field((), description="The triggers that it runs on. Default: all.")
     preflight: _Preflight = Field("enforce", description="enforce, warn or off.")
     profile: bool = Field(False, description="Collect traces and compile logs.")
+    upload_output: bool = Field(False, description="Also upload the job's output, log files and command lines.")
     settings: str | None = Field(None, description="The training configuration whose settings are recorded.")
 
 

@@ -21,6 +21,7 @@ ARCHIVE = f"{ACTION_COPY}/ci_matrix.zip"
 
 _PACKAGE = Path(ci_matrix.__file__).parent
 _ACTION_FILES = ("action.yml", "watchdog/action.yml", "watchdog/requirements.txt")
+_SCRIPTS = ("ci_matrix/agent/setup.sh", "ci_matrix/agent/launcher.sh")  # they run before the archive is unpacked
 _PACKAGE_SUFFIXES = (".py", ".json", ".yaml", ".sh", ".html", ".css")
 _GIT_FILES = {
     # A project's own attributes must not convert the files, move them to LFS or leave them out of an archive.
@@ -47,7 +48,7 @@ def action_files(project: Project) -> dict[str, bytes]:
     files["action.yml"] = files["action.yml"].replace(default, chosen)
     paths = (path for path in _PACKAGE.rglob("*") if path.suffix in _PACKAGE_SUFFIXES)
     package = dict(sorted((path.relative_to(_PACKAGE.parent).as_posix(), _read(path)) for path in paths))
-    files |= {name: data for name, data in package.items() if name.endswith(".sh") or _is_named_schema(name, project)}
+    files |= {name: data for name, data in package.items() if name in _SCRIPTS or _is_named_schema(name, project)}
     files |= {Path(ARCHIVE).name: _zipped(package), **_GIT_FILES}
     manifest = f"{_HEADER}{ci_matrix.__version__}. Do not edit.\n" + "".join(f"{name}\n" for name in sorted(files))
     # The manifest is first, so that it is in place before what it lists.

@@ -14,6 +14,7 @@ from ci_matrix.project.schema import LimitKeys
 from ci_matrix.project.workflow import LIMIT_KEYS
 from ci_matrix.render.container import image_of
 from ci_matrix.render.per_row import per_row
+from ci_matrix.render.step_names import names_by_script
 from ci_matrix.render.yaml_text import Entries
 from ci_matrix.vendors.model import Host, Software
 from ci_matrix.vendors.registry import software_of_image
@@ -49,6 +50,7 @@ class ActionInputs:
             "target": None if job.is_split else keys.name,
             "profile": keys.profile,
             "settings": keys.settings,
+            "upload-output": keys.upload_output,
             "plan": self._plan_input(cells),
         }
         return {name: _number_or_text(value) for name, value in inputs.items() if value}
@@ -70,6 +72,7 @@ class ActionInputs:
             "traces": traces if keys.profile and "url-prefix" in traces else None,
             "compatibility": rules or None,
             "runners": self._runners_of(cells) or None,
+            "steps": names_by_script(cells[0].job.node) or None,
         }
         plan = {name: part for name, part in parts.items() if part is not None}
         # GitHub would evaluate `${{` in a reason; JSON can spell it another way.

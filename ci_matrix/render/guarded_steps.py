@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from ci_matrix.agent.job import limit_variable
+from ci_matrix.agent.job import PASTED_SECRET, limit_variable
+from ci_matrix.agent.step_scripts import STEP_NAME, script_key
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.project.fields import is_computed
 from ci_matrix.project.schema import StepKeys
@@ -13,21 +14,22 @@ from ci_matrix.project.workflow import STEP_KEYS
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render.action_inputs import limits_of
 from ci_matrix.render.notes import Notes
+from ci_matrix.render.step_names import name_of, names_by_script
 from ci_matrix.render.yaml_text import Flow, Placed, comments_of, entries, put
 from ci_matrix.workflows.expressions import split
-from ci_matrix.workflows.guarding import missed_by_wrapper, shell_of
+from ci_matrix.workflows.guarding import WRAPPED_PREFIX, missed_by_wrapper, shell_of
 
 _GUARD = "ci-matrix guard"
-# What GitHub runs for each keyword, since a custom shell gets no flags but its own. Only the action knows whether
-# a job came to run in a container, so it provides the default shell as `ci-matrix-sh`.
+# What GitHub runs for each keyword, since a custom shell gets no flags but its own.
 _KEYWORD_SHELLS = {
-    "": "ci-matrix-sh -e {0}",
+    "": "bash -e {0}",  # on the host
     "bash": "bash --noprofile --norc -e -o pipefail {0}",
     "sh": "sh -e {0}",
     "python": "python {0}",
 }
 # These need the script's file extension, which a custom shell loses.
 _UNGUARDABLE = re.compile(r"(?:\S*/)?(?:pwsh|powershell|cmd)\b", re.IGNORECASE)
+_LINK_FOLDERS = ("/usr/local/sbin", "/usr/sbin")  # as in launcher.sh
 _SECRET = re.compile(r"\bsecrets\b|\bgithub\.token\b", re.IGNORECASE)
 
 
@@ -41,18 +43,22 @@ def guarded_steps(cell: Cell, first: int, in_container: bool, notes: Notes) -> t
     shells = {
         index: shell
         for index, step in enumerate(steps[first:], first)
-        if index not in exempt and (shell := _guarded_shell(cell, step, notes))
+        if index not in exempt and (shell := _guarded_shell(cell, step, in_container, notes))
     }
     heirs = [index for index, step in enumerate(steps) if "run" in step.entries and "shell" not in step.entries]
     missed = [index for index in heirs if index in shells]
     can_share = len(missed) > 1 and heirs[0] >= first and exempt.isdisjoint(heirs)
     default = shells[missed[0]] if can_share else None
-    rewritten = unguarded_steps(cell)[:first]
+    rewritten, named = unguarded_steps(cell)[:first], names_by_script(cell.job.node)
     for index, step in enumerate(steps[first:], first):
         shell = None if default and index in heirs else shells.get(index)
-        variables = {"CI_MATRIX_GUARD": "off"} if index in exempt else dict(_guard_variables(step, keys.get(index)))
-        if in_container and (path := step.get("env", "PATH")):
-            variables |= _kept_path(step, path, notes)
+        variables = (
+            {"CI_MATRIX_GUARD": "off"} if index in exempt else dict(_guard_variables(step, keys.get(index), named))
+        )
+        if index not in exempt and cell.target.keys.upload_output:
+            variables |= _pasted_secrets(step)
+        if index not in exempt and in_container:
+            _warn_of_own_path(step, notes)
         rewritten.append(_rewritten(step, shell, variables, notes))
     return rewritten, default
 
@@ -62,7 +68,7 @@ def unguarded_steps(cell: Cell) -> list[Placed]:
 
 
 def secret_variables(cell: Cell) -> list[str]:
-    """The names of variables that are set from `secrets`, for the guard to keep out of its evidence."""
+    """The names of variables that are set from `secrets`, for the guard to redact under `upload-output`."""
     job = cell.job.node
     owners = (cell.workflow.node, job, job.get("container"), *job.items_at("steps"))
     variables = [(name, value) for o in owners if o for name, (_, value) in o.entries_at("env").items()]
@@ -86,45 +92,45 @@ def _warn_unguarded(step: Node, cause: str, notes: Notes) -> None:
     notes.warn("unguarded-step", step, f"this step is not guarded: {cause}", "say `guard: false` to accept that")
 
 
-def _guarded_shell(cell: Cell, step: Node, notes: Notes) -> str | None:
-    """The `shell:` that names the guard, for a step that the action's `bash` and `sh` would miss."""
+def _guarded_shell(cell: Cell, step: Node, in_container: bool, notes: Notes) -> str | None:
+    """Returns the `shell:` by which the guard reaches a step that the action's `bash` and `sh` would miss."""
     owners = (cell.workflow.node, cell.job.node, step)
     shell = shell_of(*owners)
     if "run" not in step.entries or shell.startswith(_GUARD) or not missed_by_wrapper(*owners):
+        return None
+    if in_container and not shell:  # `sh`, but `bash` where the container's image is an expression that is empty
         return None
     command = _KEYWORD_SHELLS.get(shell.lower(), shell)
     if is_computed(shell) or _UNGUARDABLE.match(shell) or "{0}" not in command:
         _warn_unguarded(step, f"the shell {shell!r} cannot be wrapped", notes)
         return None
-    return f"{_GUARD} -- {command}"
+    return f"{WRAPPED_PREFIX} {command}"
 
 
-def _guard_variables(step: Node, keys: StepKeys | None) -> Iterator[tuple[str, str]]:
+def _guard_variables(step: Node, keys: StepKeys | None, named: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """What the guard cannot learn by itself, for the few steps that have any."""
-    if limits := limits_of(keys) if keys else {}:
-        yield "CI_MATRIX_STEP", _title(step)
-        yield from ((limit_variable(name), text) for name, text in limits.items())
+    limits, script = limits_of(keys) if keys else {}, step.text_at("run")
+    if name_of(step) and (script_key(script) not in named if script else limits):
+        yield STEP_NAME, name_of(step)
+    yield from ((limit_variable(name), text) for name, text in limits.items())
     if "run" in step.entries and (minutes := step.text_at("timeout-minutes")):
         yield "CI_MATRIX_STEP_MINUTES", minutes
-    # A secret that is pasted into the script has no variable by which the guard could know it.
-    for number, expression in enumerate(dict.fromkeys(_secrets_in(step.text_at("run"))), 1):
-        yield f"CI_MATRIX_SECRET_{number}", f"${{{{ {expression} }}}}"
 
 
-def _title(step: Node) -> str:
-    """Leaves out expressions, since GitHub would fill a secret into one."""
-    title = step.text_at("name") or (step.text_at("run") or step.text_at("uses") or "").strip().partition("\n")[0]
-    words = (plain + ("" if inside is None else "...") for plain, inside in split(title))
-    return "".join(words).partition("${{")[0][:80].strip() or "run"
+def _pasted_secrets(step: Node) -> dict[str, str]:
+    """A secret that is pasted into the script has no variable by which the guard could know it."""
+    expressions = dict.fromkeys(_secrets_in(step.text_at("run")))
+    return {f"{PASTED_SECRET}{number}": f"${{{{ {each} }}}}" for number, each in enumerate(expressions, 1)}
 
 
-def _kept_path(step: Node, path: Node, notes: Notes) -> dict[str, str]:
-    """In a job container, the runner ignores a step's PATH once any step has added to GITHUB_PATH, as ours does."""
-    if "run" in step.entries:
-        return {"CI_MATRIX_PATH": path.text or ""}
-    message = "in a job container, the runner drops this PATH once ci-matrix has added its own folder"
-    notes.warn("step-path", path, message, "add the folders to $GITHUB_PATH in an earlier step")
-    return {}
+def _warn_of_own_path(step: Node, notes: Notes) -> None:
+    """In a job container, the guard's shells are links in the system's `sbin` folders."""
+    path = step.get("env", "PATH")
+    if "run" in step.entries and path and not is_computed(path.text or ""):
+        system = (folder for folder in (path.text or "").split(":") if folder in (*_LINK_FOLDERS, "/usr/bin", "/bin"))
+        if next(system, None) not in _LINK_FOLDERS:
+            message = "in a job container, a step with this PATH may run unguarded"
+            notes.warn("step-path", path, message, "put /usr/sbin before /usr/bin in it, or say `guard: false`")
 
 
 def _rewritten(step: Node, shell: str | None, variables: dict[str, str], notes: Notes) -> Placed:

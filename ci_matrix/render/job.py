@@ -73,7 +73,7 @@ def _add_env(tree: Entries, cells: Sequence[Cell], notes: Notes) -> None:
             cause = "this job's env is one expression, to which a target's variables cannot be added"
             notes.refuse(own, cause, "write it as a map")
         return
-    if secrets := secret_variables(cell):
+    if cell.target.keys.upload_output and (secrets := secret_variables(cell)):
         added["CI_MATRIX_SECRETS"] = " ".join(secrets)
     if added:
         merged = entries(own)

@@ -20,8 +20,7 @@ FETCH_ID, PREFLIGHT_ID, FINISH_ID = "ci-matrix-fetch", "ci-matrix", "ci-matrix-f
 _FOLDER = ".ci-matrix"
 _FINISH = (
     'if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; '
-    'else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied '
-    'RUNNER_TEMP. See its first step."; fi'
+    'else echo "::warning::ci-matrix did not start, so nothing was checked or guarded. See its first step."; fi'
 )
 _REPAIR_COMMAND = re.compile(r"(?<![\w-])(?:chown|chmod|setfacl|rm +-\w*r\w*|git +clean|-delete)(?![\w-])")
 _REPAIR_ACTION = re.compile(r"chown|clean|owner|permission", re.IGNORECASE)

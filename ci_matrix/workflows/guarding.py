@@ -9,6 +9,10 @@ from ci_matrix.project.fields import is_computed
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.runners import Selector
 
+# Put before any shell, this leads a step to the guard, since the action stands in for `nice` too. Where the guard is
+# not there, the real `nice` runs the step unchanged.
+WRAPPED_PREFIX = "nice -n 0"
+
 _GUARD = re.compile("ci.matrix guard")
 _WINDOWS_SHELL = re.compile(r"(?:cmd|powershell)\b", re.IGNORECASE)
 # These actions put an environment first on PATH, and an environment can hold a `bash` of its own.
@@ -62,7 +66,10 @@ def shell_of(workflow: Node, job: Node, step: Node) -> str:
 
 def missed_by_wrapper(workflow: Node, job: Node, step: Node) -> str | None:
     """Why `guard-steps: all`, which puts a `bash` and an `sh` on PATH, would not reach this `run:` step."""
-    if cause := _missed_shell(shell_of(workflow, job, step)):
+    shell = shell_of(workflow, job, step)
+    if shell.startswith(f"{WRAPPED_PREFIX} "):
+        return None
+    if cause := _missed_shell(shell):
         return cause
     for earlier in job.items_at("steps"):
         if earlier is step:

@@ -72,9 +72,9 @@ def test_the_final_record_has_named_facts_and_no_environment(tmp_path):
     assert record.kernel and record.python and "not-a-fact" not in job.uploaded()
 
 
-def test_a_hang_gives_one_annotation_a_summary_and_evidence_without_secrets(tmp_path):
+def test_upload_output_adds_the_jobs_words_to_the_evidence_without_the_secrets_that_are_known(tmp_path):
     job = Job(tmp_path, gaudi("1.19.1"), CI_MATRIX_SECRETS="LICENCE", LICENCE="first-hidden")
-    job.preflight(image=NEXT, stall_timeout="1s")
+    job.preflight(image=NEXT, stall_timeout="1s", upload_output="true")
     job.step("echo ::add-mask::second-hidden", CI_MATRIX_STEP="log in")
     said = "echo $LICENCE second-hidden third-hidden ghp_hiddenhiddenhiddenhidden visible; sleep 1000"
     done = job.step(said, CI_MATRIX_SECRET_1="third-hidden")
@@ -82,7 +82,8 @@ def test_a_hang_gives_one_annotation_a_summary_and_evidence_without_secrets(tmp_
     assert (done.returncode, record.verdict, record.steps[1].evidence) == (124, "hung", "evidence/step-2")
     assert done.stdout.count("::error") == 1 and "### Hung" in job.read("GITHUB_STEP_SUMMARY")
     assert "visible" in job.uploaded() and "HL-225" in job.uploaded()
-    assert "hidden" not in job.uploaded() + job.read("GITHUB_STEP_SUMMARY")
+    assert "hidden" not in job.uploaded() and "sleep 1000" in job.uploaded()
+    assert "visible" not in job.read("GITHUB_STEP_SUMMARY") + str(record)  # which the watchdog and the page show
 
 
 def test_a_step_ends_before_githubs_limit(tmp_path):

@@ -74,7 +74,8 @@ def test_an_unexpected_error_says_where_its_traceback_is(tmp_path, where):
     done = crash(tmp_path, *where)
     assert done.returncode == 3
     (line,) = done.stderr.splitlines()
-    saved = Path(re.search(r"unexpected error \(KeyError\('\*\*\*'\)\); its traceback is in (\S+):", line)[1])
+    saved = Path(re.search(r"unexpected error \(KeyError(?:\('\*\*\*'\))?\); its traceback is in (\S+):", line)[1])
+    assert ("***" in line) == (where[1] == "ci_matrix")  # in a job, an error's message may be the job's own text
     assert saved.stat().st_mode & 0o077 == 0
     assert f"arguments: {where[-1]}\n\nTraceback" in saved.read_text()
     assert "in fault" in saved.read_text() and SECRET not in saved.read_text()

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from ci_matrix.agent.hook import evidence, on_fault
-from ci_matrix.agent.hook.job_message import path_risks
+from ci_matrix.agent.hook.job_message import JobMessage, read_job_message
 from ci_matrix.core.findings import Finding, Verdict
 from tests.support.action import Job
 from tests.support.cli import ci_matrix, write_files
@@ -238,92 +238,39 @@ def log_job(runner, *steps, container="image", **message):
     return runner / "_diag/Worker_20260102-000000-utc.log"
 
 
-def env_of(name):
-    return {"type": 2, "map": [{"key": name, "value": "/mine"}]}
-
-
-def run(text, **more):
-    return {"reference": {"type": "script"}, "inputs": {"map": [{"key": "script", "value": text}]}, **more}
-
-
-def uses(name, path=""):
-    return {"reference": {"type": "repository", "path": path, **({"name": name, "ref": "v1"} if name else {})}}
-
-
-ACTIONS = {
-    "acme/plain/v1/action.yml": "runs:\n  main: 'dist/index.js'\n  # uses: ./old",
-    "acme/plain/v1/dist/index.js": "core.exportVariable('PKG_CONFIG_PATH', x); core.addPath(y)",
-    "acme/js/v1/action.yaml": "runs: {using: node20, main: dist/index.js}",
-    "acme/js/v1/dist/index.js": '(0,core.exportVariable)("PATH", x)',
-    "acme/all/v1/env/action.yml": "steps:\n- env:\n    PATH: /mine",
-    "acme/all/v1/export/action.yml": 'steps:\n- run: echo "PATH=/mine:$PATH" >> $GITHUB_ENV',
-    "acme/all/v1/local/action.yml": "steps:\n- uses: ./.github/actions/setup",
-    "acme/all/v1/outer/action.yml": "steps:\n- uses: acme/all/outer@v1\n- uses: 'acme/all/env@v1'",
-    "acme/all/v1/tidy/action.yml": "steps:\n- run: echo $PATH: ${PATH: -4}\n  env: {CI_PATH: x}\n- uses: acme/plain@v1",
-}
-SURE, DOUBT, SAFE = [True], [False], []
-
-
 @pytest.mark.parametrize(
-    ("step", "risks"),
+    ("keys", "expected"),
     [
-        (run("true", environment=env_of("PATH")), SURE),
-        (run("true", environment=env_of("PYTHONPATH")), SAFE),
-        (run("true", environment={"type": 3, "expr": "fromJSON(inputs.env)"}), DOUBT),
-        (run("echo PATH=$PATH >> $GITHUB_ENV"), DOUBT),
-        (run(". setvars.sh; printenv >> $GITHUB_ENV"), DOUBT),
-        (run("export PATH=/mine:$PATH; echo LD_LIBRARY_PATH=/lib >> $GITHUB_ENV"), SAFE),
-        (run("PATH=/mine:$PATH make; echo /mine >> $GITHUB_PATH"), SAFE),
-        (run("core.exportVariable('PATH', '/mine')"), DOUBT),
-        (uses("acme/plain"), SAFE),
-        (uses("acme/js"), DOUBT),
-        (uses("acme/all", "env"), SURE),
-        (uses("acme/all", "export"), DOUBT),
-        (uses("acme/all", "local"), DOUBT),
-        (uses("acme/all", "outer"), SURE),
-        (uses("acme/all", "tidy"), SAFE),
-        (uses(None, "./tests"), DOUBT),
-        ({"reference": {"type": "containerRegistry", "image": "alpine"}}, SAFE),
+        ({"container": None}, JobMessage(has_container=False, names_bash_env=False)),
+        ({}, JobMessage(has_container=True, names_bash_env=False)),
+        ({"environmentVariables": [{"key": "BASH_ENV"}]}, JobMessage(has_container=True, names_bash_env=True)),
     ],
 )
-def test_what_could_set_a_path_in_a_container_is_read_from_the_newest_log(runner, step, risks):
-    actions = write_files(runner / "_actions", ACTIONS)
-    assert path_risks(runner, actions) == []
-    log_job(runner, run("true"), step)
-    assert [risk.is_sure for risk in path_risks(runner, actions)] == risks
-    log_job(runner, step, container=None)
-    assert path_risks(runner, actions) == []
+def test_the_newest_log_tells_of_the_job_though_masking_has_broken_its_json(runner, keys, expected):
+    log = log_job(runner, **keys)
+    log.write_text(log.read_text().replace("{", "***"))
+    assert read_job_message(runner) == expected
 
 
-def test_a_message_that_masking_has_broken_is_a_doubt(runner):
-    log = log_job(runner, run("secret"))
-    log.write_text(log.read_text().replace('secret"', "***"))
-    assert [risk.is_sure for risk in path_risks(runner, runner)] == DOUBT
+def test_the_hook_stays_out_of_a_container_that_it_cannot_reach_and_says_so(runner):
+    job = HookedJob(runner, "--on-hang", "stop")
+    log_job(runner)
+    before = dict(job.env)
+    assert "does not guard this job, since it cannot reach the Docker socket" in job.call(STARTED).stdout
+    assert job.env == before
 
 
-@pytest.mark.parametrize(
-    ("flags", "env", "is_guarded"),
-    [
-        ([], [], False),
-        (["--on-hang", "stop"], [], True),
-        (["--preflight", "enforce"], [], True),
-        (["--on-hang", "stop"], [env_of("PATH")], False),
-    ],
-)
-def test_a_hook_that_only_warns_leaves_a_job_alone_that_might_lose_its_path(runner, flags, env, is_guarded):
-    job = HookedJob(runner, *flags)
-    log_job(runner, uses(None, "./tests"), environmentVariables=env)
-    said = job.call(STARTED).stdout
-    assert ("guarded-shells" in job.env["PATH"], "is not guarded, since" in said) == (is_guarded, not is_guarded)
-    # The action, which adds to PATH in any case, then brings the shells that restore it.
-    job.env.update(CI_MATRIX_CONTAINER_ID="1", DOCKER_HOST=f"unix://{runner}/none")
-    job.preflight(preflight="off")
-    assert job.env["PATH"].count("ci-matrix/guarded-shells") == (not is_guarded)
-
-
-def test_a_step_that_clears_the_temporary_folder_prints_what_it_did(runner):
+def test_in_kubernetes_mode_the_shells_are_added_to_path(runner):
     job = HookedJob(runner)
+    log_job(runner)
+    job.env.update(ACTIONS_RUNNER_CONTAINER_HOOKS="k8s/index.js", ACTIONS_RUNNER_POD_NAME="pod")
+    job.call(STARTED)
+    assert job.env["PATH"].startswith("/__w/temp-ci-matrix-hook/guarded-shells:")
+
+
+def test_a_step_that_clears_the_temporary_folder_leaves_the_next_guarded_and_the_hook_leaves_nothing(runner):
+    job = HookedJob(runner, "--on-hang", "stop", "--stall-timeout", "1s")
     job.call(STARTED)
     done = job.plain_step('rm -rf "$RUNNER_TEMP"/*; echo cleared')
-    assert (done.returncode, done.stdout) == (0, "cleared\n")
-    assert "may have run unguarded" in job.call(COMPLETED).stdout
+    assert (done.returncode, done.stdout, job.plain_step("sleep 600").returncode) == (0, "cleared\n", 124)
+    assert "evidence is kept" in job.call(COMPLETED).stdout and not list(runner.parent.glob("temp-*"))

@@ -1,6 +1,5 @@
 """Hand-written workflows that use the action, on GitHub's own runner."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -50,29 +49,26 @@ def test_a_hang_in_a_plain_step_and_in_a_composite_action_fails_with_its_stack(c
     assert titles(run) == [("failure", "ci-matrix: hung (stall-timeout)")] * 2
     assert "wait_for_device" in run.log.partition("ci-matrix evidence: stacks.txt")[2]
     assert "wait_for_device" in run.summary and any("wait_for_device" in note["message"] for note in run.annotations)
-    assert ["echo missed" in finding.message for finding in record.unguarded] == [True] and "echo missed" in run.summary
+    assert [finding.message[:25] for finding in record.unguarded] == ["run step 2 ran unguarded,"]
+    assert "run step 2 ran unguarded" in run.summary and [step.number for step in record.steps] == [1, 3, 4]
     assert (run.left_running, run.left_in_temp) == ([], [])
 
 
 def test_steps_in_a_container_keep_their_shell_path_and_variables():
-    show = 'echo "seen: $- ${BASH_VERSION:+bash} $FROM_BASH_ENV $(printenv my-flag) ${PATH#*/ci-matrix/bin:}"'
+    show = 'echo "seen: $- ${BASH_VERSION:+bash} $FROM_BASH_ENV $(printenv my-flag) $PATH"'
     steps = [
         {"run": f"{show}; echo 'FROM_BASH_ENV=${{FROM_BASH_ENV}}once' > shinit"},
         {"shell": "bash", "run": f'{show}; echo "PATH=/from-a-step:$PATH" >> "$GITHUB_ENV"'},
         {"shell": "sh", "run": f'{show}; echo /added >> "$GITHUB_PATH"'},
-        {
-            "shell": "bash --noprofile {0}",
-            "run": 'echo "seen: ${PATH%%:/usr*}" | sed "s,[^ :]*/ci-matrix/bin:,,"; exit 7',
-        },
+        {"shell": "bash --noprofile {0}", "run": 'echo "seen: $PATH"; exit 7'},
     ]
     env = {"PATH": "/of-the-job:/usr/local/bin:/usr/bin:/bin", "BASH_ENV": "shinit", "my-flag": "on"}
-    with Runner() as runner:
+    with Runner(tools=gaudi("1.19.1")) as runner:
         bare = runner.run(workflow(IMAGE, *steps, {"if": "always()", "run": "rm shinit"}, env=env))
         guarded = runner.run(workflow(IMAGE, action(), *steps, FINISH, env=env))
 
     def seen(run):
-        log = re.sub(r"[^ :\n]*/ci-matrix-engines-\w+:?", "", run.log)  # the guard's `docker`, on PATH
-        return [line.rstrip(":") for line in log.splitlines() if line.startswith("seen: ") or "exit code" in line]
+        return [line for line in run.log.splitlines() if line.startswith("seen: ") or "exit code" in line]
 
     assert seen(guarded) == seen(bare) and len(seen(bare)) == 5 and "once on /of-the-job" in seen(bare)[1]
     assert [step.exit_code for step in guarded.record().steps] == [0, 0, 0, 7]
@@ -110,7 +106,7 @@ def test_preflight_and_the_guard_start_once_a_step_has_installed_python():
     record = run.record()
     assert (record.preflight, record.image, record.verdict) == ("ok", IMAGE, "hung"), run.log
     assert ["no Python" in finding.message for finding in record.unguarded] == [True, True]
-    assert "echo before" in run.summary and "Preflight: ok" in run.summary
+    assert "run step 1 ran unguarded" in run.summary and "Preflight: ok" in run.summary
 
 
 def test_a_late_preflight_stops_the_job_at_the_first_step_that_has_python():

@@ -57,21 +57,26 @@ def test_on_the_runner_a_hang_in_a_container_is_stopped_with_its_stack_and_all_e
             "exec": "docker exec earlier python3 ranks.py",
             "compute": f"docker run --rm {MOUNT} python3 compute.py",
             "log": "docker exec earlier sh -c 'python3 log.py >/tmp/log'",
+            "kept": f"docker run --name kept {MOUNT} python3 hang.py",
+            "inspect": "docker inspect --format 'commit would keep: {{.Config.Env}}' kept",
             "after": f"{LISTING}; docker exec earlier sh -c '{ALIVE}'",
             "remove": "docker rm -f -v earlier || docker kill earlier",
         },
         limit=300,
     )
-    _, ran, entered, *_ = recorded_steps(run)
+    _, ran, entered, _, _, kept, *_ = recorded_steps(run)
     assert (run.conclusion, run.steps["run"], run.steps["exec"]) == ("failure",) * 3
     assert run.steps["compute"] == run.steps["log"] == "success"  # both are silent for twice the stall limit
     assert rules_of(ran) == rules_of(entered) == ["stall-timeout"]
     assert "hang.py:3 in wait_for_good" in "".join(ran["lines"])
+    assert "hang.py:3 in wait_for_good" in "".join(kept["lines"])  # it has no faulthandler, and was interrupted
+    (variables,) = (line for line in run.log.splitlines() if line.startswith("commit would keep: "))
+    assert "PATH=" in variables and "PYTHON" not in variables and "CI_MATRIX" not in variables
     assert "ranks 0, 2" in "".join(entered["lines"]) and "rank 1 never started" in "".join(entered["lines"])
     assert [line for line in run.log.splitlines() if line.startswith("running: ")] == ["running: earlier"]
     assert "inside:(sleep" in run.log and "inside:(python" not in run.log
     saved = b"".join(text for files in run.artifacts.values() for text in files.values())
-    assert b"python3 hang.py ***" in saved and b"hunter2hunter2" not in saved
+    assert b" python3\n" in saved and b"hunter2hunter2" not in saved
     assert run.left_running == []
 
 

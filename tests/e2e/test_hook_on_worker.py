@@ -3,8 +3,6 @@
 import json
 import re
 
-import yaml
-
 from tests.diagnosis.test_judge import judge, note
 from tests.e2e.test_action_on_worker import (
     CHECKOUT,
@@ -23,7 +21,7 @@ NO_DRIVER = {"hl-smi": script("habanalabs driver is not loaded or no AIPs availa
 # It ends by itself once the guard has reported it.
 WAITS_FOR_THE_REPORT = {
     "hang.py": "import glob, os, time\ndef wait_for_device():\n"
-    "    while not glob.glob(os.environ['RUNNER_TEMP'] + '/ci-matrix-hook/steps/*.json'): time.sleep(1)\n"
+    "    while not glob.glob(os.environ['RUNNER_TEMP'] + '-ci-matrix-hook/steps/*.json'): time.sleep(1)\n"
     "wait_for_device(); print('went on')\n"
 }
 
@@ -75,7 +73,9 @@ def test_with_on_hang_stop_a_hang_is_stopped_and_its_evidence_stays_on_the_machi
 @on_the_host_and_in_a_container
 def test_a_healthy_jobs_output_and_result_are_the_same_with_the_hook_and_without(container):
     steps = [
-        {"run": 'echo "$- $PATH $(command -v sh)"; printf "no line end"; echo /mine >> "$GITHUB_PATH"'},
+        CHECKOUT,
+        {"run": 'echo "$- $PATH ${BASH_ENV-} $(sh -c "echo \\$0")"'},
+        {"run": 'printf "no line end"; echo /mine >> "$GITHUB_PATH"'},
         {"run": "grep SigIgn /proc/self/status"},
         {"shell": "bash", "run": 'echo "$PATH"; echo "# Mine" >> "$GITHUB_STEP_SUMMARY"; echo ::notice::mine'},
         {"continue-on-error": True, "run": "echo to stderr >&2; exit 3"},
@@ -86,7 +86,8 @@ def test_a_healthy_jobs_output_and_result_are_the_same_with_the_hook_and_without
     def of_the_steps(run):
         log = run.log[run.log.index('##[group]Run echo "$-') :]
         log = re.split(r"Stop and remove container|A job completed hook|Cleaning up orphan", log)[0]
-        log = re.sub(r"[^ :\n]*/ci-matrix-engines-\w+:", "", log)  # the guard's `docker`, on PATH
+        log = re.sub(r"[^ :\n]*-ci-matrix-hook/bin:", "", log)  # on the host, where the guard's `docker` is
+        log = re.sub(r"env:\n  BASH_ENV: .*\n", "", log)
         # The runner names the shell that it found.
         return (
             re.sub(r"(?m)^shell: \S*/", "shell: ", log),
@@ -101,15 +102,6 @@ def test_a_healthy_jobs_output_and_result_are_the_same_with_the_hook_and_without
         run = runner.run(workflow(container, *steps))
     assert of_the_steps(run) == of_the_steps(bare) and run.conclusion == "success"
     assert "hook guards `run:` steps" in run.log and "unguarded" not in run.log and run.left_in_temp == []
-
-
-def test_a_job_whose_action_sets_its_path_in_a_container_keeps_it_and_is_told_why_it_is_not_guarded(tmp_path):
-    step = {"shell": "sh", "run": 'echo "has $PATH"', "env": {"PATH": "/mine:/usr/bin"}}
-    (tmp_path / "action.yml").write_text(yaml.safe_dump({"runs": {"using": "composite", "steps": [step]}}))
-    with hooked() as runner:
-        run = runner.run(workflow(IMAGE, {"uses": "acme/setup@v1"}), actions={"acme/setup": tmp_path})
-    assert run.conclusion == "success" and "\nhas /mine:/usr/bin\n" in run.log, run.log
-    assert "is not guarded, since its action acme/setup sets PATH" in run.log
 
 
 def test_a_job_that_uses_the_action_gets_one_guard_with_its_own_settings():
@@ -134,7 +126,7 @@ def test_under_enforce_a_fault_stops_the_job_and_reaches_the_owners_command():
 
 def test_under_enforce_an_image_that_does_not_fit_is_stopped_at_its_first_step():
     with hooked("--preflight", "enforce", tools=gaudi("1.18.0")) as runner:
-        run = runner.run(workflow(IMAGE, {"run": "echo the tests $(echo ran)"}))
+        run = runner.run(workflow(IMAGE, CHECKOUT, {"run": "echo the tests $(echo ran)"}))
     assert titles(run) == [("failure", "ci-matrix: mismatch (gaudi-release)")], run.log
     assert run.conclusion == "failure" and "the tests ran" not in run.log
 

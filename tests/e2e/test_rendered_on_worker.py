@@ -27,7 +27,7 @@ def run(folder, driver="1.19.1"):
 def test_the_copy_guards_a_job_in_a_container_and_steps_keep_their_own_settings(tmp_path):
     steps = """
   - {name: Workspace, run: 'test -z "$(ls -A)"'}
-  - {name: Path, run: 'echo "$PATH" | grep /opt/mine', env: {PATH: '/opt/mine:/usr/bin:/bin'}}
+  - {name: Path, run: 'import os; assert os.getenv("PATH") == "/a:/bin"', shell: 'python3 {0}', env: {PATH: '/a:/bin'}}
   - {name: Hang, run: "python3 -c 'import time; time.sleep(1000)'", stall-timeout: 2s}"""
     job = run(rendered(tmp_path, simple_job("{image: next}", OWN_CONTAINER) + steps + CLEAN_UP))
     outcomes = [job.steps[name] for name in ("Workspace", "Path", "Hang", "Clean up")]

@@ -68,4 +68,4 @@ def test_one_step_of_the_action_in_a_hand_written_workflow(tmp_path):
     """
     run = run_workflow(write_files(tmp_path, {NIGHTLY: workflow(job)}), NIGHTLY, tools=gaudi("1.19.1"))
     assert "the verdict is ok" in run.log and run.record().verdict == "hung", run.log
-    assert run.record().steps[0].name == "echo the"
+    assert run.record().steps[0].name == "run step 1"

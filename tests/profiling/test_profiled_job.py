@@ -55,7 +55,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: acme/ci-matrix@v1
-        with: {{guard-steps: all, profile: true, settings: ds_config.json, preflight: "off"}}
+        with: {{guard-steps: all, profile: true, upload-output: true, settings: ds_config.json, preflight: "off"}}
       - run: |
           {PYTHON} -m venv --without-pip ~/env
           echo /run/packages >"$(echo ~/env/lib/*/site-packages)/tests.pth"

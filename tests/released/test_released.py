@@ -11,6 +11,7 @@ import click
 import pytest
 import yaml
 
+from ci_matrix.agent.hook.settings import HookSettings, read_settings
 from ci_matrix.cli.main import cli
 from ci_matrix.records.record import dump_record, read_record
 from ci_matrix.rules import rule_table
@@ -89,3 +90,24 @@ def test_every_command_keeps_its_json_keys(release, interface):
 
 def test_every_rule_keeps_its_id(interface):
     assert set(interface["rules"]) - rule_table().keys() == set()
+
+
+SECOND = Path(__file__).with_name("b518029")
+
+
+def test_an_installed_hook_is_read_upgraded_and_removed(tmp_path):
+    runner = Path(shutil.copytree(SECOND / "runner", tmp_path / "runner"))
+    limits = {"on-hang": "stop", "stall-timeout": "20m"}
+    assert read_settings(runner / "ci-matrix-hook") == HookSettings("warn", limits, "true")
+    assert "/opt/actions-runner/mine.sh" in ci_matrix(tmp_path, "hook", "install", "runner").out
+    assert ci_matrix(tmp_path, "hook", "uninstall", "runner").code == 0
+    assert (
+        runner / ".env"
+    ).read_text() == "LANG=C.UTF-8\nACTIONS_RUNNER_HOOK_JOB_STARTED=/opt/actions-runner/mine.sh\n"
+
+
+def test_a_profile_is_listed_and_exported(tmp_path):
+    shutil.copytree(SECOND / "profile", tmp_path / "profile")
+    assert "trace rank 0" in ci_matrix(tmp_path, "traces", "profile").out
+    assert ci_matrix(tmp_path, "export", "profile/record.json", "--to", "csv").code == 0
+    assert "7.5" in (tmp_path / "ci-matrix-runs.csv").read_text()

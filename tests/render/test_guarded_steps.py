@@ -1,7 +1,10 @@
 """The steps that `guard-steps: all` would miss, and what GitHub's runner would do otherwise than a job asks."""
 
+import json
+
 import pytest
 
+from ci_matrix.agent.step_scripts import script_key
 from tests.support.cli import write_files
 from tests.support.projects import SETTINGS, WITH_THE_COPY, project, rendered_jobs, rules_of_render, simple_job
 
@@ -18,18 +21,18 @@ def rendered(folder, *steps, more="", accelerator="{image: next}", settings=SETT
     [
         ("bash", "bash"),
         ("sh -x {0}", "sh -x {0}"),
-        ("python", "ci-matrix guard -- python {0}"),
-        ("/bin/bash -e {0}", "ci-matrix guard -- /bin/bash -e {0}"),
+        ("python", "nice -n 0 python {0}"),
+        ("/bin/bash -e {0}", "nice -n 0 /bin/bash -e {0}"),
         ("ci-matrix guard -- sh {0}", "ci-matrix guard -- sh {0}"),
     ],
 )
-def test_only_a_shell_that_the_action_would_miss_names_the_guard(tmp_path, shell, expected):
+def test_only_a_shell_that_the_action_would_miss_is_led_to_the_guard(tmp_path, shell, expected):
     assert rendered(tmp_path, f"{{run: a, shell: '{shell}'}}")["steps"][1] == {"run": "a", "shell": expected}
 
 
 def test_many_missed_steps_share_a_default_shell(tmp_path):
     job = rendered(tmp_path, *["{run: a}"] * 4, more="defaults: {run: {shell: python, working-directory: src}}")
-    assert job["defaults"]["run"] == {"shell": "ci-matrix guard -- python {0}", "working-directory": "src"}
+    assert job["defaults"]["run"] == {"shell": "nice -n 0 python {0}", "working-directory": "src"}
     assert job["steps"][1:5] == [{"run": "a"}] * 4
 
 
@@ -63,12 +66,40 @@ def test_limits_that_cannot_reach_the_guard_are_named(tmp_path):
     assert "step-env" in rules_of_render(tmp_path)
 
 
-@pytest.mark.parametrize("container", ["true", "false"])
-def test_a_steps_path_is_kept_in_a_container(tmp_path, container):
-    steps = "{run: a, env: {PATH: /opt/bin}}", "{uses: a/b@v1, env: {PATH: /opt/bin}}"
-    job = rendered(tmp_path, *steps, accelerator=f"{{image: next, container: {container}}}")
-    assert job["steps"][1]["env"].get("CI_MATRIX_PATH") == ("/opt/bin" if container == "true" else None)
-    assert ("step-path" in rules_of_render(tmp_path)) == (container == "true")
+@pytest.mark.parametrize(
+    ("container", "path", "is_warned"),
+    [
+        ("true", "/opt/bin:/usr/bin:/usr/sbin", True),
+        ("true", "/opt/bin:/usr/sbin:/bin", False),
+        ("false", "/opt", False),
+    ],
+)
+def test_a_steps_own_path_is_left_as_it_is_with_a_warning_where_it_hides_the_guard(
+    tmp_path, container, path, is_warned
+):
+    job = rendered(
+        tmp_path, f"{{run: a, env: {{PATH: '{path}'}}}}", accelerator=f"{{image: next, container: {container}}}"
+    )
+    assert (job["steps"][1]["env"], "step-path" in rules_of_render(tmp_path)) == ({"PATH": path}, is_warned)
+
+
+def test_the_guard_is_told_each_steps_name_and_never_its_script(tmp_path):
+    steps = [
+        "{name: Build, run: make}",
+        "{run: pytest, timeout: 1m}",
+        "{name: 'Log in as ${{ secrets.A }}', run: 'login ${{ secrets.B }}'}",
+        "{name: First, run: sync}",
+        "{name: Second, run: sync}",
+    ]
+    preflight, *steps, _ = rendered(tmp_path, *steps)["steps"]
+    assert json.loads(preflight["with"]["plan"])["steps"] == {script_key("make"): "Build"}
+    assert [step.get("env", {}).get("CI_MATRIX_STEP") for step in steps] == [
+        None,
+        None,
+        "Log in as ...",
+        "First",
+        "Second",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_only_steps_with_limits_of_their_own_are_rewritten(everything):
     assert {"run": "echo hello  # in the script\n"} in gaudi["steps"]
     make = step(gaudi, run="make")
     assert make["shell"] == "bash"
-    assert make["env"] == {"CI_MATRIX_STEP": "make", "CI_MATRIX_STEP_MINUTES": "200", "CI_MATRIX_BUSY_TIMEOUT": "3h"}
+    assert make["env"] == {"CI_MATRIX_STEP_MINUTES": "200", "CI_MATRIX_BUSY_TIMEOUT": "3h"}
     assert step(gaudi, run="./serve") == {"run": "./serve", "env": {"CI_MATRIX_GUARD": "off"}}
 
 
@@ -142,16 +142,16 @@ def test_pwsh_is_left_unguarded_and_render_says_so(tmp_path):
     assert "[unguarded-step]" in ci_matrix(tmp_path, "render").out
 
 
-def test_secrets_are_named_to_the_guard_and_stay_out_of_a_steps_name(tmp_path):
-    steps = "\n  - run: login ${{ secrets.A }}\n    timeout: 1m\n    env: {LICENCE: '${{ secrets.B }}'}"
-    job = rendered_jobs(project(tmp_path, simple_job() + steps, NEW))["tests"]
-    assert job["env"]["CI_MATRIX_SECRETS"] == "LICENCE"
-    assert step(job, run="login ${{ secrets.A }}")["env"] == {
-        "LICENCE": "${{ secrets.B }}",
-        "CI_MATRIX_STEP": "login ...",
-        "CI_MATRIX_TIMEOUT": "1m",
-        "CI_MATRIX_SECRET_1": "${{ secrets.A }}",
-    }
+@pytest.mark.parametrize("uploads", [False, True])
+def test_secrets_are_named_to_the_guard_only_where_output_is_uploaded(tmp_path, uploads):
+    steps = "\n  - run: login ${{ secrets.A }}\n    env: {LICENCE: '${{ secrets.B }}'}"
+    job = rendered_jobs(project(tmp_path, simple_job(f"{{image: next, upload-output: {uploads}}}") + steps, NEW))[
+        "tests"
+    ]
+    copied = {"CI_MATRIX_SECRET_1": "${{ secrets.A }}"} if uploads else {}
+    assert step(job, run="login ${{ secrets.A }}")["env"] == {"LICENCE": "${{ secrets.B }}", **copied}
+    told = job.get("env", {}).get("CI_MATRIX_SECRETS"), step(job, name="Preflight")["with"].get("upload-output")
+    assert told == (("LICENCE", "true") if uploads else (None, None))
 
 
 def test_a_reason_stays_text_in_the_workflow(tmp_path):

@@ -17,7 +17,7 @@ class Job:
         files = {
             name: str(folder / name) for name in ("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")
         }
-        (folder / "temp").mkdir()
+        (folder / "temp").mkdir(exist_ok=True)
         for name in files:
             (folder / name).touch()
         self.env = environment(PATH=path_with(folder, tools), RUNNER_TEMP=str(folder / "temp"), **files)
@@ -27,7 +27,7 @@ class Job:
         variables = {f"CI_MATRIX_INPUT_{name.upper()}": text for name, text in inputs.items()}
         done = self.run("sh", self.action / "ci_matrix/agent/setup.sh", **variables)
         # The launcher prefers the system's Python, which would leave the steps untested on any other.
-        for interpreter in self.folder.glob("temp/ci-matrix/lib/interpreter"):
+        for interpreter in self.folder.glob("temp-ci-matrix/lib/interpreter"):
             interpreter.unlink()
             interpreter.symlink_to(Path(sys.executable).resolve())
         return self.take_files(done)
@@ -55,11 +55,18 @@ class Job:
         return self.record()
 
     def record(self):
-        return read_record((self.folder / "temp/ci-matrix/artifact/record.json").read_bytes())
+        return read_record((self._output("path") / "record.json").read_bytes())
 
     def uploaded(self):
-        files = [*self.folder.glob("temp/ci-matrix/artifact/**/*"), *self.folder.glob("temp/ci-matrix/profile/**/*")]
-        return "\n".join(path.read_text(errors="replace") for path in files if path.is_file())
+        """The names and the contents of the files in the folders that the action would upload."""
+        files = [
+            path for name in ("path", "profile-path") if self._output(name) for path in self._output(name).rglob("*")
+        ]
+        return "\n".join(f"{path}\n{path.read_text(errors='replace')}" for path in files if path.is_file())
+
+    def _output(self, name):
+        value = dict(line.split("=", 1) for line in self.read("GITHUB_OUTPUT").splitlines()).get(name)
+        return value and Path(value)
 
     def read(self, name):
         return (self.folder / name).read_text()

@@ -16,7 +16,7 @@ OWN_STEPS = {
     "Upload the run record and any evidence",
 }
 SHELLS = {
-    "": "ci-matrix-sh -e {0}",
+    "": "bash -e {0}",
     "bash": "bash --noprofile --norc -e -o pipefail {0}",
     "sh": "sh -e {0}",
     "python": "python {0}",
@@ -94,7 +94,7 @@ def _shell(step, *owners):
 
 
 def _meant(shell):
-    return [shell, f"ci-matrix guard -- {SHELLS.get(shell, shell)}"]
+    return [shell, f"nice -n 0 {SHELLS.get(shell, shell)}"]
 
 
 def _restore(owner, original, key):

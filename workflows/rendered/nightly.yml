@@ -40,14 +40,14 @@ jobs:
           persist-credentials: false
       # compiling is silent
       - run: pip install .
-        env: {CI_MATRIX_STEP: pip install ., CI_MATRIX_STALL_TIMEOUT: 40m}
+        env: {CI_MATRIX_STALL_TIMEOUT: 40m}
       - run: pytest tests/unit
       - name: Finish the run record
         id: ci-matrix-finish
         if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
         env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true
@@ -84,14 +84,14 @@ jobs:
           persist-credentials: false
       # compiling is silent
       - run: pip install .
-        env: {CI_MATRIX_STEP: pip install ., CI_MATRIX_STALL_TIMEOUT: 40m}
+        env: {CI_MATRIX_STALL_TIMEOUT: 40m}
       - run: pytest tests/unit
       - name: Finish the run record
         id: ci-matrix-finish
         if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
         env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true
@@ -129,14 +129,14 @@ jobs:
           persist-credentials: false
       # compiling is silent
       - run: pip install .
-        env: {CI_MATRIX_STEP: pip install ., CI_MATRIX_STALL_TIMEOUT: 40m}
+        env: {CI_MATRIX_STALL_TIMEOUT: 40m}
       - run: pytest tests/unit
       - name: Finish the run record
         id: ci-matrix-finish
         if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
         env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true
@@ -174,14 +174,14 @@ jobs:
           persist-credentials: false
       # compiling is silent
       - run: pip install .
-        env: {CI_MATRIX_STEP: pip install ., CI_MATRIX_STALL_TIMEOUT: 40m}
+        env: {CI_MATRIX_STALL_TIMEOUT: 40m}
       - run: pytest tests/unit
       - name: Finish the run record
         id: ci-matrix-finish
         if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
         env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true

@@ -36,20 +36,20 @@ jobs:
           job-timeout-minutes: 90
           profile: true
           settings: workflows/deepseek-v3.toml
-          plan: '{"runners": [{"names": ["h100-1"], "kind": "cuda", "model": "H100", "devices": 8, "driver": "570.124.06"}]}'
+          plan: '{"runners": [{"names": ["h100-1"], "kind": "cuda", "model": "H100", "devices": 8, "driver": "570.124.06"}], "steps": {"3e03ec2d": "Train"}}'
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - run: pip install .
       - name: Train
         run: torchrun --nproc_per_node 8 -m torchtitan.train --job.config_file workflows/deepseek-v3.toml
-        env: {CI_MATRIX_STEP: Train, CI_MATRIX_STALL_TIMEOUT: 10m}
+        env: {CI_MATRIX_STALL_TIMEOUT: 10m}
       - name: Finish the run record
         id: ci-matrix-finish
         if: always() && steps.ci-matrix-fetch.outcome != 'skipped'
         env: {CI_MATRIX_GUARD: "off", CI_MATRIX_JOB_STATUS: "${{ job.status }}"}
         shell: sh
-        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded, or a step has emptied RUNNER_TEMP. See its first step."; fi
+        run: if [ -e "${CI_MATRIX_HOME:-/none}/bin" ]; then "$CI_MATRIX_HOME/bin/ci-matrix" finish; else echo "::warning::ci-matrix did not start, so nothing was checked or guarded. See its first step."; fi
       - name: Upload the run record and any evidence
         if: always() && steps.ci-matrix-finish.outputs.artifact
         continue-on-error: true

@@ -43,10 +43,19 @@ class Process(NamedTuple):
         return self.pid, self.born
 
 
+class Waker(NamedTuple):
+    """A Python that has woken since the last sample, and so may have printed into its buffer."""
+
+    pid: int | None  # None in a container that the step has started
+    name: str
+    is_main_thread: bool
+
+
 class Sample(NamedTuple):
     at: float
     processes: Sequence[Process] | None  # None where they could not be read
     work: str | None = None  # any sign since the last sample, such as traffic, in words that complete "although ..."
+    wakers: Sequence[Waker] = ()
 
 
 class Work(NamedTuple):

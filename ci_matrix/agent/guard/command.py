@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Callable, Iterable, Mapping, NoReturn, Sequence
 
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.redact import PASTED_SECRET
+from ci_matrix.agent.job import PASTED_SECRET
 
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _AWAITED = _FORWARDED | {signal.SIGCHLD}
@@ -137,8 +137,8 @@ def exit_code(status: int) -> int:
 
 
 def command_environment() -> dict[str, str]:
-    # Prints must arrive as they are made, and a stack must be had without py-spy.
-    return {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **_without_our_variables()}
+    """Returns the step's own variables, and the one that gives a stack without py-spy."""
+    return {"PYTHONFAULTHANDLER": "1", **_without_our_variables()}
 
 
 def _without_our_variables() -> dict[str, str]:

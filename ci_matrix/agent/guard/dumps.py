@@ -28,17 +28,12 @@ _ENDING_SECONDS = 2
 _MOST_OUTLETS = 64
 
 
-def is_python(pid: int) -> bool:
-    program = Path(procfs.link(pid, "exe") or _program(pid)).name
-    return bool(re.fullmatch(patterns.PYTHONS, program.replace(" (deleted)", "")))
-
-
 def spy_on(pids: Sequence[int], seconds: float, *flags: str) -> dict[int, Stack | None]:
     """py-spy pauses a process for a moment, unless the flags have `--nonblocking`."""
     deadline = time.monotonic() + seconds
 
     def dump(pid: int) -> Stack | None:
-        program = is_python(pid) and _py_spy(pid)
+        program = procfs.is_python(pid) and _py_spy(pid)
         if not program or time.monotonic() > deadline:
             return None
         command = [program, "dump", "--pid", str(pid), "--json", "--full-filenames", *flags]
@@ -54,7 +49,7 @@ def peek_at(pids: Sequence[int], seconds: float, testers: Sequence[Process]) -> 
     stacks = spy_on(pids, seconds, "--nonblocking", "--locals")
     is_in_a_test = bool(testers) and (
         any(stack and stack.is_in_a_test for stack in stacks.values())
-        or any(current_test(current_variables(pid)) for pid in pids if is_python(pid))
+        or any(current_test(current_variables(pid)) for pid in pids if procfs.is_python(pid))
         or any(map(_runs_its_own_test, testers))
     )
     return Peek(stacks, is_in_a_test)
@@ -118,7 +113,7 @@ def catch_dump(output: Output, pids: Sequence[int], cause: Callable[[Callable[[]
 def _runs_its_own_test(process: Process) -> bool:
     """A shard does. A process that a test has started or forked, and left behind, only inherits that test's name."""
     pid = process.pid
-    test = not process.is_fork and is_python(pid) and current_test(current_variables(pid))
+    test = not process.is_fork and procfs.is_python(pid) and current_test(current_variables(pid))
     return bool(test) and test != current_test(initial_variables(pid))
 
 

@@ -18,7 +18,7 @@ _C_LIBRARIES = ("/libc.so", "/libc-", "/ld-musl")
 _DATA_BYTES = 1 << 17  # of each of the library's two areas of data
 _ALIGNMENT = 16  # of what `malloc` gives
 _MOST_VARIABLES, _LONGEST = 2048, 4096
-_CURRENT_TEST = "PYTEST_CURRENT_TEST"
+CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 
 def initial_variables(pid: int) -> dict[str, str]:
@@ -36,8 +36,8 @@ def current_variables(pid: int) -> dict[str, str]:
 
 def current_test(variables: dict[str, str]) -> str | None:
     """Gives pytest's id of the test, unless that is a test which runs the guard itself."""
-    test = variables.get(_CURRENT_TEST)
-    return test.replace(" (call)", "") if test and test != os.environ.get(_CURRENT_TEST) else None
+    test = variables.get(CURRENT_TEST)
+    return test.replace(" (call)", "") if test and test != os.environ.get(CURRENT_TEST) else None
 
 
 def _entries(pid: int, memory: int) -> list[bytes]:

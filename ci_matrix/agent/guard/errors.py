@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import traceback
 from typing import Callable, Generic, Iterator, TypeVar
 
+from ci_matrix.core.errors import typed_traceback
 from ci_matrix.core.findings import Finding, Verdict
 
 T = TypeVar("T")
@@ -22,20 +22,20 @@ class Errors:
     def caught(self, doing: str) -> Iterator[None]:
         try:
             yield
-        except Exception:
-            self._tracebacks.setdefault(doing, traceback.format_exc())
+        except Exception as error:
+            self._tracebacks.setdefault(doing, typed_traceback(error))
 
     def text(self) -> str:
         return "".join(f"While {doing}:\n{text}\n" for doing, text in self._tracebacks.copy().items())
 
-    def findings(self, redact: Callable[[str], str]) -> list[Finding]:
+    def findings(self) -> list[Finding]:
         return [
             Finding.of(
                 "guard-error",
                 Verdict.UNKNOWN,
-                redact(f"the guard failed while {doing}, and may have missed a hang: {text.splitlines()[-1]}")[:400],
+                f"the guard failed while {doing}, and may have missed a hang: {text.splitlines()[-1]}",
                 "report it to ci-matrix, with the traceback",
-                evidence=redact(text)[-2000:],
+                evidence=text[-2000:],
             )
             for doing, text in self._tracebacks.copy().items()
         ]

@@ -27,7 +27,7 @@ _NATIVE_GROUPS = 4  # reading native frames loads every library's symbols
 
 @dataclass
 class HangEvidence:
-    output: str = ""
+    output: str | None = None  # the last of it
     at: float = 0.0  # on the clock of the processes' starts
     processes: list[Process] = field(default_factory=list)
     commands: dict[int, str] = field(default_factory=dict)
@@ -42,16 +42,19 @@ class HangEvidence:
     outside: OutsideEvidence = field(default_factory=OutsideEvidence)
 
     @property
-    def running_test(self) -> str | None:
-        """pytest knows best, and then a stack."""
+    def environments(self) -> list[Mapping[str, str]]:
+        return [*self.variables.values(), *(process.variables for process in self.outside.processes)]
+
+    @property
+    def running_tests(self) -> list[str]:
+        """Returns the ids of the running tests, from pytest if it says, or else from the stacks."""
         ids = [test for test in map(current_test, self.variables.values()) if test]
-        tests = dict.fromkeys(ids or (stack.test.as_test_id() for stack in self.stacks if stack.test))
-        return ", ".join(list(tests)[:3]) or None
+        return list(dict.fromkeys(ids or (stack.test.as_test_id() for stack in self.stacks if stack.test)))
 
     @property
     def last_named_test(self) -> str | None:
         """The output names a test only in verbose modes."""
-        for line in reversed(self.output.splitlines()[-200:]):
+        for line in reversed((self.output or "").splitlines()[-200:]):
             named = re.search(patterns.TEST_NAMES, line[:2000])
             if re.search(patterns.TEST_RESULTS, line[:2000]):
                 return None
@@ -76,7 +79,7 @@ def gather(supervisor: Supervisor, kind: str | None, seconds: float, may_harm: b
 
     def read_processes() -> None:
         processes = evidence.processes = supervisor.tree.members()
-        evidence.pythons = [process.pid for process in processes if dumps.is_python(process.pid)]
+        evidence.pythons = [process.pid for process in processes if procfs.is_python(process.pid)]
         loops.extend(filter(dumps.sleeps_in_an_event_loop, evidence.pythons))
         for pid in (process.pid for process in processes):
             evidence.kernel_waits[pid] = procfs.read(pid, "wchan").decode(errors="replace")
@@ -84,7 +87,7 @@ def gather(supervisor: Supervisor, kind: str | None, seconds: float, may_harm: b
             evidence.variables[pid] = initial_variables(pid)
         if supervisor.sampler:
             supervisor.sampler.roster.update(processes, supervisor.tree.zombies(), began)
-            evidence.files = supervisor.sampler.files.log_tails()
+            evidence.files = {path: strip_ansi(text) for path, text in supervisor.sampler.files.log_tails().items()}
         # This is slow, and time may run out. No rank and no secret may then be taken for absent.
         for pid in (process.pid for process in processes):
             evidence.variables[pid] = current_variables(pid) or evidence.variables[pid]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Callable, Iterator, Sequence
 
 from ci_matrix.agent.devices import held_devices, name_held
+from ci_matrix.agent.guard import disclosure
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.errors import ERRORS_FILE, Task
 from ci_matrix.agent.guard.evidence import HangEvidence, gather
@@ -16,7 +17,7 @@ from ci_matrix.agent.guard.publish import EvidenceFolders, tell
 from ci_matrix.agent.guard.report import FIXES, Report, make_report
 from ci_matrix.agent.guard.stop import stop_all
 from ci_matrix.agent.guard.supervisor import Supervisor
-from ci_matrix.agent.job import JobState
+from ci_matrix.agent.job import JobState, is_in_a_job, keeps_output
 from ci_matrix.agent.probe import probe
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.durations import format_duration
@@ -49,7 +50,7 @@ class Reporter:
     ) -> None:
         """`redactor` is given further environments, whose secrets it also hides."""
         self._supervisor, self._name, self._redactor = supervisor, name, redactor
-        self._kind = job.kind if job else None
+        self._job, self._kind = job, job.kind if job else None
         self._folders = EvidenceFolders(folder, job)
         self._findings: list[Finding] = []
         self._lines: list[str] = []
@@ -98,10 +99,10 @@ class Reporter:
         self._publish(findings, evidence)
 
     def own_errors(self) -> None:
-        errors, redact = self._supervisor.errors, self._redactor()
-        findings = errors.findings(redact)
+        errors = self._supervisor.errors
+        findings, files = errors.findings(), {ERRORS_FILE: errors.text().encode(errors="replace")}
         self._findings += findings
-        where = self._folders.save({ERRORS_FILE: redact(errors.text()).encode(errors="replace")})
+        where = self._folders.save(files, files)
         for finding in findings:
             line = f"ci-matrix guard: guard-error: {finding.message}; {finding.fix}: {where or 'it could not be saved'}"
             self._supervisor.output.say(2, f"{log_line(line)}\n", 1)
@@ -121,12 +122,21 @@ class Reporter:
         return [*survivor_findings(survivors), *(outside.result or ())]
 
     def _save(self, findings: Sequence[Finding], evidence: HangEvidence) -> tuple[Report, str | None]:
+        """Saves the evidence. Returns the report to announce, and where the files are."""
         summary = self._supervisor.judge.summary
-        redact = self._redactor(*evidence.variables.values(), *evidence.outside.environments)
-        report = make_report(findings, self._name, summary.text if summary else None, evidence, redact)
-        self._lines = [*report.lines, *report.last_lines]
-        files = {"report.txt": report.as_text(".").encode(errors="replace"), **report.files}
-        return report, self._folders.save(files, f"report-{self._reports + 1}" if self._reports else "")
+        subject = (
+            findings,
+            self._name,
+            summary.text if summary else None,
+            disclosure.test_names(evidence, bool(summary)),
+        )
+        typed = make_report(*subject, disclosure.typed_facts(evidence))
+        whole = make_report(*subject, disclosure.redacted(evidence, self._redactor(*evidence.environments)))
+        self._lines = typed.fact_lines
+        saved = whole if keeps_output(self._job) else typed
+        subfolder = f"report-{self._reports + 1}" if self._reports else ""
+        where = self._folders.save(saved.evidence_files, whole.evidence_files, subfolder)
+        return typed if is_in_a_job(self._job) else whole, where
 
     def _publish(self, findings: Sequence[Finding], evidence: HangEvidence) -> None:
         self._findings += findings

@@ -45,6 +45,8 @@ class Judge:
         self._window: deque[Sample] = deque(maxlen=_WINDOW)
         self._sampled_at = self._settled_at = now  # the last: of a sample that showed whether they are idle
         self._repeated_at = self._worked_at = self._spun_at = now  # the last: when CPU use was the only sign
+        self._woke_at = self._main_woke_at = now  # of a Python, whose lines may be in its buffer
+        self._waker = ""
         self._work = "the processes may be working"  # the last sign of it
         self._spinners: tuple[int, ...] = ()
         # Where the spinners' stacks have stayed, since when, and in how many peeks.
@@ -90,12 +92,15 @@ class Judge:
         self._window.append(sample)
         if self.summary and self.summary.is_before(sample.at):
             self._authors = tuple(author.pid for author in self.summary.lingering_authors(sample.processes or ()))
+        for waker in sample.wakers:
+            self._woke_at, self._waker = sample.at, waker.name
+            self._main_woke_at = sample.at if waker.is_main_thread else self._main_woke_at
         if len(self._window) < _WINDOW:
             self._worked_at = sample.at if sample.work else self._worked_at
             return
         self._sampled_at = sample.at
         work = find_work(self._window)
-        self._spinners = work.spinners if work else ()
+        self._spinners = work.spinners if work else tuple(waker.pid for waker in sample.wakers if waker.pid)
         if work or not has_just_woken(self._window):
             self._settled_at = sample.at
         if not work:
@@ -108,7 +113,7 @@ class Judge:
         self.saw_it_go_on(self._window[0].at - self._limits.exit / 2)  # an interpreter takes a moment to tear down
 
     def wants_stacks(self, now: float) -> tuple[int, ...]:
-        """Gives the pids whose stacks could show that their CPU use is only a wait, or that their tests go on."""
+        """Gives the pids whose stacks could show that they only wait, though they run, or that their tests go on."""
         if now - self._progress_at < 2 * self.interval:
             return ()
         if self._authors and not self._has_seen_authors:
@@ -158,10 +163,13 @@ class Judge:
         idle_since = max(active_at, self._spun_at)
         if self._authors and self._has_seen_authors:
             reason = f"hang at exit: the tests ended {lasted} ago, but the process did not"
-            yield _Countdown("exit-timeout", limits.exit, idle_since, seen, reason)
+            # A thread that goes on waking is the usual cause of a hang at exit, so only the main one counts.
+            yield _Countdown("exit-timeout", limits.exit, max(idle_since, self._main_woke_at), seen, reason)
         quiet = f"no progress for {lasted}"
         reason = f"{quiet}, and the processes are idle or only polling"
-        yield _Countdown("stall-timeout", limits.stall, max(idle_since, self._watched_since), seen, reason)
+        yield _Countdown(
+            "stall-timeout", limits.stall, max(idle_since, self._woke_at, self._watched_since), seen, reason
+        )
         if self._peeks >= _PEEKS:
             since, reason = max(active_at, self._waiting_since), f"{quiet}, and the stacks stay in a known wait"
             yield _Countdown("stall-timeout", limits.stall, since, min(seen, self._peeked_at), reason)
@@ -169,5 +177,7 @@ class Judge:
             quiet += ", and the output only repeats itself"
         elif idle_since > self._progress_at:
             quiet += f", although {self._work}"
+        elif self._woke_at > self._progress_at:
+            quiet += f", although {self._waker} keeps waking, and may have lines in its buffer"
         seen = max(self._sampled_at, now - _LONGEST_LOOK)
         yield _Countdown("busy-timeout", limits.busy, self._progress_at, seen, quiet)

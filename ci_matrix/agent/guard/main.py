@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-import shlex
 import time
-from pathlib import Path
 from typing import Mapping, Sequence
 
 from ci_matrix.agent.guard.command import become
@@ -15,7 +12,7 @@ from ci_matrix.agent.guard.limits import for_clean_up, resolve_limits
 from ci_matrix.agent.guard.options import OPTIONS
 from ci_matrix.agent.guard.run import GuardedRun
 from ci_matrix.agent.job import CLEAN_UP_SECONDS, current_job
-from ci_matrix.agent.step_scripts import script_name
+from ci_matrix.agent.step_scripts import name_step
 from ci_matrix.core.durations import OFF
 from ci_matrix.core.errors import CiMatrixError
 
@@ -49,7 +46,8 @@ def guard(argv: Sequence[str], flags: Mapping[str, str | None]) -> int:
             raise
         from ci_matrix.agent.debugging import report_crash
 
-        report_crash(error, "ci-matrix guard: guard-error: the command runs unguarded, after an unexpected error")
+        what = "ci-matrix guard: guard-error: the command runs unguarded, after an unexpected error"
+        report_crash(error, what, may_quote=False)
     return become(argv)
 
 
@@ -57,16 +55,8 @@ def _prepare(argv: Sequence[str], flags: Mapping[str, str | None]) -> GuardedRun
     job = current_job()
     seconds_left = job.deadline - time.time() if job and job.deadline else OFF
     limits = resolve_limits(flags, os.environ, job.limits if job else {}, seconds_left)
-    name = os.environ.get("CI_MATRIX_STEP") or _name_of(argv)
+    name = name_step(argv, job)
     if job and job.stopped_by:
         limits = for_clean_up(limits, CLEAN_UP_SECONDS)
     _log.debug("guarding %s under %s", name, limits)
     return GuardedRun(argv, name, limits, job, flags)
-
-
-def _name_of(argv: Sequence[str]) -> str:
-    """A hand-written workflow's step has no name that the guard can see: its script's first line stands in."""
-    if os.environ.get("GITHUB_ACTIONS") and Path(argv[-1]).parent.name in ("_temp", "workflow"):  # GitHub's, act's
-        with contextlib.suppress(OSError), Path(argv[-1]).open(errors="replace") as script:
-            return script_name(script.read(4096))
-    return shlex.join(argv)

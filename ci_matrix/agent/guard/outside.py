@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Collection, Mapping, NamedTuple, Sequence
 
-from ci_matrix.agent.guard.activity import Process
+from ci_matrix.agent.guard.activity import Process, Waker
 from ci_matrix.agent.guard.stacks import Stack
 from ci_matrix.core.findings import Finding
 
@@ -15,13 +15,21 @@ class OutsideActivity(NamedTuple):
     clients: Collection[int] = ()  # the pids whose work this accounts for; any other client may be working
     work: str | None = None  # why it may be working, in words that complete "although ..."
     has_written: bool = False  # bytes that the guard cannot read, which are progress
+    wakers: Sequence[Waker] = ()
+
+
+class OutsideProcess(NamedTuple):
+    place: str
+    pid: int
+    name: str
+    command: str = ""
+    variables: Mapping[str, str] = {}  # they are never saved
 
 
 class OutsideEvidence(NamedTuple):
     stacks: Sequence[Stack] = ()
-    files: Mapping[str, str] = {}  # text by file name, which the guard redacts
+    processes: Sequence[OutsideProcess] = ()
     absences: Sequence[str] = ()
-    environments: Sequence[Mapping[str, str]] = ()  # only so that their secrets are redacted
 
 
 class Outside:

@@ -118,21 +118,23 @@ FULL_ROW_OF_MARKS = r"(?:(?=.*\.\.)[.A-Za-z]{10,}|([A-Za-z])\1{9,})(?: +\[ *\d+%
 FIRST_MARKS = r"[.A-Za-z#]|[.FEsxX]+"
 TEST_RESULTS = r"""(?x)::\S.*\ (?:PASSED|FAILED|SKIPPED|XFAIL|XPASS)\b|\b(?:PASSED|FAILED|SKIPPED)\ \S+::
     |^test\S*\ .*\.\.\.\ (?:ok|FAIL|ERROR|skipped)|^\[\ +(?:OK|FAILED)\ +\]\ \w|\bTest\ +\#\d+:.*(?:Passed|Failed)"""
-TEST_NAMES = r"""(?x)(?<![\w./-])([\w./-]+\.py::\S+)|^\[\ RUN\ +\]\ (\S+)|^\ *Start\ +\d+:\ (\S+)
+# A name is published, so each pattern takes nothing else of its line, and no parameter.
+TEST_NAMES = r"""(?x)(?<![\w./-])([\w./-]+\.py(?:::\w+)+)|^\[\ RUN\ +\]\ ([\w/]+\.[\w/]+)|^\ *Start\ +\d+:\ ([\w.:/-]+)$
     |^(test\w*\ \([\w.]+\))\ \.\.\."""
 
 _OUTCOME = r"\d+ (?:subtests? )?(?:passed|failed|skipped|deselected|xfailed|xpassed|warnings?|errors?|rerun)"
+# What these match is published, and the rest of the line is not.
 SUMMARIES = "|".join(
     (
         rf"^=* ?(?:{_OUTCOME}(?:, {_OUTCOME})*|no tests ran) in [\d.]+ ?s(?:econds)?(?: \([\d:]+\))? ?=*$",  # pytest
         r"^Ran \d+ tests? in [\d.]+s$",  # unittest
         r"^\d+% tests passed, \d+ tests? failed out of \d+",  # ctest
-        r"^\[  (?:PASSED|FAILED)  \] \d+ tests?\b",  # GoogleTest
-        r"^test result: (?:ok|FAILED)\. \d+ passed",  # cargo
+        r"^\[  (?:PASSED|FAILED)  \] \d+ tests?\b\.?",  # GoogleTest
+        r"^test result: (?:ok|FAILED)\. \d+ passed(?:; \d+ failed)?",  # cargo
     )
 )
 SESSION_STARTS = r"^=+ test session starts =+$"
-SUMMARY_ENDINGS = r"^(?:OK|FAILED)(?: \(.*\))?$"  # unittest's result, two lines below its count
+SUMMARY_ENDINGS = r"^(?:OK|FAILED)(?: \([a-z ]+=\d+(?:, [a-z ]+=\d+)*\))?$"  # unittest's, below its count
 # What follows a summary without being new work.
 EPILOGUES = r"""(?x)(?i:warn)|^Exception\ ignored|^Traceback\ |^\w+(?:Error|Exception)\b|leaked|^-+\ Logging\ error
     |^Total\ Test\ time|^The\ following\ tests|^Errors\ while\ running|^Label\ Time\ Summary|\ sec\*proc\b

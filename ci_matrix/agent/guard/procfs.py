@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import time
 from typing import Collection, Iterable, Iterator
@@ -126,6 +127,16 @@ def entries(pid: int, folder: str) -> list[str]:
     return []
 
 
+def program(pid: int) -> str:
+    """Returns the name of the file that a process runs, which for a script is its interpreter."""
+    path = link(pid, "exe") or os.fsdecode(read(pid, "cmdline").partition(b"\0")[0])
+    return path.rpartition("/")[2].replace(" (deleted)", "")
+
+
+def is_python(pid: int) -> bool:
+    return bool(re.fullmatch(patterns.PYTHONS, program(pid)))
+
+
 def command_line(pid: int) -> str:
     words = read(pid, "cmdline").rstrip(b"\0").decode(errors="replace").split("\0")
     return shlex.join(words) if len(words) > 1 else words[0]  # a process that has renamed itself has one word
@@ -152,11 +163,12 @@ def parse_stat(text: bytes) -> Process | None:
     fields = rest.split()
     if len(fields) < 20:
         return None
-    born = int(fields[19])
+    born, title = int(fields[19]), head.partition(b"(")[2].decode(errors="replace")
     return Process(
         int(head.partition(b" ")[0]),
         parent=int(fields[1]),
-        name=head.partition(b"(")[2].decode(errors="replace"),
+        # A process can put its arguments into its title, as npm does, and a name is published.
+        name=title if title in patterns.CONTAINER_KEEPERS else title.partition(" ")[0],
         state=fields[0].decode(),
         born=born,
         started=born / _TICKS - (time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()),

@@ -91,9 +91,9 @@ class Progress:
         source = self._sources[key]
         self._last_lines.append(without_numbers(line))
         source.sessions += bool(re.search(patterns.SESSION_STARTS, line))
-        summary = None
-        if re.search(patterns.SUMMARIES, line.strip()):
-            summary, source.sessions = line.strip("= "), max(source.sessions - 1, 0)
+        summary, result = None, re.search(patterns.SUMMARIES, line.strip())
+        if result:
+            summary, source.sessions = result[0].strip("= "), max(source.sessions - 1, 0)
         elif source.summary and re.search(patterns.SUMMARY_ENDINGS, line):
             summary = f"{source.summary}: {line}"
         is_row = not source.is_redrawn and re.fullmatch(patterns.FULL_ROW_OF_MARKS, line)

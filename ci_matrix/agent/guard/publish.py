@@ -19,15 +19,18 @@ _PRINT_SECONDS = 5
 
 
 class EvidenceFolders:
-    """The folder that the user named and the job's artifact, or else a temporary folder."""
+    """The folder that the user named, the job's artifact and the hook's folder, or else a temporary folder."""
 
     def __init__(self, named: str | None, job: JobState | None) -> None:
         self.inside: str | None = None  # the job's artifact, once something has been saved there
         self._named, self._job = named, job
         self._temporary: str | None = None
 
-    def save(self, files: Mapping[str, bytes], subfolder: str = "") -> str | None:
-        """Says where the files went, or gives None if they could not be saved."""
+    def save(self, files: Mapping[str, bytes], whole: Mapping[str, bytes], subfolder: str = "") -> str | None:
+        """Says where the files went, or gives None if they could not be saved.
+
+        `files` may be uploaded. `whole` takes their place in the hook's folder, which stays on the machine.
+        """
         places = []
         if self._named and _write(files, Path(self._named, subfolder)):
             places.append(str(Path(self._named, subfolder)))
@@ -36,6 +39,8 @@ class EvidenceFolders:
             if _write(files, self._job.artifact_folder / inside / subfolder):
                 self.inside = inside
                 places.append(self._job.evidence_place(str(Path(inside, subfolder))))
+            if self._job.hook_evidence_folder:
+                _write(whole, self._job.hook_evidence_folder / Path(inside).name / subfolder)
         if not places:
             with contextlib.suppress(OSError):
                 self._temporary = self._temporary or tempfile.mkdtemp(prefix="ci-matrix-evidence-")

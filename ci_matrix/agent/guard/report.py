@@ -10,8 +10,7 @@ from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.evidence import HangEvidence
 from ci_matrix.agent.guard.lines import shorten
 from ci_matrix.agent.guard.stacks import TASK, Stack, Thread, group, name_group
-from ci_matrix.agent.redact import Redactor
-from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text, strip_ansi
+from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text
 from ci_matrix.core.findings import Finding
 
 FIXES = {
@@ -23,22 +22,30 @@ FIXES = {
 
 _LASTING_SECONDS = 1.5
 _STATES = {"R": "running", "S": "sleeping", "D": "uninterruptible", "T": "stopped", "t": "traced", "Z": "zombie"}
-_GROUPS_SHOWN, _THREADS_SHOWN, _LINES_SHOWN, _FRAMES_SHOWN, _LINES_SAVED = 4, 2, 5, 12, 500
+_GROUPS_SHOWN, _THREADS_SHOWN, _FRAMES_SHOWN, _LINES_SAVED = 4, 2, 12, 500
 
 
 @dataclass(frozen=True)
 class Report:
-    """Nothing in it is a secret."""
+    """It shows as much as the evidence that it was made of: see disclosure.py."""
 
+    step: str
     findings: Sequence[Finding]  # the hang or the cancel, and then any fault
     facts: Sequence[tuple[str, str]]
     odd_stack: str
-    last_lines: Sequence[str]
     files: dict[str, bytes]
 
     @property
     def lines(self) -> list[str]:
+        return [f"Step: {self.step}", *self.fact_lines]
+
+    @property
+    def fact_lines(self) -> list[str]:
         return [f"{label}: {text}" for label, text in self.facts]
+
+    @property
+    def evidence_files(self) -> dict[str, bytes]:
+        return {"report.txt": self.as_text(".").encode(errors="replace"), **self.files}
 
     def as_text(self, where: str | None) -> str:
         hang, *faults = self.findings
@@ -52,49 +59,54 @@ class Report:
     def as_summary(self, where: str | None) -> str:
         hang, *faults = self.findings
         lines = [f"### {hang.verdict.value.capitalize()}: {markdown_text(hang.message)}", ""]
-        lines += [f"- **{markdown_text(label)}**: {markdown_code(text)}" for label, text in self.facts]
+        facts = (("Step", self.step), *self.facts)
+        lines += [f"- **{markdown_text(label)}**: {markdown_code(text)}" for label, text in facts]
         lines += [f"- **{f.verdict}**: {markdown_text(f.message)}; {markdown_text(f.fix)}" for f in faults]
         lines += [f"- **Next**: {hang.fix}", f"- **Evidence**: {markdown_text(where or 'could not be saved')}"]
-        for title, text in (("Stack", self.odd_stack), ("Last output", "\n".join(self.last_lines))):
-            lines += ["", f"{title}:", "", markdown_block(text)] if text else []
+        lines += ["", "Stack:", "", markdown_block(self.odd_stack)] if self.odd_stack else []
         return "\n".join([*lines, ""])
 
 
 def make_report(
-    findings: Sequence[Finding], step: str, tests_result: str | None, evidence: HangEvidence, redact: Redactor
+    findings: Sequence[Finding], step: str, tests_result: str | None, test: str | None, evidence: HangEvidence
 ) -> Report:
     groups = group(evidence.stacks)
-    output = _screen_lines(evidence.output, redact)
-    test = evidence.running_test or (None if tests_result else evidence.last_named_test)
     is_over = not test or findings[0].rule == "exit-timeout"  # a forked child still has the test that left it behind
-    named = [("Step", step), ("The tests' own result", tests_result if is_over else None), ("Test", test)]
+    named = [("The tests' own result", tests_result if is_over else None), ("Test", test)]
     named += [("Missing", absence) for absence in evidence.absences[:_GROUPS_SHOWN]]
     named += [*_held_by_the_kernel(evidence), *_places(groups), *_awaited_program(evidence)]
-    facts = [(label, redact(text)[:400]) for label, text in named if text]
-    odd_stack = redact("\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3))) if groups else ""
+    facts = [(label, text[:400]) for label, text in named if text]
+    odd_stack = "\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3)) if groups else ""
+    return Report(step[:400], findings, facts, odd_stack, _files(evidence, groups))
+
+
+def _files(evidence: HangEvidence, groups: Sequence[Sequence[Stack]]) -> dict[str, bytes]:
     stacks = [line for members in groups for line in (*_stack_lines(members, 200, threads=100), "")]
     lacking = sorted(set(evidence.pythons) - {stack.pid for stack in evidence.stacks})
     stacks += [
         f"No stack could be had of process {pid}; py-spy, with leave to trace, would give one." for pid in lacking
     ]
     texts = {
-        "output.txt": output[-_LINES_SAVED:],
-        "processes.txt": list(_process_lines(evidence, redact)),
-        "stacks.txt": redact("\n".join(stacks)).split("\n") if stacks else ["No Python process was running."],
+        "processes.txt": list(_process_lines(evidence)),
+        "stacks.txt": stacks or ["No Python process was running."],
         "devices.txt": list(_device_lines(evidence)),
-        **{name: redact(text).splitlines() for name, text in evidence.outside.files.items()},
     }
+    if evidence.output is not None:
+        texts["output.txt"] = _last_lines(evidence.output)
+    for process in evidence.outside.processes:
+        texts.setdefault("containers.txt", []).append(
+            f"{process.place}: {process.pid} {process.command or process.name}"
+        )
     for path, text in evidence.files.items():
-        texts.setdefault("logs.txt", []).extend([f"==> {redact(path)}", *_screen_lines(text, redact)[-_LINES_SAVED:]])
+        texts.setdefault("logs.txt", []).extend([f"==> {path}", *_last_lines(text)])
     files = {name: "".join(f"{line}\n" for line in lines).encode(errors="replace") for name, lines in texts.items()}
-    files.update((f"flight-recorder/{name}", data) for name, data in evidence.flight.items())
-    return Report(findings, facts, odd_stack, [line[-300:] for line in output[-_LINES_SHOWN:]], files)
+    return {**files, **{f"flight-recorder/{name}": data for name, data in evidence.flight.items()}}
 
 
-def _screen_lines(text: str, redact: Redactor) -> list[str]:
-    """Gives what a terminal would have left of it."""
-    lines = (shorten(line.rpartition("\r")[2]) for line in redact(strip_ansi(text)).replace("\r\n", "\n").split("\n"))
-    return [line for line in lines if line.strip()]
+def _last_lines(text: str) -> list[str]:
+    """Gives the end of what a terminal would have left of it."""
+    lines = (shorten(line.rpartition("\r")[2]) for line in text.replace("\r\n", "\n").split("\n"))
+    return [line for line in lines if line.strip()][-_LINES_SAVED:]
 
 
 def _held_by_the_kernel(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
@@ -156,14 +168,14 @@ def _stack_lines(members: Sequence[Stack], frames: int, threads: int) -> Iterato
         yield from (f"    {frame}" for frame in thread.frames[:frames])
 
 
-def _process_lines(evidence: HangEvidence, redact: Redactor) -> Iterator[str]:
+def _process_lines(evidence: HangEvidence) -> Iterator[str]:
     yield f"{'PID':>8} {'STATE':<18} {'CPU s':>8} {'WAITS IN':<24} COMMAND"
     paths: dict[int, tuple[int, ...]] = {}
     for process in evidence.processes:
         paths[process.pid] = (*paths.get(process.parent, ())[:20], process.pid)
     for process in sorted(evidence.processes, key=lambda process: paths[process.pid]):
         state = f"{process.state} {_STATES.get(process.state, '')}"
-        command = log_line(redact(evidence.commands.get(process.pid) or process.name))[:500]
+        command = log_line(evidence.commands.get(process.pid) or process.name)[:500]
         wait = evidence.kernel_waits.get(process.pid, "").strip("0")
         indent = "  " * (len(paths[process.pid]) - 1)
         yield f"{process.pid:>8} {state:<18} {process.cpu:>8.1f} {wait:<24} {indent}{command}"

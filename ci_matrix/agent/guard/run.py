@@ -18,8 +18,8 @@ from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.stop import stop_all
 from ci_matrix.agent.guard.supervisor import Supervisor
-from ci_matrix.agent.job import JobState
-from ci_matrix.agent.redact import Redactor, masked_values
+from ci_matrix.agent.job import JobState, is_in_a_job
+from ci_matrix.agent.step_scripts import StepName
 from ci_matrix.agent.steps import after_step
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Verdict
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ci_matrix.agent.guard.hang import Reporter
     from ci_matrix.agent.guard.judge import Stop
     from ci_matrix.agent.profiling.step import TrainingStep
+    from ci_matrix.agent.redact import Redactor
     from ci_matrix.vendors.reading import Reading
 
 STOPPED = 124  # as timeout(1)
@@ -39,7 +40,7 @@ _SHORT_STEP = 1.0  # seconds, within which a step does not pay for the code that
 
 class GuardedRun:
     def __init__(
-        self, argv: Sequence[str], name: str, limits: Limits, job: JobState | None, flags: Mapping[str, str | None]
+        self, argv: Sequence[str], name: StepName, limits: Limits, job: JobState | None, flags: Mapping[str, str | None]
     ) -> None:
         self._argv, self._name, self._limits, self._job = argv, name, limits, job
         self._evidence_folder = flags.get("evidence")
@@ -71,7 +72,7 @@ class GuardedRun:
         except OSError as error:
             self._say(f"cannot run {self._argv[0]}: {error.strerror}; check its name, PATH and permissions")
             code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
-            return self._finish(Step(self._name, Verdict.FAILED, self._started_at, exit_code=code))
+            return self._finish(replace(self._new_step(), exit_code=code))
         self._output.start()
         with self._errors.caught("following the training"):
             if self._training:
@@ -96,14 +97,14 @@ class GuardedRun:
     def _watch(self) -> Stop | None:
         """Returns when the command has ended, or has hung and must be stopped."""
         command = self._supervisor.command
-        is_in_a_job = bool(self._job) or os.environ.get("GITHUB_ACTIONS") == "true"
-        awaits_cancel = is_in_a_job or bool(self._evidence_folder)  # in a terminal, Ctrl-C needs no report
+        will_be_killed = is_in_a_job(self._job)
+        awaits_cancel = will_be_killed or bool(self._evidence_folder)  # in a terminal, Ctrl-C needs no report
         while True:
             stop = self._supervisor.watch(until_cancelled=awaits_cancel)
             if awaits_cancel and command.cancelled_by:
                 awaits_cancel = False
                 with self._errors.caught("reporting a cancel"):
-                    self._reporter.cancelled(is_in_a_job, lambda: self._record(self._step()))
+                    self._reporter.cancelled(will_be_killed, lambda: self._record(self._step()))
             elif stop and self._limits.on_hang == "warn":
                 with self._errors.caught("reporting a hang"):
                     self._reporter.warn(stop)
@@ -130,6 +131,7 @@ class GuardedRun:
         with self._errors.caught("keeping the step's record"):
             if self._job:
                 self._record(step)
+            if self._job and self._job.upload_output:
                 self._job.add_masks(self._output.masks)
             if self._training:
                 self._training.finish(self._reported(step), self._redactor())
@@ -141,14 +143,14 @@ class GuardedRun:
             try:
                 step = after_step(self._job, self._reported(step))
             except Exception as error:
-                self._say(self._redactor()(f"guard-error: the guard failed after the step: {error!r}"))
+                self._say(f"guard-error: the guard failed after the step: {type(error).__name__}")
         return step.exit_code or 0
 
     def _environment(self) -> dict[str, str]:
         environ = {**command_environment(), heartbeat.VARIABLE: str(self._heartbeat.path)}
         environ.update(self._training.variables if self._training else {})
         with self._errors.caught("preparing to watch containers"):
-            return self._outside.prepare(environ)
+            return self._outside.prepare(environ, self._job)
         return environ
 
     def _probe(self) -> Reading | None:
@@ -159,14 +161,16 @@ class GuardedRun:
 
         return probe(self._job.kind if self._job else None, _BASELINE_SECONDS)
 
+    def _new_step(self) -> Step:
+        return Step(self._name.name, Verdict.FAILED, self._started_at, number=self._name.number)
+
     def _step(self) -> Step:
         supervisor, at = self._supervisor, time.monotonic()
         code, is_cancelled = supervisor.command.code, supervisor.command.cancelled_by
         ending = Verdict.CANCELLED if is_cancelled else Verdict.UNKNOWN if code is None else Verdict.FAILED
-        return Step(
-            self._name,
-            Verdict.PASSED if code == 0 else ending,
-            started_at=self._started_at,
+        return replace(
+            self._new_step(),
+            verdict=Verdict.PASSED if code == 0 else ending,
             seconds=round(at - supervisor.started, 2),
             exit_code=code,
             longest_gap_seconds=round(supervisor.judge.longest_gap(at), 2),
@@ -175,7 +179,6 @@ class GuardedRun:
         )
 
     def _reported(self, step: Step) -> Step:
-        step = replace(step, name=self._redactor()(step.name))
         return self._made_reporter.added_to(step) if self._made_reporter else step
 
     def _record(self, step: Step) -> None:
@@ -187,11 +190,13 @@ class GuardedRun:
         from ci_matrix.agent.guard.hang import Reporter
 
         if not self._made_reporter:
-            arguments = self._supervisor, self._name, self._job, self._evidence_folder, self._redactor
+            arguments = self._supervisor, str(self._name), self._job, self._evidence_folder, self._redactor
             self._made_reporter = Reporter(*arguments)
         return self._made_reporter
 
     def _redactor(self, *environments: Mapping[str, str]) -> Redactor:
+        from ci_matrix.agent.redact import Redactor, masked_values
+
         with self._output.lock:
             raw = [*self._output.masks, *(self._job.masks() if self._job else ())]
         return Redactor(os.environ, masked_values(raw), environments)

@@ -19,6 +19,7 @@ from ci_matrix.agent.guard.ranks import Roster, rank_of
 from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.sockets import traffic_marks
 from ci_matrix.agent.guard.stdio import StdoutBuffers
+from ci_matrix.agent.guard.wakeups import Wakeups, read_pythons
 from ci_matrix.agent.guard.writes import Writes, moved_between
 
 
@@ -36,7 +37,7 @@ class Sampler:
         self._tree, self._output, self._outside = tree, output, outside
         self._descriptors = DescriptorTable(output.inodes, started)
         self.files = Files(_own_files(), started)
-        self._writes, self._buffers = Writes(), StdoutBuffers()
+        self._writes, self._buffers, self._wakeups = Writes(), StdoutBuffers(), Wakeups()
         self._processes: Sequence[Process] = ()
         self._screen = 0
         self._clients: Collection[int] = ()
@@ -59,6 +60,7 @@ class Sampler:
         unread = self._writes.account(moved, self._descriptors.by_pid, screen, changes, self._clients)
         has_traffic = is_quiet and self._has_traffic()
         changes = [*changes, *(self._buffers.changes(processes) if is_quiet else ())]
+        wakers = self._wakeups.wakers(processes, read_pythons(processes) if is_quiet else {})
         cost = time.thread_time() - began
         outside = self._outside.sample(processes)
         self._clients = outside.clients
@@ -71,7 +73,8 @@ class Sampler:
             unread.talker and f"{unread.talker.name} keeps writing to a pipe or a socket",
         )
         work = next((str(sign) for sign in signs if sign), None)
-        return Look(Sample(at, processes or None, work), changes, unread.is_progress or outside.has_written, cost)
+        sample = Sample(at, processes or None, work, [*wakers, *outside.wakers])
+        return Look(sample, changes, unread.is_progress or outside.has_written, cost)
 
     def _has_traffic(self) -> bool:
         before = self._marks

@@ -10,6 +10,7 @@ from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Seq
 from ci_matrix.agent.guard import patterns
 
 _WAIT_DEPTH = 3  # a wait's loop calls helpers
+MAIN_THREAD = "MainThread"
 TASK = "asyncio task"  # the name of what stands among the threads for one
 
 
@@ -144,7 +145,7 @@ def parse_py_spy(pid: int, text: str, source_of: Callable[[str], Sequence[str]] 
         )
 
     try:
-        listed = sorted(json.loads(text), key=lambda t: t["os_thread_id"] != pid and t["thread_name"] != "MainThread")
+        listed = sorted(json.loads(text), key=lambda t: t["os_thread_id"] != pid and t["thread_name"] != MAIN_THREAD)
         threads = tuple(thread for thread in map(thread_of, listed) if thread.frames)
     except (ValueError, LookupError, TypeError):
         return None
@@ -156,7 +157,7 @@ def parse_faulthandler(pid: int, text: str) -> Stack | None:
     _, found, dump = text.rpartition("Fatal Python error: Aborted")
     blocks = _blocks(dump, ("Thread 0x", "Current thread 0x", "Stack (")) if found else []
     threads = tuple(
-        Thread(f"thread {number}" if number else "MainThread", frames) for number, frames in enumerate(reversed(blocks))
+        Thread(f"thread {number}" if number else MAIN_THREAD, frames) for number, frames in enumerate(reversed(blocks))
     )
     return Stack(pid, threads) if threads else None
 
@@ -164,7 +165,7 @@ def parse_faulthandler(pid: int, text: str) -> Stack | None:
 def parse_traceback(pid: int, text: str) -> Stack | None:
     """Reads what an interrupted Python printed. Since 3.11, that starts with where its task was cancelled."""
     cancelled, _, rest = text.rpartition("asyncio.exceptions.CancelledError")
-    parts = ((TASK, cancelled, 0), ("MainThread", rest.rpartition("KeyboardInterrupt")[0], -1))
+    parts = ((TASK, cancelled, 0), (MAIN_THREAD, rest.rpartition("KeyboardInterrupt")[0], -1))
     found = ((name, _blocks(part, ("Traceback (most",)), index) for name, part, index in parts)
     threads = tuple(Thread(name, blocks[index][::-1]) for name, blocks, index in found if blocks)
     return Stack(pid, threads) if threads else None
@@ -173,7 +174,7 @@ def parse_traceback(pid: int, text: str) -> Stack | None:
 def _blocks(text: str, headings: tuple[str, ...]) -> list[tuple[Frame, ...]]:
     blocks: list[list[Frame]] = []
     for line in text.splitlines():
-        frame = re.fullmatch(r'  File "([^"]*)", line (\d{1,9}|\?\?\?),? in (.*)', line)
+        frame = re.fullmatch(r'  File "([^"]*)", line (\d{1,9}|\?\?\?),? in ([\w.<>\\?]+(?: [\w<>]+>)?).*', line)
         if line.startswith(headings):
             blocks.append([])
         elif frame and blocks:

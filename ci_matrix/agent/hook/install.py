@@ -14,12 +14,14 @@ from ci_matrix.agent.guard.limits import resolve_limits
 from ci_matrix.agent.hook.env_file import EVENTS, earlier_hooks, script_path, with_hook, without_hook
 from ci_matrix.agent.hook.scripts import hook_script
 from ci_matrix.agent.hook.settings import FOLDER, LAUNCHER, SETTINGS_FILE, HookSettings
+from ci_matrix.agent.programs import LAUNCHER_SOURCE
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import read_bytes, write_all
 from ci_matrix.records.serialization import serialize
 
 _PACKAGE = Path(__file__).parents[2]
 _AGENT_PARTS = ("core", "vendors", "software", "records", "agent")  # as in setup.sh
+_AGENT_SUFFIXES = (".py", ".json", ".sh")
 _SIGNS_OF_A_RUNNER = (".runner", "config.sh", "bin/Runner.Listener")
 _MADE_ENV_FILE = "made-env-file"  # is there if the runner had no `.env`
 _ENV_FILE_LIMIT = 1_000_000
@@ -37,7 +39,7 @@ def install(runner: Path, settings: HookSettings) -> list[str]:
     files = {
         **{script_path(folder, event): hook_script(event) for event in EVENTS},
         **_agent_files(folder / "lib"),
-        folder / LAUNCHER: (_PACKAGE / "agent/launcher.sh").read_bytes(),
+        folder / LAUNCHER: LAUNCHER_SOURCE.read_bytes(),
         folder / SETTINGS_FILE: json.dumps(serialize(settings), indent=1).encode() + b"\n",
         **({} if env_file.exists() else {folder / _MADE_ENV_FILE: b""}),
     }
@@ -92,7 +94,7 @@ def _read_env_file(path: Path) -> bytes:
 
 
 def _agent_files(lib: Path) -> dict[Path, bytes]:
-    found = (path for part in _AGENT_PARTS for path in (_PACKAGE / part).rglob("*") if path.suffix in (".py", ".json"))
+    found = (path for part in _AGENT_PARTS for path in (_PACKAGE / part).rglob("*") if path.suffix in _AGENT_SUFFIXES)
     return {lib / path.relative_to(_PACKAGE.parent): path.read_bytes() for path in (_PACKAGE / "__init__.py", *found)}
 
 

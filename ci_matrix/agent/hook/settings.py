@@ -11,7 +11,7 @@ from typing import Dict, Optional
 from ci_matrix.core.files import read_bytes
 from ci_matrix.records.serialization import deserialize
 
-FOLDER = "ci-matrix-hook"  # in the runner's folder, and for each job in RUNNER_TEMP
+FOLDER = "ci-matrix-hook"  # in the runner's folder
 SETTINGS_FILE = "settings.json"
 LAUNCHER = "bin/ci-matrix"
 

@@ -12,7 +12,7 @@ import sys
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Iterable, Iterator, Sequence
+from typing import IO, Callable, Iterable, Iterator, List, Sequence
 
 from ci_matrix.agent.probe import run_bounded
 from ci_matrix.agent.profiling.files import DIFFS_FOLDER, TLPARSE_FOLDER
@@ -31,6 +31,11 @@ _WARM_CACHE = (
     "set TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 to see them"
 )
 _PASS = re.compile(r"(before|after)_(.{1,200})")
+_TEXT_IN_A_GRAPH = re.compile(
+    r"""(?P<type>: "\w{1,20}\[[^"\n]{0,500}")|(?P<string>'(?:\\.|[^'\\\n])*'?|"(?:\\.|[^"\\\n])*"?)|#.*"""
+)
+
+_Filter = Callable[[List[str]], List[str]]  # takes a graph's lines, and gives those to show
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Passes:
 
 def read_compile_log(log: Path, profile: Path, tlparse: str | None, seconds: float = _TLPARSE_SECONDS) -> Passes:
     """Writes the log's diffs into the profile's folder, and tlparse's report if that takes at most `seconds`."""
-    name = "-".join(log.relative_to(profile).with_suffix("").parts).replace("dedicated_log_torch_trace_", "")
+    name = _name_of(log, profile)
     passes = diff_passes(log, profile / DIFFS_FOLDER / f"log-{name}")
     if tlparse:
         folder = profile / TLPARSE_FOLDER / f"log-{name}"
@@ -62,11 +67,28 @@ def read_compile_log(log: Path, profile: Path, tlparse: str | None, seconds: flo
     return passes
 
 
+def read_withheld_log(log: Path, place: Path, profile: Path) -> Passes:
+    """Writes the diffs of a log that stays out of the profile, where it would have had that `place`."""
+    return diff_passes(log, profile / DIFFS_FOLDER / f"log-{_name_of(place, profile)}", _operations)
+
+
+def _name_of(log: Path, profile: Path) -> str:
+    return "-".join(log.relative_to(profile).with_suffix("").parts).replace("dedicated_log_torch_trace_", "")
+
+
+def _operations(graph: list[str]) -> list[str]:
+    """Returns a graph's lines without comments, which quote the program, and with no string but the tensors' types."""
+    lines = (
+        _TEXT_IN_A_GRAPH.sub(lambda found: found["type"] or ("'...'" if found["string"] else ""), x) for x in graph
+    )
+    return [line for line in lines if line.strip()]
+
+
 def tally(names: Iterable[str]) -> str:
     return ", ".join(name if times == 1 else f"{name} ({times} times)" for name, times in Counter(names).items())
 
 
-def diff_passes(log: Path, folder: Path) -> Passes:
+def diff_passes(log: Path, folder: Path, shown: _Filter = list) -> Passes:
     """Writes a `.diff` into the folder for each pass that changed its graph."""
     passes = Passes()
     pending: defaultdict[tuple[str, str], deque[_Dump]] = defaultdict(deque)
@@ -79,7 +101,7 @@ def diff_passes(log: Path, folder: Path) -> Passes:
                 if side == "before" and len(pending) + len(waiting) < _MOST_PENDING:
                     waiting.append(dump)
                 elif side == "after" and waiting:  # a pass that runs twice is paired by order
-                    _compare(name, waiting.popleft(), dump, file, folder, passes)
+                    _compare(name, waiting.popleft(), dump, file, folder, passes, shown)
                 if not waiting:
                     del pending[name, compilation]
     except OSError as error:
@@ -166,13 +188,15 @@ def _is_whole(file: IO[bytes], dump: _Dump) -> bool:
     )
 
 
-def _compare(name: str, before: _Dump, after: _Dump, file: IO[bytes], folder: Path, passes: Passes) -> None:
+def _compare(
+    name: str, before: _Dump, after: _Dump, file: IO[bytes], folder: Path, passes: Passes, shown: _Filter
+) -> None:
     if max(dump.end - dump.start for dump in (before, after)) > _LARGEST_GRAPH:
         passes.warnings.append(
             f"the graphs of {name} are over the limit of {_LARGEST_GRAPH:,} bytes, and were not compared"
         )
         return
-    old, new = _lines(file, before), _lines(file, after)
+    old, new = shown(_lines(file, before)), shown(_lines(file, after))
     if old == new:
         passes.unchanged.append(name)
         return

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import os
+import pickle
 import re
 import zlib
 from dataclasses import dataclass, field
@@ -57,6 +59,16 @@ def kind_of(path: Path, name: str) -> str | None:
     return kind or (TRACE if read_header(path) else None)
 
 
+def is_what_its_name_says(kind: str, path: Path) -> bool:
+    """Says whether a file begins as its kind does, and so is no log that is only named like a trace or a dump."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(1)
+        if not start or kind == COMPILE or path.suffix in (".pftrace", ".perfetto-trace"):
+            return True
+        return bool(read_header(path)) if kind == TRACE else start == pickle.PROTO
+    return False
+
+
 def read_header(path: Path) -> TraceHeader | None:
     """Reads only the start of a file, which can be gigabytes long. Returns None if it is no Chrome trace."""
     try:
@@ -93,10 +105,11 @@ def _walk(top: Path) -> Iterator[ProfileFile]:
             name = f"{top.absolute().name}/{path.relative_to(top).as_posix()}"
             kind = kind_of(path, name)
             if kind:
-                yield _labelled(kind, path, name)
+                yield labelled(kind, path, name)
 
 
-def _labelled(kind: str, path: Path, name: str) -> ProfileFile:
+def labelled(kind: str, path: Path, name: str) -> ProfileFile:
+    """Reads a file's run, rank and iteration from `name`, its path within the profile."""
     run = RUN_FOLDER.search(name)
     name = name[run.end() :] if run else name  # a step's name may have numbers of its own
     # Elsewhere in a path, as in `lora_rank8`, the word may mean something else, so the trace's own word wins.

@@ -18,6 +18,7 @@ from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.files import read_bytes, write_all
 from ci_matrix.records.record import RECORD_LIMIT, Record, dump_record, read_record
 
+COMPILED_MARK = "compiled"  # in the job's home, once a step has written a compile log that stays out of the profile
 _RUNS_FOLDER = "training"  # in the job's home, with a partial record from each step that trained
 
 
@@ -61,7 +62,11 @@ def _main_run(job: JobState) -> Record:
 
 
 def _warn_if_empty(record: Record, job: JobState) -> None:
-    if job.stopped_by or any(path.name != METRICS_FILE for path in job.profile_folder.glob("run-*/*")):
+    if (
+        job.stopped_by
+        or Path(job.home, COMPILED_MARK).exists()
+        or any(path.name != METRICS_FILE for path in job.profile_folder.glob("run-*/*"))
+    ):
         return
     unguarded = "no step ran under the guard; set `guard-steps: all`, or give the training step the guard's `shell:`"
     reason = f"{NO_TRACE}. Also, {NO_COMPILE_LOG}" if record.steps else unguarded

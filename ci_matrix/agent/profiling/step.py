@@ -15,14 +15,22 @@ from typing import IO, Sequence
 from ci_matrix import __version__
 from ci_matrix.agent import announce, facts
 from ci_matrix.agent.guard.relay import write_out
-from ci_matrix.agent.job import JobState
+from ci_matrix.agent.job import JobState, keeps_output
 from ci_matrix.agent.probe import probe
 from ci_matrix.agent.profiling import folder as profile_folder
 from ci_matrix.agent.profiling import summary
-from ci_matrix.agent.profiling.compile_logs import read_compile_log, tlparse_program
-from ci_matrix.agent.profiling.files import COMPILE, EARLIER_FOLDER, TRACE, profile_files, read_header
+from ci_matrix.agent.profiling.compile_logs import read_compile_log, read_withheld_log, tlparse_program
+from ci_matrix.agent.profiling.files import (
+    COMPILE,
+    EARLIER_FOLDER,
+    TRACE,
+    is_what_its_name_says,
+    labelled,
+    profile_files,
+    read_header,
+)
 from ci_matrix.agent.profiling.folder import LOG_FILE, blocks, copy_file
-from ci_matrix.agent.profiling.job import add_run, save_metrics
+from ci_matrix.agent.profiling.job import COMPILED_MARK, add_run, save_metrics
 from ci_matrix.agent.profiling.launch import Launch
 from ci_matrix.agent.profiling.links import PERFETTO, Storage, absolute
 from ci_matrix.agent.profiling.metrics import Metrics
@@ -49,6 +57,7 @@ class TrainingStep:
         self._job, self._given, self._launch = job, folder, Launch(argv)
         self._root = absolute(folder or (job.profile_folder if job else "."))
         self._folder = self._root
+        self._keeps_output = keeps_output(job)
         self._log: IO[bytes] | None = None
         self._is_mid_line = False
         if folder or (job and job.profile):
@@ -56,8 +65,9 @@ class TrainingStep:
                 self._root.mkdir(parents=True, exist_ok=True)
                 if folder:
                     profile_folder.set_aside_last_run(self._root)
-                # Both stay out of any upload until they have been redacted, even if the guard is killed.
-                self._staging = Path(tempfile.mkdtemp(prefix=".compile-", dir=self._root))
+                # Both stay out of the job's artifacts, even if the guard is killed.
+                beside = job.temp_folder if job and not folder else self._root
+                self._staging = Path(tempfile.mkdtemp(prefix=".compile-", dir=beside))
                 self._staging.chmod(self._root.stat().st_mode)
                 self._log = tempfile.TemporaryFile(dir=self._root, buffering=0)  # noqa: SIM115
             except OSError as error:
@@ -91,10 +101,11 @@ class TrainingStep:
 
     def _finish(self, step: Step, redact: Redactor) -> None:
         """Saves the record's part before it reads compile logs, which a cancelled job may leave no time for."""
-        step = replace(step, name=redact(step.name))
         collected = Collected(self._root, Metrics())
+        if self._log and self._keeps_output:
+            self._keep_log(self._log, redact)
         if self._log:
-            self._collect(self._keep_log(self._log, collected.metrics, redact), step.name, collected, redact)
+            self._collect(_read_log(self._log, collected.metrics), step.name, collected, redact)
         run = Record() if collected.is_only_copies else self._run_record(collected)
         if self._job:
             add_run(self._job, run)
@@ -107,37 +118,37 @@ class TrainingStep:
         if self._log and (self._given or is_news):
             if step.verdict is not Verdict.CANCELLED:
                 self._read_compile_logs(collected)
-            self._announce(step.name, collected, redact)
+            self._announce(step.name, collected)
 
-    def _keep_log(self, log: IO[bytes], metrics: Metrics, redact: Redactor) -> list[str]:
-        """Reads the metrics on the way, and returns the last lines that may say where a trace went."""
-        mentions: list[str] = []
+    def _keep_log(self, log: IO[bytes], redact: Redactor) -> None:
         log.seek(0)
         with (self._root / LOG_FILE).open("a", encoding="utf-8", newline="") as kept:
-            for block in blocks(log):
-                metrics.read(block)
-                mentions += [line[:1000] for line in block.splitlines() if "/" in line and _MENTION.search(line)]
-                del mentions[:-_MOST_MENTIONS]
-                kept.write(redact(block))
-        return mentions
+            kept.writelines(map(redact, blocks(log)))
 
     def _collect(self, mentions: list[str], step: str, collected: Collected, redact: Redactor) -> None:
         names = [self.variables["TORCH_TRACE"], ".", os.environ.get("GITHUB_WORKSPACE"), self._given]
         own = [absolute(name) for name in names if name]
-        skipped = [self._root / EARLIER_FOLDER, *([Path(self._job.home)] if self._job else ())]
+        skipped = [self._root / EARLIER_FOLDER, *([Path(self._job.home), self._job.temp_folder] if self._job else ())]
         storage, metrics = self._storage(), collected.metrics
         found = Search(self._launch, self._since, skipped).run(own, mentions, storage.folder if storage else None)
 
         originals = {} if self._given else profile_folder.originals(self._root, [*found.files, *found.doubtful])
-        new = {source: kind for source, kind in found.files.items() if source not in originals}
+        new = {
+            source: kind
+            for source, kind in found.files.items()
+            if source not in originals and (self._keeps_output or is_what_its_name_says(kind, source))
+        }
         collected.is_only_copies = bool(originals) and not (new or metrics.last)
         if (new or metrics.last) and not self._given:
             self._folder = profile_folder.new_run_folder(self._root, step)
         sources = {original: copy for copy, original in originals.items()}  # by each file's place in the profile
         for source, kind in new.items():
             place = self._place(source, own)
+            if kind == COMPILE and not self._keeps_output:
+                collected.withheld[place] = source
+                continue
             sources[place] = source
-            try:  # a compile log quotes the program's source and settings
+            try:
                 copy_file(source, place, redact.known if kind == COMPILE else None)
             except OSError as error:
                 collected.notes.append(f"{source} could not be copied: {error.strerror}")
@@ -146,6 +157,11 @@ class TrainingStep:
             profile_folder.write_index(self._root, sources)
 
         collected.files = [file for file in (profile_files(self._root) if sources else ()) if file.path in sources]
+        collected.files += [
+            labelled(COMPILE, place, str(place.relative_to(self._root))) for place in collected.withheld
+        ]
+        if self._job and collected.withheld:
+            Path(self._job.home, COMPILED_MARK).touch()
         if not collected.is_only_copies:
             collected.notes += summary.notes_on_missing(collected.files, found)
         for file in collected.files:
@@ -175,8 +191,9 @@ class TrainingStep:
         launch, metrics = self._launch, collected.metrics
         world_size = launch.world_size(header.world_size for header in headers if header.world_size)
         configuration = None if self._job and self._job.settings else launch.named_file(*CONFIGURATION_FLAGS)
+        shown_as = None if self._keeps_output else "the configuration that the command names"  # by an argument
         settings, problems = launch_settings(
-            configuration, launch.flags, headers[0].mesh if headers else {}, world_size
+            configuration, launch.flags, headers[0].mesh if headers else {}, world_size, shown_as
         )
         collected.notes += [f"some run settings were not recorded: {problem}" for problem in problems]
         run = Record(metrics=metrics.finite, non_finite_metrics=metrics.non_finite, settings=settings)
@@ -194,23 +211,37 @@ class TrainingStep:
                 collected.notes.append("there was no time to read every compile log; `ci-matrix traces` reads them")
                 return
             try:
-                collected.passes[log] = read_compile_log(log.path, self._root, tlparse, deadline - time.monotonic())
+                if log.path in collected.withheld:
+                    collected.passes[log] = read_withheld_log(collected.withheld[log.path], log.path, self._root)
+                else:
+                    collected.passes[log] = read_compile_log(log.path, self._root, tlparse, deadline - time.monotonic())
             except BadInputError as error:
                 collected.notes.append(str(error))
 
-    def _announce(self, step: str, collected: Collected, redact: Redactor) -> None:
+    def _announce(self, step: str, collected: Collected) -> None:
         job = None if self._given else self._job
         command = summary.download_command(job.record()) if job else summary.serve_command(self._given or "")
-        announce.add_summary(redact.known(summary.step_summary(step, collected, command, is_artifact=bool(job))))
+        announce.add_summary(summary.step_summary(step, collected, command, is_artifact=bool(job)))
         if self._is_mid_line:  # as a progress bar leaves it
             write_out(2, b"\n")
         for line in summary.log_lines(collected, command):
-            _say(redact.known(line))
+            _say(line)
         warning = summary.divergence(collected.metrics)
         if warning and os.environ.get("GITHUB_ACTIONS"):
             write_out(2, f"{workflow_command('warning', warning, title='ci-matrix')}\n".encode())
         elif warning:
             _say(warning)
+
+
+def _read_log(log: IO[bytes], metrics: Metrics) -> list[str]:
+    """Reads the metrics, and returns the last lines that may say where a trace went."""
+    mentions: list[str] = []
+    log.seek(0)
+    for block in blocks(log):
+        metrics.read(block)
+        mentions += [line[:1000] for line in block.splitlines() if "/" in line and _MENTION.search(line)]
+        del mentions[:-_MOST_MENTIONS]
+    return mentions
 
 
 def _local_record(run: Record, step: Step) -> Record:

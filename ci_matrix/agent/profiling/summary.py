@@ -38,6 +38,7 @@ class Collected:
     files: list[ProfileFile] = field(default_factory=list)
     links: dict[Path, str] = field(default_factory=dict)
     passes: dict[ProfileFile, Passes] = field(default_factory=dict)
+    withheld: dict[Path, Path] = field(default_factory=dict)  # compile logs that stay out, by the place that each lacks
     notes: list[str] = field(default_factory=list)
     is_only_copies: bool = False  # of an earlier step's traces, as when it sends them to storage
 
@@ -90,7 +91,7 @@ def serve_command(folder: str) -> str:
 
 
 def log_lines(collected: Collected, command: str) -> Iterator[str]:
-    counts = Counter(file.kind for file in collected.files)
+    counts = Counter(file.kind for file in collected.files if file.path not in collected.withheld)
     if counts:
         kept = ", ".join(f"{count} {kind}{'' if count == 1 else 's'}" for kind, count in counts.items())
         yield f"the profile has {kept}; to open it: {command}"
@@ -121,7 +122,10 @@ def _file_lines(file: ProfileFile, collected: Collected) -> Iterator[str]:
         return markdown_code(path.relative_to(collected.root).as_posix())
 
     link, passes = collected.links.get(file.path), collected.passes.get(file)
-    yield f"- {file}: " + (f"[{place(file.path)}]({quote(link, safe=':/#!?=%+@')})" if link else place(file.path))
+    if file.path in collected.withheld:
+        yield f"- {file}: left out, since it quotes the program and its values; `upload-output: true` adds it"
+    else:
+        yield f"- {file}: " + (f"[{place(file.path)}]({quote(link, safe=':/#!?=%+@')})" if link else place(file.path))
     if not passes:
         return
     if passes.diffs:

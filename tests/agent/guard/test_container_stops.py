@@ -50,8 +50,8 @@ class Engines:
         processes = self.containers[target[-1]][2]
         if script == inside.DESCRIBE:
             return "5/program:/usr/bin/python3\n5/variable:RANK=0\n5/variable:WORLD_SIZE=2\n6/program:/bin/cat"
-        if script in (inside.SIGNAL, inside.ABORT):
-            name, *pids = ["ABRT"] * (script == inside.ABORT) + words[len(target) + 4 :]
+        if script in (inside.SIGNAL, inside.END):
+            name, *pids = words[len(target) + 4 :]
             self.signals.append((target[-1], name, sorted(map(int, pids)), self.now))
             for pid in pids if name == self.ends_by else ():
                 del processes[int(pid)]
@@ -127,22 +127,22 @@ def test_work_that_will_not_end_is_named_within_a_limit(engines):
     engines.ends_by, engines.stops = None, False
     engines.watch.note([entered(), started()])
     messages = sorted(finding.message for finding in engines.watch.stop(GRACE))
-    assert messages == [f"the step's work in container {name} would not end" for name in (OWN[:12], "shared")]
+    assert messages == [
+        f"the step's work in {name} would not end"
+        for name in ("a container that the step entered", f"container {OWN[:12]}")
+    ]
     assert engines.now < 60
 
 
 @pytest.mark.parametrize(
-    ("may_harm", "dumps", "is_aborted"), [(True, True, True), (False, True, False), (True, False, False)]
+    ("may_harm", "dumps", "signal"), [(True, True, "ABRT"), (False, True, None), (True, False, "INT")]
 )
-def test_a_process_is_aborted_for_its_stack_only_if_it_may_be_harmed_and_would_dump_one(
-    engines, monkeypatch, may_harm, dumps, is_aborted
-):
+def test_a_process_is_ended_for_its_stack_only_if_it_may_be_harmed(engines, monkeypatch, may_harm, dumps, signal):
     monkeypatch.setattr(watch, "catch_dump", lambda output, clients, abort: abort(None) or "")
     engines.caught = "20" if dumps else "00"
     engines.watch.note([entered()])
     engines.watch.evidence(30, may_harm)
-    sent = [("STOP", [5, 6]), ("ABRT", [5])]
-    assert [signal[1:3] for signal in engines.signals] == sent * is_aborted
+    assert [each[1:3] for each in engines.signals] == [("STOP", [5, 6]), (signal, [5])] * may_harm
 
 
 def test_a_client_is_accounted_for_only_once_its_container_was_seen_twice(engines):
@@ -175,7 +175,7 @@ def test_a_rank_is_missing_only_where_no_other_container_could_hold_it(engines, 
     engines.watch.sample([Process(100), Process(200)])
     evidence = engines.watch.evidence(30, may_harm=False)
     assert any("rank 1" in absence for absence in evidence.absences) is is_missed
-    assert "container shared: 5" in evidence.files["containers.txt"]
+    assert 5 in [process.pid for process in evidence.processes]
 
 
 def test_work_in_a_container_is_named_and_one_that_cannot_be_seen_into_may_be_working(engines, monkeypatch):
@@ -187,7 +187,7 @@ def test_work_in_a_container_is_named_and_one_that_cannot_be_seen_into_may_be_wo
 
     assert [look().work, look().work] == [None, None]
     engines.cpu = 500
-    assert look().work.endswith("keeps using the CPU, in container shared")
+    assert look().work.endswith("keeps using the CPU, in a container that the step entered")
     monkeypatch.setattr(inside, "read_view", lambda text: None)
     assert look().clients == set()
 

@@ -1,7 +1,9 @@
 """The shim in front of an engine's client, and the reading of a container from within. Real engines are in e2e/."""
 
 import os
+import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,23 +16,25 @@ from tests.support.programs import guarded
 ECHOING_CLIENT = '#!/bin/bash\nprintf "%s\\0" "$@"; cat; exit 7\n'
 
 
+@pytest.fixture(autouse=True)
+def own_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
 @pytest.fixture
 def call(tmp_path):
     """Runs `docker` through the shim, and gives the words that reached the client, and the calls that were noted."""
-    shim, path = install_shim({"PATH": path_with(tmp_path, {"docker": ECHOING_CLIENT}), "RUNNER_TEMP": str(tmp_path)})
+    shim, ours = install_shim({"PATH": path_with(tmp_path, {"docker": ECHOING_CLIENT})}, None)
 
     def run(*words, **variables):
-        environ = {"PATH": path, **(variables or {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": ""})}
+        environ = {**ours, **(variables or {"PYTHONFAULTHANDLER": "1"})}
         done = subprocess.run(["docker", *words], env=environ, input="typed", capture_output=True, text=True)
         *passed, stdin = done.stdout.replace(shim.mark, "MARK").split("\0")
         assert (done.returncode, stdin, done.stderr) == (7, "typed", "")
         return passed, shim.new_calls()
 
-    run.shim = shim
+    run.stand_in, run.shim = shutil.which("docker", path=ours["PATH"]), shim
     return run
-
-
-MARKING = ["--env", "MARK=1", "--env", "PYTHONFAULTHANDLER", "--env", "PYTHONUNBUFFERED"]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +50,7 @@ def test_a_command_that_starts_nothing_goes_through_unchanged(call, words):
 def test_a_new_container_is_marked_and_keeps_every_word(call, start):
     rest = ["-e", "A=two words", "image", "sh", "-c", "echo '$(x)' \"*\"\n\t;", ""]
     passed, (noted,) = call(*start, *rest)
-    assert passed == [*start, "--label", f"MARK={noted.client}", *MARKING, *rest]
+    assert passed == [*start, "--label", f"MARK={noted.client}", *rest]
     assert noted.engine[2:] == tuple(word for word in start[:-1] if word != "container")
 
 
@@ -63,7 +67,18 @@ def test_a_new_container_is_marked_and_keeps_every_word(call, start):
 )
 def test_an_exec_is_noted_with_its_container_and_its_user(call, options, user):
     passed, (noted,) = call("exec", *options, "tests", "pytest", "-u", "other")
-    assert passed == ["exec", *MARKING, *options, "tests", "pytest", "-u", "other"]
+    assert passed == [
+        "exec",
+        "--env",
+        "MARK=1",
+        "--env",
+        "PYTHONFAULTHANDLER",
+        *options,
+        "tests",
+        "pytest",
+        "-u",
+        "other",
+    ]
     assert (noted.container, noted.user) == ("tests", user)
 
 
@@ -74,7 +89,7 @@ def test_the_guard_reaches_the_engine_that_the_step_reached(call):
 
 @pytest.mark.parametrize("mount", ["--volume={}:/usr/bin/docker", "--mount=type=bind,src={},dst=/usr/bin/docker"])
 def test_a_step_that_mounts_the_client_mounts_the_real_one(call, mount):
-    passed, (noted,) = call("run", mount.format(call.shim.folder / "docker"), "image")
+    passed, (noted,) = call("run", mount.format(call.stand_in), "image")
     assert passed[-2] == mount.format(noted.engine[1])
 
 
@@ -82,15 +97,44 @@ def test_a_variable_that_the_step_has_unset_is_not_passed_on(call):
     assert call("exec", "tests", "true", HOME="/")[0] == ["exec", "--env", "MARK=1", "tests", "true"]
 
 
-def test_an_earlier_steps_shim_is_taken_off_a_path_that_was_handed_on(tmp_path):
+@pytest.mark.parametrize(
+    ("words", "is_given"),
+    [
+        ("run --rm image", True),
+        ("run -it --gpus all -e A=1 --ipc=host --privileged --rm image tool -d", True),
+        ("run --name build image", False),
+        ("run -it image --rm", False),
+        ("run -v /a:/b image tool --rm", False),
+        ("run --rm -d image", False),
+        ("run -itd --rm image", False),
+        ("run --rm=false image", False),
+        ("create --rm image", False),
+    ],
+)
+def test_only_a_container_that_cannot_be_committed_is_given_a_variable(call, words, is_given):
+    passed, _ = call(*words.split())
+    assert passed[3 : len(passed) - len(words.split()) + 1] == ["--env", "PYTHONFAULTHANDLER"] * is_given
+
+
+def test_a_call_goes_through_once_the_shim_has_gone(call):
+    call.shim.script.unlink()
+    assert call("run", "--rm", "image") == (["run", "--rm", "image"], [])
+
+
+def test_outside_a_job_path_is_the_same_in_every_run_and_under_a_second_guard(tmp_path):
     path = path_with(tmp_path, {"docker": ECHOING_CLIENT})
-    _, handed_on = install_shim({"PATH": path, "RUNNER_TEMP": str(tmp_path)})
-    shim, own = install_shim({"PATH": handed_on, "RUNNER_TEMP": str(tmp_path)})
-    assert own == f"{shim.folder}:{path}"
+    first, second = (install_shim({"PATH": path}, None)[1]["PATH"] for _ in range(2))
+    assert first == second == install_shim({"PATH": first}, None)[1]["PATH"] and first.partition(":")[2] == path
+
+
+def test_another_users_folder_is_not_put_on_path(tmp_path, monkeypatch):
+    path = path_with(tmp_path, {"docker": ECHOING_CLIENT})
+    monkeypatch.setattr(os, "getuid", lambda: 4242)
+    assert install_shim({"PATH": path}, None)[1]["PATH"] == path
 
 
 def test_where_no_engine_is_installed_there_is_no_shim(tmp_path):
-    assert install_shim({"PATH": str(tmp_path)}) is None
+    assert install_shim({"PATH": str(tmp_path)}, None) is None
 
 
 def test_a_container_that_was_started_past_the_shim_is_left_alone_and_named(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process, Sample
+from ci_matrix.agent.guard.activity import Process, Sample, Waker
 from ci_matrix.agent.guard.judge import Judge
 from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.stacks import Frame, Peek, Stack, Thread
@@ -35,9 +35,9 @@ def peek(*frames, is_in_a_test=False):
 class Night:
     """Tells a judge what a supervisor would. Each argument is a function of the time."""
 
-    def __init__(self, processes, stacks=lambda now: peek(), output=lambda judge, now: None, **limits):
+    def __init__(self, processes, stacks=lambda now: peek(), output=lambda judge, now: None, wakers=(), **limits):
         self.judge, self.now = Judge(Limits(**limits), 0), 0
-        self.notices, self.peeks = [], []
+        self.notices, self.peeks, self._wakers = [], [], wakers
         self._processes, self._stacks, self._output = processes, stacks, output
 
     def next_stop(self, hours=2):
@@ -45,7 +45,7 @@ class Night:
         while self.now < hours * 3600:
             now = self.now = self.now + judge.interval
             self._output(judge, now)
-            judge.saw_sample(Sample(now, self._processes(now)))
+            judge.saw_sample(Sample(now, self._processes(now), wakers=self._wakers))
             if judge.wants_stacks(now):
                 self.peeks.append(now)
                 judge.saw_stacks(now, self._stacks(now))
@@ -289,3 +289,14 @@ def test_a_command_that_is_left_to_go_on_is_reported_once_for_each_hang():
     night = Night(idle, output=lambda judge, now: now == 4200 and judge.saw_progress(now), timeout=6000)
     assert [night.next_stop() for _ in range(4)] == [STALLED, ("stall-timeout", 85), ("timeout", 100), None]
     assert len(night.notices) == 2 and night.judge.longest_gap(night.now) == 4200
+
+
+def test_an_idle_python_that_wakes_gets_the_busy_limit_unless_it_stays_in_a_known_wait():
+    wakers = [Waker(1, "python", is_main_thread=False)]
+    assert Night(idle, wakers=wakers).next_stop() == BUSY
+    assert Night(idle, lambda now: peek(IN_A_COLLECTIVE), wakers=wakers).next_stop()[0] == "stall-timeout"
+
+
+@pytest.mark.parametrize(("is_main_thread", "limit"), [(True, "busy-timeout"), (False, "exit-timeout")])
+def test_after_a_summary_only_a_main_thread_that_wakes_may_be_printing(is_main_thread, limit):
+    assert Night(lingering, output=summary, wakers=[Waker(1, "python", is_main_thread)]).next_stop()[0] == limit

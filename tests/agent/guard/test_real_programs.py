@@ -44,7 +44,11 @@ def wait_for(condition):
 
 
 def test_every_hang_is_stopped_by_the_right_limit(tmp_path):
-    reasons = {"spin": "keeps using the CPU", "no exit after the summary": "hang at exit"}
+    reasons = {
+        "spin": "keeps using the CPU",
+        "no exit after the summary": "hang at exit",
+        "polling for a file": "keeps waking",
+    }
     chatty = ("wait notice", "barrier notice", "resource monitor", "health polling", "a bar that stands")
     reasons.update(dict.fromkeys([*chatty, "a heartbeat in a log file"], "only repeats itself"))
     for name, run in run_all(tmp_path, HUNG).items():
@@ -70,6 +74,17 @@ def test_other_endings(tmp_path, command, code):
     assert guarded(tmp_path, command).code == code
 
 
+def test_python_stays_buffered_so_a_write_that_a_signal_cuts_short_is_whole(tmp_path):
+    body = """
+        import signal
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        subprocess.Popen(["sleep", "0.3"], stdout=subprocess.DEVNULL)
+        print("x" * 999_999)
+    """
+    run = guarded(tmp_path, ["sh", "-c", f"{' '.join(python(tmp_path, body))} | (sleep 1; wc -c)"])
+    assert run.out == "1000000\n"
+
+
 def test_the_locale_is_not_changed(tmp_path):
     assert guarded(tmp_path, ["sh", "-c", "echo ${LC_CTYPE-none}"], env={"LANG": "C", "LC_ALL": ""}).out == "none\n"
 
@@ -77,7 +92,8 @@ def test_the_locale_is_not_changed(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_signals_are_forwarded(tmp_path, number):
     program = python(
-        tmp_path, f"import signal; signal.signal({int(number)}, lambda *_: os._exit(42)); print(); time.sleep(99)"
+        tmp_path,
+        f"import signal; signal.signal({int(number)}, lambda *_: os._exit(42)); print(flush=True); time.sleep(99)",
     )
     with subprocess.Popen(guard_command(program), env=environment(), cwd=tmp_path, stdout=subprocess.PIPE) as guard:
         guard.stdout.readline()

@@ -2,15 +2,16 @@
 
 import pytest
 
+from ci_matrix.agent.guard import disclosure
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.evidence import HangEvidence
 from ci_matrix.agent.guard.report import make_report
-from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.findings import Finding, Verdict
 
 
 def facts(evidence, limit="stall-timeout"):
-    return make_report([Finding.of(limit, Verdict.HUNG, "", "")], "step", "3 passed", evidence, Redactor({})).facts
+    test = disclosure.test_names(evidence, has_summary=True)
+    return make_report([Finding.of(limit, Verdict.HUNG, "", "")], "step", "3 passed", test, evidence).facts
 
 
 def test_a_process_that_is_suspended_or_stuck_in_a_driver_is_named():

@@ -1,13 +1,14 @@
-"""Output that a C program holds in its own buffer."""
+"""Output that a C or Python program holds in its own buffer."""
 
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.stdio import StdoutBuffers
-from tests.support.programs import guarded
+from tests.support.programs import environment, guarded, python
 
 SOURCE = r"""
 #include <stdio.h>
@@ -68,3 +69,22 @@ def test_an_idle_program_is_judged_by_the_lines_that_it_has_not_flushed(tmp_path
     assert (shown.code, logged.code) == (0, 0), shown.err + logged.err
     assert repeating.code == 124 and "only repeats itself" in repeating.err
     assert silent.code == 124 and "idle or only polling" in silent.err
+
+
+def test_each_look_gives_what_python_has_printed_since():
+    echo = "import os, sys\nfor line in sys.stdin: print(line.strip(), 'done'); os.write(2, b'?')"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    buffers = StdoutBuffers()
+    with subprocess.Popen([sys.executable, "-c", echo], bufsize=0, env=environment(LANG="C.UTF-8"), **pipes) as child:
+        for text in ("a", "request 2 of 16", "caf\u00e9"):
+            child.stdin.write(f"{text}\n".encode())
+            child.stderr.read(1)
+            changes = buffers.changes([Process(child.pid, name="python", state="S")])
+            assert [change.text.decode() for change in changes] == [f"{text} done\n"]
+        child.kill()
+
+
+def test_an_idle_python_whose_new_lines_stay_in_its_buffer_outlasts_the_busy_limit(tmp_path):
+    program = python(tmp_path, "for i in ticks(28): print(f'request {i + 1}/28')")
+    run = guarded(tmp_path, program, "--busy-timeout", "4s")
+    assert (run.code, run.out.count("\n")) == (0, 28), run.err

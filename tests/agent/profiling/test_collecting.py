@@ -35,7 +35,7 @@ def kept(job):
 def test_a_profile_and_settings_reach_the_record_even_after_a_hang(job):
     (job.folder / "ds.json").write_text('{"zero_optimization": {"stage": 3}, "comet": {"api_key": "in-hiding"}}')
     (job.folder / "old_trace.json").touch()
-    job.preflight(profile="true", settings="ds.json", stall_timeout="2s")
+    job.preflight(profile="true", settings="ds.json", stall_timeout="2s", upload_output="true")
     job.step(
         "mkdir -p out/iteration_5; touch out/iteration_5/rank0_trace.json.gz; echo 'step: 20  loss: 7.5  tps: 7,282'; "
         'echo $HF_TOKEN | tee "$TORCH_TRACE/dedicated_log_torch_trace_x.log"; '
@@ -55,6 +55,25 @@ def test_a_profile_and_settings_reach_the_record_even_after_a_hang(job):
     assert "hiding" not in job.uploaded() + job.finished.stdout
 
 
+def test_by_default_a_profile_has_traces_metrics_and_the_operations_of_graphs_but_no_log(job):
+    def graph(side, operation):
+        header = json.dumps({"artifact": {"name": f"{side}_fusion"}, "has_payload": ""})
+        code = f"""x: "f32[4, 4]" = {operation}(a, 'private', "it's private");  # code: login("private")"""
+        return f"V0524 12:48:48.170000 1 f.py:6] {header}\n\t# File: private.py\n\t{code}\n"
+
+    (job.folder / "log").write_text(graph("before", "mm") + graph("after", "addmm"))
+    job.preflight(profile="true")
+    job.step(
+        """echo '{"traceEvents": []}' >rank0_trace.json; echo 'step: 2  loss: 7.5 private' | tee traceback.json; """
+        'cp log "$TORCH_TRACE/dedicated_log_torch_trace_rank_0_x.log"',
+        CI_MATRIX_STEP="Train",
+    )
+    assert job.finish().metrics["loss"] == 7.5 and "::warning" not in job.finished.stdout
+    assert kept(job) == ["run-1-train/metrics.json", "run-1-train/rank0_trace.json"]
+    assert """+x: "f32[4, 4]" = addmm(a, '...', '...');""" in job.uploaded() and "private" not in job.uploaded()
+    assert "compile log rank 0: left out" in job.read("GITHUB_STEP_SUMMARY")
+
+
 def test_settings_alone_get_the_world_size_and_keep_no_profile(job):
     (job.folder / "ds.json").write_text("{}")
     job.preflight(settings="ds.json")
@@ -64,7 +83,7 @@ def test_settings_alone_get_the_world_size_and_keep_no_profile(job):
 
 
 def test_two_runs_in_a_row_stay_apart_and_the_one_that_diverged_is_recorded(job):
-    job.preflight(profile="true")
+    job.preflight(profile="true", upload_output="true")
     first = job.step("echo a >rank0_trace.json; touch rank1_trace.json; echo 'step: 9  loss: nan'", CI_MATRIX_STEP="A")
     job.step("echo b >rank0_trace.json; echo 'step: 20  loss: 2.5  tps: 10'", CI_MATRIX_STEP="B")
     assert job.step("true").stdout == ""

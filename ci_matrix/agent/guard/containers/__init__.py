@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Mapping, Sequence
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.containers.shim import ENGINES, Shim, install_shim
+from ci_matrix.agent.guard.containers.shim import Shim, install_shim
 from ci_matrix.agent.guard.outside import Outside, OutsideActivity, OutsideEvidence
 from ci_matrix.agent.guard.relay import Output
+from ci_matrix.agent.job import JobState
+from ci_matrix.agent.programs import ENGINES
 from ci_matrix.core.findings import Finding, Verdict
 
 if TYPE_CHECKING:
@@ -30,13 +32,13 @@ class Containers(Outside):
         self._watch: ContainerWatch | None = None
         self._clients: list[Process] = []
 
-    def prepare(self, environ: Mapping[str, str]) -> dict[str, str]:
+    def prepare(self, environ: Mapping[str, str], job: JobState | None) -> dict[str, str]:
         """Is called before the command starts, and gives the environment that the command gets."""
         with contextlib.suppress(OSError):  # without the shim, an engine's client counts as possibly working
-            installed = install_shim(environ)
+            installed = install_shim(environ, job)
             if installed:
-                self._shim, path = installed
-                return {**environ, "PATH": path}
+                self._shim, variables = installed
+                return {**environ, **variables}
         return dict(environ)
 
     def sample(self, processes: Sequence[Process]) -> OutsideActivity:

@@ -13,8 +13,9 @@ from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.procfs import parse_stat
+from ci_matrix.agent.guard.wakeups import Python
 
-# Takes the step's mark. Each line is `PID/WHAT:VALUE`.
+# Takes the step's mark, or nothing where every process is the step's. Each line is `PID/WHAT:VALUE`.
 LOOK = r"""cd /proc || exit
 grep -s '' [0-9]*/stat [0-9]*/io
 grep -s SigCgt [0-9]*/status
@@ -22,6 +23,11 @@ for pid in $(grep -ls "$1" [0-9]*/environ); do
   pid=${pid%/*}; echo "$pid/marked:"
   stat -L -c "$pid/fd:%n %A %i %s" "$pid"/fd/* 2>/dev/null
   ls -l "$pid/fd" 2>/dev/null | sed -n "s|^l.w.* \([0-9][0-9]*\) -> .*|$pid/writes:\1|p"
+  program=$(readlink "$pid/exe"); case ${program##*/} in *python* | pypy*) ;; *) continue ;; esac
+  echo "$pid/program:${program##*/}"
+  { tr '\0' '\n' <"$pid/cmdline" | sed -n "2,9s|^|$pid/argument:|p"
+    tr '\0' '\n' <"$pid/environ" | sed -nE "s,^(PYTHONUNBUFFERED|[A-Z_]*RANK)=,$pid/variable:&,p"
+    sed -nE "s,^(Name|Pid|voluntary_ctxt_switches):,$pid/thread:&,p" "$pid"/task/*/status; } 2>/dev/null
 done; echo "$$/done:"
 """
 # Takes pids.
@@ -30,10 +36,11 @@ DESCRIBE = r"""cd /proc; for pid; do
   tr '\0\n' '\n ' <"$pid/environ" | sed "s|^|$pid/variable:|"
 done 2>/dev/null
 """
-# Takes a pid, and prints the ends of the files to which its dump may have gone. A rank's core would be many gigabytes.
-ABORT = r"""exec 2>/dev/null; pid=$1; set --
+# Takes a signal's name and a pid, and prints the ends of the files to which its stack may have gone.
+# A rank's core would be many gigabytes.
+END = r"""exec 2>/dev/null; name=$1 pid=$2; set --
 for fd in /proc/$pid/fd/*; do [ ! -f "$fd" ] || set -- "$@" "$(readlink "$fd")"; done
-echo 0 >/proc/$pid/coredump_filter; kill -ABRT $pid; kill -CONT $pid; sleep 0.3
+echo 0 >/proc/$pid/coredump_filter; kill -s "$name" $pid; kill -CONT $pid; sleep 0.3
 for file; do tail -c 65536 "$file"; done; true
 """
 # Takes a signal's name, and pids.
@@ -49,6 +56,7 @@ class View(NamedTuple):
     own: Sequence[Process]  # those that this step started
     catch_abort: Collection[int]
     written: Mapping[str, int]  # counters of the step's output that does not reach the screen
+    pythons: Mapping[int, Python]
 
 
 class Description(NamedTuple):
@@ -73,6 +81,7 @@ def read_view(text: str) -> View | None:
         [process for process in processes if process.pid in own],
         {pid for pid, mask in masks if mask >> (signal.SIGABRT - 1) & 1},
         dict(_output_counters({pid: facts[pid] for pid in own})),
+        {pid: _python(facts[pid]) for pid in own if "program" in facts[pid]},
     )
 
 
@@ -86,9 +95,16 @@ def read_descriptions(text: str) -> dict[int, Description]:
     for pid, said in _facts(text).items():
         command, program = ("".join(said.get(key, ())).strip() for key in ("command", "program"))
         name = (program or command).partition(" ")[0].rpartition("/")[2]
-        variables = dict(line.partition("=")[::2] for line in said.get("variable", ()))
-        described[pid] = Description(command, bool(re.fullmatch(patterns.PYTHONS, name)), variables)
+        described[pid] = Description(command, bool(re.fullmatch(patterns.PYTHONS, name)), _variables(said))
     return described
+
+
+def _python(said: Mapping[str, Sequence[str]]) -> Python:
+    return Python(said["program"][0], said.get("argument", ()), _variables(said), "\n".join(said.get("thread", ())))
+
+
+def _variables(said: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    return dict(line.partition("=")[::2] for line in said.get("variable", ()))
 
 
 def _facts(text: str) -> _Facts:

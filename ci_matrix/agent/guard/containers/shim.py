@@ -1,7 +1,10 @@
-"""Stands in for `docker` and `podman` on a guarded command's PATH, and marks what the command starts through them.
+"""Marks what a guarded command starts through `docker` and `podman`.
 
 An engine's daemon starts a container, so nothing else ties it to the step. With the mark, the guard can be sure that
 it never touches another job's container, or another step's process in a shared one.
+
+The launcher stands in for the engine's client on PATH, the same in every step. It hands each call to the script that
+CI_MATRIX_ENGINE_SHIM names, which is the step's own.
 """
 
 from __future__ import annotations
@@ -14,13 +17,31 @@ import tempfile
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
-ENGINES = ("docker", "podman")
+from ci_matrix.agent.job import JobState
+from ci_matrix.agent.programs import ENGINES, add_program, link_in_container
 
-_FOLDER_PREFIX = "ci-matrix-engines-"
+_VARIABLE = "CI_MATRIX_ENGINE_SHIM"
 
 # It is plain sh, so that the step's `docker` works whatever the step does to its Pythons. A command line that it does
 # not understand goes through unchanged. Its variables have a prefix, since `--env user` would pass one of them on.
 _SCRIPT = r"""
+cm_real=$1; shift
+
+# Takes the words after `run`, and says whether no step can `commit` that container, which would keep its variables.
+is_thrown_away() {
+  cm_is_removed= cm_may_be_value=
+  for cm_word; do
+    case $cm_word in
+    --rm | --rm=true) cm_is_removed=yes cm_may_be_value= ;;
+    --detach | --detach=true | -d* | -[it]d* | -[it][it]d*) return 1 ;;
+    -*=* | -[it] | -[it][it]) cm_may_be_value= ;;
+    -*) cm_may_be_value=yes ;;
+    *) [ -n "$cm_may_be_value" ] || break; cm_may_be_value= ;;
+    esac
+  done
+  [ -n "$cm_is_removed" ]
+}
+
 # Sets `cm_verb_at` to the place of the verb, past the engine's own options, and notes the call.
 note_call() {
   cm_verb_at=1 cm_reach=
@@ -35,6 +56,8 @@ note_call() {
   done
   cm_verb=${1:-} cm_user= cm_container=
   case $cm_verb in run | create | exec) shift ;; *) return 1 ;; esac
+  cm_dumps=
+  if [ "$cm_verb" = exec ] || { [ "$cm_verb" = run ] && is_thrown_away "$@"; }; then cm_dumps=yes; fi
   while [ "$cm_verb" = exec ] && [ $# -gt 1 ]; do
     case $1 in
     --user | -u | -[dit]u | -[dit][dit]u) cm_user=$2; shift ;;
@@ -60,15 +83,11 @@ if note_call "$@" 2>/dev/null; then
   for cm_word; do
     [ $cm_place -gt 0 ] || set --
     cm_place=$((cm_place + 1))
-    # A step may mount `$(which docker)` in its container, where this file would be of no use.
-    case $cm_word in *"$cm_self"*) cm_word=${cm_word%%"$cm_self"*}$cm_real${cm_word#*"$cm_self"} ;; esac
     set -- "$@" "$cm_word"
     [ $cm_place = "$cm_verb_at" ] || continue
-    [ "$cm_verb" = exec ] || set -- "$@" --label "$cm_mark=$$"
-    set -- "$@" --env "$cm_mark=1"
+    if [ "$cm_verb" = exec ]; then set -- "$@" --env "$cm_mark=1"; else set -- "$@" --label "$cm_mark=$$"; fi
     # Podman's service refuses an `exec` that names a variable which is not set.
-    [ -z "${PYTHONFAULTHANDLER+set}" ] || set -- "$@" --env PYTHONFAULTHANDLER
-    [ -z "${PYTHONUNBUFFERED+set}" ] || set -- "$@" --env PYTHONUNBUFFERED
+    [ -z "$cm_dumps" ] || [ -z "${PYTHONFAULTHANDLER+set}" ] || set -- "$@" --env PYTHONFAULTHANDLER
   done
 fi
 exec "$cm_real" "$@"
@@ -87,19 +106,18 @@ class Call(NamedTuple):
 
 class Shim:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.mark = f"CI_MATRIX_STEP_{os.urandom(8).hex()}"  # the name of a label, and of a variable
+        self.script = folder / "shim"
+        self.mark = f"CI_MATRIX_STEP_{os.urandom(8).hex()}"  # a new container's label, or an `exec`'s variable
         self._log = folder / "calls"
         self._read_to = 0
 
-    def write(self, name: str, real: str) -> None:
-        program = self.folder / name
-        settings = {"real": real, "self": str(program), "calls": str(self._log), "mark": self.mark, "tab": "\t"}
+    def write(self) -> None:
+        settings = {"calls": str(self._log), "mark": self.mark, "tab": "\t"}
         lines = "".join(f"cm_{key}={shlex.quote(value)}\n" for key, value in settings.items())
         # dash drops variables whose names it cannot hold, which `--env my.flag` may want. `-p` keeps BASH_ENV out.
         shell = "/bin/bash -p" if Path("/bin/bash").exists() else "/bin/sh"
-        program.write_bytes(os.fsencode(f"#!{shell}\n{lines}{_SCRIPT}"))
-        program.chmod(0o755)  # last, so that a file cut short by a full disk is never run
+        self.script.write_bytes(os.fsencode(f"#!{shell}\n{lines}{_SCRIPT}"))
+        self.script.chmod(0o755)  # last, so that a file cut short by a full disk is never run
 
     def new_calls(self) -> list[Call]:
         """Those made since this was last asked."""
@@ -113,20 +131,40 @@ class Shim:
         return [Call(int(r[0]), r[1], r[2], r[3], ("env", *r[4:])) for r in rows if r[0].isdigit() and len(r) > 4]
 
 
-def install_shim(environ: Mapping[str, str]) -> tuple[Shim, str] | None:
-    """Returns the shim and a PATH that has it, or None where no engine is installed."""
-    # An earlier step's shim is still on a PATH that the step has handed on through GITHUB_ENV.
-    folders = [folder for folder in environ.get("PATH", "").split(os.pathsep) if f"/{_FOLDER_PREFIX}" not in folder]
-    engines = {name: real for name in ENGINES for real in [shutil.which(name, path=os.pathsep.join(folders))] if real}
+def install_shim(environ: Mapping[str, str], job: JobState | None) -> tuple[Shim, dict[str, str]] | None:
+    """Returns the shim and the variables that lead a command to it, or None where no engine is installed."""
+    path = environ.get("PATH", "")
+    engines = [name for name in ENGINES if shutil.which(name, path=path)]
     if not engines:
         return None
-    # In a job it stays until the runner clears it, since a process left in the background may still use it.
-    in_job = environ.get("RUNNER_TEMP")
-    shim = Shim(Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=in_job)))
-    if not in_job:
-        atexit.register(shutil.rmtree, shim.folder, ignore_errors=True)
-    for name, real in engines.items():
-        shim.write(name, str(Path(real).absolute()))
+    shim = Shim(Path(tempfile.mkdtemp(prefix="ci-matrix-shim-", dir=job.home if job else None)))
+    if not job:  # in a job, a process that was left in the background goes on using it
+        atexit.register(shutil.rmtree, shim.script.parent, ignore_errors=True)
+    shim.write()
+    if job:
+        _stand_in_for_job(job, engines)
+        return shim, {_VARIABLE: str(shim.script)}
+    return shim, {_VARIABLE: str(shim.script), "PATH": _path_with_stand_ins(path, engines)}
+
+
+def _stand_in_for_job(job: JobState, engines: list[str]) -> None:
+    """Puts the stand-ins where the job's PATH already leads, so that PATH stays as it is."""
+    for program in (Path(job.home, "bin", name) for name in engines):
+        if not program.exists():
+            add_program(program)
+            link_in_container(program)
+
+
+def _path_with_stand_ins(path: str, engines: list[str]) -> str:
+    """Adds a folder of stand-ins, whose name is the same in every run, since build caches key on PATH."""
+    folder = Path(tempfile.gettempdir(), f"ci-matrix-{os.getuid()}-{'-'.join(engines)}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():  # its owner would choose what `docker` runs
+        return path
+    for name in engines:
+        add_program(folder / name)
     # As late on PATH as will do, so that whatever came first there still does.
-    first = next(at for at, folder in enumerate(folders) if any(shutil.which(name, path=folder) for name in engines))
-    return shim, os.pathsep.join([*folders[:first], str(shim.folder), *folders[first:]])
+    folders = [each for each in path.split(os.pathsep) if each != str(folder)]
+    has_engine = [any(shutil.which(name, path=each) for name in engines) for each in folders]
+    first = has_engine.index(True) if any(has_engine) else 0
+    return os.pathsep.join([*folders[:first], str(folder), *folders[first:]])

@@ -7,14 +7,15 @@ import re
 import time
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
-from ci_matrix.agent.guard.activity import Process, Sample, find_work
+from ci_matrix.agent.guard.activity import Process, Sample, Waker, find_work
 from ci_matrix.agent.guard.containers import inside
 from ci_matrix.agent.guard.containers.shim import Call, Shim
 from ci_matrix.agent.guard.dumps import catch_dump, in_order_of_ending
-from ci_matrix.agent.guard.outside import OutsideActivity, OutsideEvidence
+from ci_matrix.agent.guard.outside import OutsideActivity, OutsideEvidence, OutsideProcess
 from ci_matrix.agent.guard.ranks import Rank, absences, own_ranks, rank_of
 from ci_matrix.agent.guard.relay import Output
-from ci_matrix.agent.guard.stacks import Stack, parse_faulthandler, parse_py_spy, with_ranks
+from ci_matrix.agent.guard.stacks import Stack, parse_faulthandler, parse_py_spy, parse_traceback, with_ranks
+from ci_matrix.agent.guard.wakeups import Wakeups
 from ci_matrix.agent.probe import run_bounded
 from ci_matrix.core.findings import Finding, Verdict
 
@@ -33,7 +34,8 @@ class WatchedContainer(NamedTuple):
     is_own: bool = False  # this step started the container, and not only processes in it
 
     def __str__(self) -> str:
-        return f"container {self.name[:12] if self.is_own else self.name}"
+        """Names it by its id. The name that `exec` was given is an argument, and is not published."""
+        return f"container {self.name[:12]}" if self.is_own else "a container that the step entered"
 
     def run(self, script: str, *arguments: object, seconds: float = _ENGINE_SECONDS) -> str:
         """Runs sh as the user of the step's processes, who can read and signal them with no added privilege."""
@@ -49,6 +51,7 @@ class ContainerWatch:
         self._clients: list[int] = []  # those that lived at the last look
         self._started_by: dict[Call, WatchedContainer] = {}
         self._views: dict[WatchedContainer, tuple[float, inside.View]] = {}
+        self._wakeups: dict[WatchedContainer, Wakeups] = {}
         self._activity, self._look_at = OutsideActivity(), 0.0
 
     def note(self, calls: Sequence[Call]) -> None:
@@ -69,6 +72,7 @@ class ContainerWatch:
             clients=seen | {process.pid for process in processes if process.parent in seen},
             work=next(filter(None, (self._work_in(each, earlier[each]) for each in compared)), None),
             has_written=any(inside.has_written(earlier[each][1], self._views[each][1]) for each in compared),
+            wakers=list(self._wakers()),
         )
         _log.debug("in %s: %s", ", ".join(map(str, self._views)) or "no container", self._activity)
         self._look_at = time.monotonic() + _SHORTEST_INTERVAL
@@ -78,18 +82,20 @@ class ContainerWatch:
         deadline = time.monotonic() + seconds
         stacks: list[Stack] = []
         missing: list[str] = []
-        listing: list[str] = []
-        environments: list[Mapping[str, str]] = []
+        listing: list[OutsideProcess] = []
         for container, (_, view) in self._look():
             described = inside.read_descriptions(container.run(inside.DESCRIBE, *(p.pid for p in view.own)))
-            listing += [f"{container}: {pid} {each.command}\n" for pid, each in described.items()]
-            environments += [each.variables for each in described.values()]
+            listing += [
+                OutsideProcess(str(container), p.pid, p.name, described[p.pid].command, described[p.pid].variables)
+                for p in view.own
+                if p.pid in described
+            ]
             pythons = [process for process in view.own if process.pid in described and described[process.pid].is_python]
             ranks = own_ranks(pythons, {process.pid: rank_of(described[process.pid].variables) for process in pythons})
             stacks += self._stacks(container, view, [process.pid for process in pythons], ranks, deadline, may_harm)
             # Where each rank has a container of its own, the others are not missing.
             missing += absences(view.own, ranks, (), ()) if len(self._views) == 1 else ()
-        return OutsideEvidence(stacks, {"containers.txt": "".join(listing)} if listing else {}, missing, environments)
+        return OutsideEvidence(stacks, listing, missing)
 
     def stop(self, grace: float) -> list[Finding]:
         """A container that an earlier step started lives on, for later steps to collect from and remove."""
@@ -112,7 +118,7 @@ class ContainerWatch:
         """Yields each container in which the step has processes that can be seen."""
         entered = {self._container_of(call) for call in self._calls.values() if call.verb == "exec"}
         for container in {*self._own_containers(), *filter(None, entered)}:
-            view = inside.read_view(container.run(inside.LOOK, self._shim.mark))
+            view = inside.read_view(container.run(inside.LOOK, "" if container.is_own else self._shim.mark))
             if view and view.own:
                 yield container, (time.monotonic(), view)
 
@@ -138,6 +144,11 @@ class ContainerWatch:
         work = find_work([Sample(at, view.processes) for at, view in (earlier, self._views[container])])
         return f"{work.what}, in {container}" if work else None
 
+    def _wakers(self) -> Iterator[Waker]:
+        self._wakeups = {container: self._wakeups.get(container) or Wakeups() for container in self._views}
+        for container, (_, view) in self._views.items():
+            yield from (waker._replace(pid=None) for waker in self._wakeups[container].wakers(view.own, view.pythons))
+
     def _signal_processes(self, *names: str) -> list[WatchedContainer]:
         """Returns the containers that still had processes of the step's."""
         views = dict(self._look())
@@ -161,26 +172,27 @@ class ContainerWatch:
             found[pid] = parse_py_spy(pid, container.run(spy, pid, seconds=(deadline - time.monotonic()) / 2))
             if not found[pid]:  # py-spy is not there, or may not trace
                 break
-        lacking = [pid for pid in pythons if not found.get(pid) and pid in view.catch_abort]
+        lacking = [pid for pid in pythons if not found.get(pid)]
         if lacking and may_harm:
             # Frozen first: as soon as one rank dies, its peers leave the places where they hung.
             container.run(inside.SIGNAL, "STOP", *(process.pid for process in view.own))
             for pid in in_order_of_ending([each for each in view.own if each.pid in lacking], ranks, deadline):
                 if time.monotonic() < deadline:
-                    found[pid] = self._abort_for_stack(container, pid)
+                    found[pid] = self._end_for_stack(container, pid, pid in view.catch_abort)
         parents = {process.pid: process.parent for process in view.own}
         numbers = {pid: rank.number for pid, rank in ranks.items()}
         return with_ranks([stack for stack in found.values() if stack], numbers, parents)
 
-    def _abort_for_stack(self, container: WatchedContainer, pid: int) -> Stack | None:
-        """The dump comes out through a client, in a file inside, or in the log of a detached container."""
+    def _end_for_stack(self, container: WatchedContainer, pid: int, has_faulthandler: bool) -> Stack | None:
+        """Has a Python print its stack as it ends: through a client, to a file inside, or to the container's log."""
+        name, parse = ("ABRT", parse_faulthandler) if has_faulthandler else ("INT", parse_traceback)
         texts: list[str] = []
-        caught = catch_dump(self._output, self._clients, lambda _: texts.append(container.run(inside.ABORT, pid)))
-        stack = parse_faulthandler(pid, caught) or parse_faulthandler(pid, "".join(texts))
+        caught = catch_dump(self._output, self._clients, lambda _: texts.append(container.run(inside.END, name, pid)))
+        stack = parse(pid, caught) or parse(pid, "".join(texts))
         if stack or not container.is_own:
             return stack
         logged = run_bounded([*container.engine, "logs", "--tail", _LOG_LINES, container.name], _ENGINE_SECONDS)
-        return parse_faulthandler(pid, logged.output)
+        return parse(pid, logged.output)
 
 
 def _labelled(engine: tuple[str, ...], label: str) -> list[WatchedContainer]:
