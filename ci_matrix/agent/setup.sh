@@ -3,7 +3,8 @@
 # Plain sh, since an image may have neither bash nor Python. Only preflight's own decision fails it.
 
 action=${0%/*}/../..
-home=$RUNNER_TEMP-ci-matrix
+temp=${RUNNER_TEMP:-/tmp} # act may set none
+home=$temp-ci-matrix
 
 # act gives no container id, and container hooks need not. Their temporary folders tell.
 in_job_container() {
@@ -14,11 +15,11 @@ guards_all() { case ${CI_MATRIX_INPUT_GUARD_STEPS:-} in *[Aa][Ll][Ll]*) ;; *) re
 
 make_home() {
   case ${CI_MATRIX_HOME:-} in
-  "$home" | "$RUNNER_TEMP"/ci-matrix-home-*) home=$CI_MATRIX_HOME ;; # the job has used the action before
+  "$home" | "$temp"/ci-matrix-home-*) home=$CI_MATRIX_HOME ;; # the job has used the action before
   *)
     # What an earlier job's container left as root may not be ours to remove. RUNNER_TEMP is the last resort.
     { rm -rf "$home".old-* "$home" || mv "$home" "$home.old-$$" || [ ! -e "$home" ]; } 2>/dev/null &&
-      mkdir "$home" 2>/dev/null || home=$(mktemp -d "$RUNNER_TEMP/ci-matrix-home-XXXXXX") || return
+      mkdir "$home" 2>/dev/null || home=$(mktemp -d "$temp/ci-matrix-home-XXXXXX") || return
     ;;
   esac
   for part in inputs lib guards-all failed; do rm -rf "${home:?}/$part"; done
@@ -59,9 +60,8 @@ add_programs() {
 
 # The runner takes any `bash` on PATH for its default shell, and so would a script.
 add_shells() {
-  for name in sh bash nice; do
-    if command -v "$name" >/dev/null; then add_program "guarded-shells/$name" || return; fi
-  done
+  add_program guarded-shells/sh && add_program guarded-shells/nice || return
+  if command -v bash >/dev/null; then add_program guarded-shells/bash; fi
 }
 
 # docs/action.md says what each way in leaves as it is.

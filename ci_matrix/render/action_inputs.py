@@ -14,6 +14,7 @@ from ci_matrix.project.schema import LimitKeys
 from ci_matrix.project.workflow import LIMIT_KEYS
 from ci_matrix.render.container import image_of
 from ci_matrix.render.per_row import per_row
+from ci_matrix.render.secrets import without_secrets
 from ci_matrix.render.step_names import names_by_script
 from ci_matrix.render.yaml_text import Entries
 from ci_matrix.vendors.model import Host, Software
@@ -40,7 +41,7 @@ class ActionInputs:
         minutes = job.node.text_at("timeout-minutes") or str(DEFAULT_JOB_MINUTES)
         inputs = {
             "guard-steps": "all",
-            "image": image_of(cells),
+            "image": without_secrets(image_of(cells), cells[0]),  # it goes into the run record
             "software": keys.software or per_row(cells, _software_beyond_the_name),
             "devices": keys.devices,
             "model": keys.model,

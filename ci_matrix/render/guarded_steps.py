@@ -14,9 +14,9 @@ from ci_matrix.project.workflow import STEP_KEYS
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render.action_inputs import limits_of
 from ci_matrix.render.notes import Notes
+from ci_matrix.render.secrets import secrets_in
 from ci_matrix.render.step_names import name_of, names_by_script
 from ci_matrix.render.yaml_text import Flow, Placed, comments_of, entries, put
-from ci_matrix.workflows.expressions import split
 from ci_matrix.workflows.guarding import WRAPPED_PREFIX, missed_by_wrapper, shell_of
 
 _GUARD = "ci-matrix guard"
@@ -30,7 +30,6 @@ _KEYWORD_SHELLS = {
 # These need the script's file extension, which a custom shell loses.
 _UNGUARDABLE = re.compile(r"(?:\S*/)?(?:pwsh|powershell|cmd)\b", re.IGNORECASE)
 _LINK_FOLDERS = ("/usr/local/sbin", "/usr/sbin")  # as in launcher.sh
-_SECRET = re.compile(r"\bsecrets\b|\bgithub\.token\b", re.IGNORECASE)
 
 
 def guarded_steps(cell: Cell, first: int, in_container: bool, notes: Notes) -> tuple[list[Placed], str | None]:
@@ -65,15 +64,6 @@ def guarded_steps(cell: Cell, first: int, in_container: bool, notes: Notes) -> t
 
 def unguarded_steps(cell: Cell) -> list[Placed]:
     return [_rewritten(step, None, {}, Notes()) for step in cell.job.node.items_at("steps")]
-
-
-def secret_variables(cell: Cell) -> list[str]:
-    """The names of variables that are set from `secrets`, for the guard to redact under `upload-output`."""
-    job = cell.job.node
-    owners = (cell.workflow.node, job, job.get("container"), *job.items_at("steps"))
-    variables = [(name, value) for o in owners if o for name, (_, value) in o.entries_at("env").items()]
-    variables += cell.target.env.items()
-    return sorted({name for name, value in variables if any(_secrets_in(value.text))})
 
 
 def _is_in_background(step: Node) -> bool:
@@ -119,7 +109,7 @@ def _guard_variables(step: Node, keys: StepKeys | None, named: Mapping[str, str]
 
 def _pasted_secrets(step: Node) -> dict[str, str]:
     """A secret that is pasted into the script has no variable by which the guard could know it."""
-    expressions = dict.fromkeys(_secrets_in(step.text_at("run")))
+    expressions = dict.fromkeys(secrets_in(step.text_at("run")))
     return {f"{PASTED_SECRET}{number}": f"${{{{ {each} }}}}" for number, each in enumerate(expressions, 1)}
 
 
@@ -150,7 +140,3 @@ def _rewritten(step: Node, shell: str | None, variables: dict[str, str], notes: 
     elif variables:
         tree["env"] = Flow(variables)
     return Placed(tree, step, step, above=[comment for name in ours for comment in comments_of(*step.entries[name])])
-
-
-def _secrets_in(text: str | None) -> Iterator[str]:
-    return (inside.strip() for _, inside in split(text or "") if inside and _SECRET.search(inside))

@@ -9,10 +9,11 @@ from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.routing import Route
 from ci_matrix.render import container as placement
 from ci_matrix.render.action_inputs import DEFAULT_JOB_MINUTES
-from ci_matrix.render.guarded_steps import guarded_steps, secret_variables, unguarded_steps
+from ci_matrix.render.guarded_steps import guarded_steps, unguarded_steps
 from ci_matrix.render.notes import Notes
 from ci_matrix.render.own_steps import FETCH_ID, FINISH_ID, PREFLIGHT_ID, OwnSteps
 from ci_matrix.render.pitfalls import warn_of_fetching, warn_of_kubernetes
+from ci_matrix.render.secrets import secret_variables
 from ci_matrix.render.yaml_text import Entries, Flow, entries, put
 from ci_matrix.workflows.guarding import runs_on_windows
 

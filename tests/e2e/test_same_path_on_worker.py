@@ -57,14 +57,18 @@ def without_us():
     return shown
 
 
-@pytest.mark.parametrize("way", ["action", "hook"])
-def test_path_is_exactly_the_same_and_the_default_shell_is_guarded_after_an_action_has_added_to_it(without_us, way):
-    run = run_with(way, IMAGE, {"name": "hang", "run": "python3 hang.py"})
+@pytest.mark.parametrize(("way", "container"), [("action", IMAGE), ("hook", NOT_ROOT)], ids=["action", "hook"])
+def test_path_is_exactly_the_same_and_the_default_shell_is_guarded_after_an_action_has_added_to_it(
+    without_us, way, container
+):
+    run = run_with(way, container, {"name": "hang", "run": "python3 hang.py"})
     assert paths(run) == without_us and run.steps["hang"] == "failure" and "in wait_for_device" in run.log
 
 
 def test_where_no_link_can_be_made_the_hook_guards_bash_and_says_that_it_stays_out_of_sh(without_us):
-    run = run_with("hook", NOT_ROOT, {"name": "hang", "run": "python3 hang.py", "shell": "bash"})
+    run = run_with(
+        "hook", {"image": IMAGE, "options": "--read-only"}, {"name": "hang", "run": "python3 hang.py", "shell": "bash"}
+    )
     assert paths(run) == without_us and run.steps["hang"] == "failure" and "in wait_for_device" in run.log
     assert "run step 1 ran unguarded, since in the job's container" in run.log and "run step 2 ran" not in run.log
 

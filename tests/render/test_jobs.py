@@ -154,6 +154,17 @@ def test_secrets_are_named_to_the_guard_only_where_output_is_uploaded(tmp_path, 
     assert told == (("LICENCE", "true") if uploads else (None, None))
 
 
+@pytest.mark.parametrize(
+    ("registry", "told"),
+    [("${{ secrets.REGISTRY }}", "secret"), ("${{ env.HIDDEN }}", "secret"), ("${{ vars.OPEN }}", "${{ vars.OPEN }}")],
+)
+def test_a_secret_in_an_images_name_is_not_handed_to_the_record(tmp_path, registry, told):
+    target = f"{{image: '{registry}/ci:cuda12.4', container: false}}"
+    job = rendered_jobs(project(tmp_path, simple_job(target, "env: {HIDDEN: '${{ secrets.A }}'}"), {}))["tests"]
+    assert step(job, name="Preflight")["with"]["image"] == f"{told}/ci:cuda12.4"
+    assert job["env"]["CI_MATRIX_IMAGE"] == f"{registry}/ci:cuda12.4"
+
+
 def test_a_reason_stays_text_in_the_workflow(tmp_path):
     reason = "a: '${{ secrets.X }}' \" $(id) #"
     runners = {"runner-x": runner("1.19.1", more=f"maintenance: {json.dumps(reason)}")}

@@ -28,6 +28,7 @@ _LINK_SECONDS = 30
 
 def get_in(home: Path, message: JobMessage) -> str | None:
     """Returns why no step will be guarded, if that is so."""
+    # On the host, the runner takes any `bash` on PATH for its default shell.
     for shell in _SHELLS if message.has_container else filter(shutil.which, _SHELLS):
         add_program(home / "guarded-shells" / shell)
     if run_bounded([str(home / "guarded-shells/sh"), "-c", ":"], _LINK_SECONDS).code != 0:
@@ -85,15 +86,18 @@ def _link_once_started(home: Path, earlier: Collection[str], steps_so_far: int) 
             save_own_bash_env(home, docker.container_variables(container).get("BASH_ENV"))
             has_saved = True
         if container and states[container] == "running":
-            inside = _WORK_IN_CONTAINER / home.name
-            link = [str(inside / "lib/launcher"), "link", *(str(inside / "guarded-shells" / name) for name in _SHELLS)]
-            run_bounded(
-                ["docker", "exec", "--env", f"RUNNER_TEMP={_TEMP_IN_CONTAINER}", container, *link], _LINK_SECONDS
-            )
+            _link_shells(container, _WORK_IN_CONTAINER / home.name)
             return
         if is_last_look:
             return
         time.sleep(_PAUSE)
+
+
+def _link_shells(container: str, home: Path) -> None:
+    """Runs the launcher inside, as root, since the container's own user may be able to write in none of its folders."""
+    as_root = ["docker", "exec", "--user", "0", "--env", f"RUNNER_TEMP={_TEMP_IN_CONTAINER}", container]
+    shells = [str(home / "guarded-shells" / name) for name in _SHELLS]
+    run_bounded([*as_root, str(home / "lib/launcher"), "link", *shells], _LINK_SECONDS)
 
 
 def _steps_begun() -> int:
