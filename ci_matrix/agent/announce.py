@@ -78,5 +78,5 @@ def _append(variable: str, text: str) -> None:
     """A full disk costs the note, not the job."""
     path = os.environ.get(variable)
     if path:
-        with contextlib.suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
+        with contextlib.suppress(OSError), Path(path).open("a", encoding="utf-8", errors="surrogateescape") as file:
             file.write(text)

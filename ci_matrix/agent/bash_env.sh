@@ -1,4 +1,4 @@
-# What BASH_ENV names, in a job container where the guard has no other way in. It hands a step's bash to the launcher.
+# What BASH_ENV names, in a job container. It hands a step's bash to the launcher.
 # Any other bash gets the job's own BASH_ENV, as it would have. launcher.sh reads this file too, so it is plain sh.
 
 # Until the hook has read the container's own value from the engine, that of its first process stands for it.

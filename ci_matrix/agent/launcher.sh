@@ -78,21 +78,17 @@ link_in() {
   command -p ln -s "$2" "$1"
 } 2>/dev/null
 
-# Fails unless steps will find each. An image without bash gets no link for it, or scripts would think it there.
+# Fails unless steps will find each. bash gets none, since scripts copy `$(which bash)`, and make it their /bin/sh.
 link_programs() {
   _cm_code=0
-  for _cm_program; do
-    case $_cm_program in */bash) find_program bash || continue ;; esac
-    link_program "$_cm_program" || _cm_code=1
-  done
+  for _cm_program; do link_program "$_cm_program" || _cm_code=1; done
   return "$_cm_code"
 }
 
 # --- The step's own environment ---
 
-# On the host, takes our shells off PATH again, so that those that a script starts are the real ones.
+# Takes our shells off PATH again, so that those that a script starts are the real ones.
 leave_path() {
-  ! in_job_container || return 0
   _cm_rest=$PATH: _cm_path=''
   while [ -n "$_cm_rest" ]; do
     case ${_cm_rest%%:*} in */guarded-shells) ;; *) _cm_path=$_cm_path${_cm_rest%%:*}: ;; esac
@@ -139,7 +135,8 @@ hand_back() {
 # On the host, the runner's signals must reach the command. In a container there are none to pass on.
 run_step() {
   in_job_container || become "$@"
-  (become "$@")
+  exec 9>&2 2>/dev/null # or this shell would tell of a signal that ends the command
+  (exec 2>&9 9>&- && become "$@")
   _cm_code=$?
   stay_on_path
   exit "$_cm_code"

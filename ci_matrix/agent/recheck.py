@@ -4,17 +4,15 @@ Annotations are spelt as Python 3.8 can evaluate them, for `deserialize`.
 """
 
 import contextlib
-import itertools
 import json
 import logging
 import os
-import re
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Dict, Iterator, List, Mapping, Optional
 
-from ci_matrix.agent import announce, devices
+from ci_matrix.agent import announce, devices, file_commands
 from ci_matrix.agent.job import JobState
 from ci_matrix.agent.preflight import PreflightResult, Request, about_runner
 from ci_matrix.agent.probe import ask_driver, probe, probe_limit
@@ -166,20 +164,8 @@ def _gone(baseline: Baseline, reading: Reading, environ: Mapping[str, str]) -> I
 
 def _next_steps_environment() -> Dict[str, str]:
     """The runner applies what a step wrote to GITHUB_ENV and GITHUB_PATH only once the guard has ended."""
-    environ, lines = dict(os.environ), iter(_lines_of("GITHUB_ENV"))
-    for line in lines:
-        entry = re.fullmatch(r"(.+?)(=|<<)(.*)", line)
-        if entry:
-            name, sign, text = entry.groups()
-            environ[name] = text if sign == "=" else "\n".join(itertools.takewhile(text.__ne__, lines))
-    environ["PATH"] = ":".join([*filter(None, reversed(_lines_of("GITHUB_PATH"))), environ.get("PATH", "")])
-    return environ
-
-
-def _lines_of(variable: str) -> List[str]:
-    with contextlib.suppress(OSError, KeyError):
-        return os.fsdecode(Path(os.environ[variable]).read_bytes()).replace("\0", "").splitlines()
-    return []
+    environ = {**os.environ, **file_commands.variables_set()}
+    return {**environ, "PATH": ":".join([*file_commands.folders_added(), environ.get("PATH", "")])}
 
 
 def _fingerprint(environment: Environment) -> str:

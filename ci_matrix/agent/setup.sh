@@ -77,7 +77,7 @@ get_in() {
 
 link_programs() {
   set -- "$home"/bin/ci-matrix*
-  if guards_all; then set -- "$@" "$home"/guarded-shells/*; fi
+  if guards_all; then set -- "$@" "$home/guarded-shells/sh" "$home/guarded-shells/nice"; fi
   "$home/lib/launcher" link "$@"
 }
 

@@ -64,9 +64,9 @@ def main(argv: list[str]) -> int:
 
 
 def _reach_bash_steps(job: JobState) -> None:
-    """Sets BASH_ENV in a container where setup.sh could make no links, for steps whose PATH will lack our shells."""
+    """Sets BASH_ENV in a job container, where no link stands in for bash."""
     home = Path(job.home)
-    if job.guards_all and (home / "in-container").exists() and (home / "on-path").exists():
+    if job.guards_all and (home / "in-container").exists():
         save_own_bash_env(home, os.environ.get("BASH_ENV"))
         announce.set_variable(add_bash_env(home))
 

@@ -39,8 +39,8 @@ _CAUSES = {
     "early": ("it came before ci-matrix's step", "make that the job's first step"),
     "missed": ("its shell is not a plain `bash` or `sh`, or an action has put another first on PATH", _REACH_THE_GUARD),
     "no-way-in": (
-        "in the job's container, the guard could not reach its shell without changing its PATH",
-        f"keep /usr/sbin before /usr/bin on its PATH, or else use `shell: bash`; for another shell, {_REACH_THE_GUARD}",
+        "in the job's container, the guard could not reach its shell without changing the job",
+        f"use a `bash` with no `-l` and no BASH_ENV of the job's; or keep /usr/sbin on its PATH and {_REACH_THE_GUARD}",
     ),
 }
 
@@ -73,7 +73,10 @@ def name_step(argv: Sequence[str], job: JobState | None) -> StepName:
     own = [script for script in scripts if any(script.id in word for word in argv)] or scripts[-1:]
     if own:
         return own[0].name._replace(name=given or own[0].name.name)
-    number = len(job.steps()) + 1  # act keeps its scripts elsewhere
+    number = len(job.steps()) + 1
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        if "/act/workflow/" in argv[-1]:  # act keeps its scripts elsewhere
+            given = given or job.step_names.get(script_key(Path(argv[-1]).read_text(encoding="utf-8")))
     return StepName(given or _place(number), number)
 
 
@@ -124,12 +127,16 @@ def _notes(job: JobState) -> dict[str, str]:
 
 
 def _scripts(job: JobState) -> list[_Script]:
-    """Lists the scripts that are still in RUNNER_TEMP, in their order."""
-    found = sorted(_read_scripts())
-    numbers = _numbers(job, [script for _, script, _ in found])
+    """Lists the job's scripts so far, in their order. The list is kept, since a step may empty RUNNER_TEMP."""
+    found, known = {script: f"{script} {at} {key}\n" for at, script, key in sorted(_read_scripts())}, {}
+    with contextlib.suppress(OSError), Path(job.home, "scripts").open("a+") as file:
+        file.seek(0)
+        known = {line.split()[0]: line for line in file if line.count(" ") == 2 and line.endswith("\n")}
+        file.write("".join(line for script, line in found.items() if script not in known))
+    rows = enumerate((line.split() for line in {**known, **found}.values()), 1)
     return [
-        _Script(script, StepName(job.step_names.get(key) or _place(numbers[script]), numbers[script]), written_at)
-        for written_at, script, key in found
+        _Script(script, StepName(job.step_names.get(key) or _place(number), number), int(written_at))
+        for number, (script, written_at, key) in rows
     ]
 
 
@@ -142,16 +149,6 @@ def _read_scripts() -> Iterator[tuple[int, str, str]]:
                 text = path.read_text(encoding="utf-8")
                 if not _OWN_SCRIPT.search(text):
                     yield path.stat().st_mtime_ns, named[1], script_key(text)
-
-
-def _numbers(job: JobState, scripts: Sequence[str]) -> dict[str, int]:
-    """Numbers the scripts. The list is kept, so that the count goes on after a step has emptied RUNNER_TEMP."""
-    known: list[str] = []
-    with contextlib.suppress(OSError), Path(job.home, "scripts").open("a+") as file:
-        file.seek(0)
-        known = file.read().split()
-        file.write("".join(f"{script}\n" for script in scripts if script not in known))
-    return {script: number for number, script in enumerate(dict.fromkeys([*known, *scripts]), 1)}
 
 
 def _place(number: int) -> str:

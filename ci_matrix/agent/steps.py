@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import IO, Iterator
 
+from ci_matrix.agent import announce, file_commands
 from ci_matrix.agent.job import JobState, hook_home, runner_temp
 from ci_matrix.core.escape import log_line, workflow_command
 from ci_matrix.records.record import Step
@@ -70,11 +71,15 @@ def after_step(job: JobState, step: Step) -> Step:
 
 
 def _keep_shells_first(job: JobState) -> None:
-    """A folder that the step has added to PATH may hold a `bash` of its own, as a conda environment can."""
-    additions = Path(os.environ.get("GITHUB_PATH", ""))
-    is_on_host_path = Path(job.home, "on-path").exists() and not Path(job.home, "in-container").exists()
-    if job.guards_all and is_on_host_path and additions.is_file() and additions.stat().st_size:
-        with additions.open("ab") as file:
+    """Puts our shells first again on the PATH that later steps get, where that is how they are found."""
+    if not (job.guards_all and Path(job.home, "on-path").exists()):
+        return
+    if Path(job.home, "in-container").exists():
+        path = file_commands.variables_set().get("PATH")
+        if path and "\n" not in path:  # made from the step's own, which lacks them
+            announce.set_variable(f"\nPATH={job.shells_folder}:{path}")
+    elif file_commands.folders_added():  # one may hold a `bash` of its own, as a conda environment can
+        with Path(os.environ["GITHUB_PATH"]).open("ab") as file:
             file.write(b"\n" + os.fsencode(job.shells_folder) + b"\n")
 
 

@@ -86,7 +86,11 @@ def _guarded_shell(cell: Cell, step: Node, in_container: bool, notes: Notes) -> 
     """Returns the `shell:` by which the guard reaches a step that the action's `bash` and `sh` would miss."""
     owners = (cell.workflow.node, cell.job.node, step)
     shell = shell_of(*owners)
-    if "run" not in step.entries or shell.startswith(_GUARD) or not missed_by_wrapper(*owners):
+    if (
+        "run" not in step.entries
+        or shell.startswith(_GUARD)
+        or not missed_by_wrapper(*owners, in_container=in_container)
+    ):
         return None
     if in_container and not shell:  # `sh`, but `bash` where the container's image is an expression that is empty
         return None
@@ -114,7 +118,7 @@ def _pasted_secrets(step: Node) -> dict[str, str]:
 
 
 def _warn_of_own_path(step: Node, notes: Notes) -> None:
-    """In a job container, the guard's shells are links in the system's `sbin` folders."""
+    """In a job container, the guard's `sh` and `nice` are links in the system's `sbin` folders."""
     path = step.get("env", "PATH")
     if "run" in step.entries and path and not is_computed(path.text or ""):
         system = (folder for folder in (path.text or "").split(":") if folder in (*_LINK_FOLDERS, "/usr/bin", "/bin"))

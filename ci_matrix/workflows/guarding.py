@@ -14,6 +14,7 @@ from ci_matrix.workflows.runners import Selector
 WRAPPED_PREFIX = "nice -n 0"
 
 _GUARD = re.compile("ci.matrix guard")
+_LOGIN = re.compile(r" (?:--login|-[a-zA-Z]*l[a-zA-Z]*)(?= )")
 _WINDOWS_SHELL = re.compile(r"(?:cmd|powershell)\b", re.IGNORECASE)
 # These actions put an environment first on PATH, and an environment can hold a `bash` of its own.
 _ADDS_ENVIRONMENT = re.compile(r"/setup-(?:miniconda|conda|micromamba|miniforge|pixi)\b", re.IGNORECASE)
@@ -45,7 +46,7 @@ def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
     for step in steps[steps.index(action) :]:
         is_meant = step.text_at("env", "CI_MATRIX_GUARD") != "off" and "run" in step.entries
         if is_meant and not _GUARD.search(shell_of(workflow, job, step)):
-            cause = missed_by_wrapper(workflow, job, step)
+            cause = missed_by_wrapper(workflow, job, step, in_container="container" in job.entries)
             if cause:
                 yield step, cause
 
@@ -64,13 +65,15 @@ def shell_of(workflow: Node, job: Node, step: Node) -> str:
     return (step.text_at("shell") or next(filter(None, defaults), "")).strip()
 
 
-def missed_by_wrapper(workflow: Node, job: Node, step: Node) -> str | None:
-    """Why `guard-steps: all`, which puts a `bash` and an `sh` on PATH, would not reach this `run:` step."""
+def missed_by_wrapper(workflow: Node, job: Node, step: Node, *, in_container: bool) -> str | None:
+    """Why `guard-steps: all`, which stands in for `bash` and `sh`, would not reach this `run:` step."""
     shell = shell_of(workflow, job, step)
     if shell.startswith(f"{WRAPPED_PREFIX} "):
         return None
     if cause := _missed_shell(shell):
         return cause
+    if in_container and shell.startswith("bash") and (_LOGIN.search(shell) or step.get("env", "BASH_ENV")):
+        return "in a job container, the guard reaches bash through BASH_ENV, and not a login shell or one that sets it"
     for earlier in job.items_at("steps"):
         if earlier is step:
             break

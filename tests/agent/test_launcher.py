@@ -100,9 +100,19 @@ def test_a_login_shell_that_only_bash_env_reaches_reads_its_profile_once(tmp_pat
     assert "could not reach its shell" in causes(job.finish())[0]
 
 
-def test_a_shell_that_a_script_starts_through_ours_keeps_its_name_and_is_not_guarded_again(tmp_path):
+def test_without_links_a_step_sees_the_real_shells_and_the_path_that_it_hands_on_stays_guarded(tmp_path):
     job = in_a_container_that_takes_no_links(tmp_path)
-    assert job.plain_step("""sh -c 'echo $0'; [ -n "$AGAIN" ] || AGAIN=1 bash "$0" """).stdout == "sh\nsh\n"
+    shown = job.plain_step('command -v bash; echo "PATH=/own:$PATH" >> "$GITHUB_ENV"', "sh -e {0}").stdout
+    assert shown == f"{shutil.which('bash')}\n" and job.plain_step("echo $PATH", "sh {0}").stdout.startswith("/own:")
+    assert job.plain_step("kill $$", "sh {0}").stdout == "" and len(job.finish().steps) == 3
+
+
+def test_a_shell_that_a_script_starts_through_a_link_keeps_its_name_and_is_not_guarded_again(tmp_path):
+    job = started(tmp_path)
+    (tmp_path / "sbin").mkdir()
+    (tmp_path / "sbin/sh").symlink_to(f"{job.env['CI_MATRIX_HOME']}/guarded-shells/sh")
+    job.env["PATH"] = f"{tmp_path}/sbin:{job.env['PATH']}"
+    assert job.plain_step("""sh -c 'echo $0'; [ -n "$AGAIN" ] || AGAIN=1 sh "$0" """).stdout == "sh\nsh\n"
     assert len(job.finish().steps) == 1
 
 

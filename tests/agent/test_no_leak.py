@@ -27,6 +27,7 @@ import os, sys, threading, time
 marker = sys.argv[1]
 os.environ["PYTEST_CURRENT_TEST"] = f"test_login.py::test_login[{{marker}}] (call)"
 threading.Thread(target=time.sleep, args=(99,), name=marker, daemon=True).start()
+with open("/proc/self/comm", "w") as title: title.write(marker)
 os.makedirs("comm_traces")
 compile_log = os.environ.get("TORCH_TRACE", ".") + "/dedicated_log_torch_trace_x.log"
 for name in ("traceback.json", "comm_traces/rank_0", "memory_snapshot.pickle", compile_log):
@@ -40,7 +41,7 @@ wait_for_device()
 SCRIPT = """\
 true {marker}
 echo {marker} >earlier.cfg
-sh -c 'cat earlier.cfg; sleep 20; :' {marker} >server.log 2>&1 &
+sh -c 'for i in 1 2 3; do cat earlier.cfg; echo line $i; sleep 0.4; done; sleep 20; :' {marker} >server.log 2>&1 &
 OWN={marker} {python} train.py {marker} --deepspeed_config {marker}.json --token={marker}
 """
 

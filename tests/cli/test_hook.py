@@ -244,6 +244,8 @@ def log_job(runner, *steps, container="image", **message):
         ({"container": None}, JobMessage(has_container=False, names_bash_env=False)),
         ({}, JobMessage(has_container=True, names_bash_env=False)),
         ({"environmentVariables": [{"key": "BASH_ENV"}]}, JobMessage(has_container=True, names_bash_env=True)),
+        ({"outputs": '{"BASH_ENV": "/etc/mine"}'}, JobMessage(has_container=True, names_bash_env=True)),
+        ({"script": 'echo "$BASH_ENV"'}, JobMessage(has_container=True, names_bash_env=False)),
     ],
 )
 def test_the_newest_log_tells_of_the_job_though_masking_has_broken_its_json(runner, keys, expected):
@@ -271,6 +273,8 @@ def test_in_kubernetes_mode_the_shells_are_added_to_path(runner):
 def test_a_step_that_clears_the_temporary_folder_leaves_the_next_guarded_and_the_hook_leaves_nothing(runner):
     job = HookedJob(runner, "--on-hang", "stop", "--stall-timeout", "1s")
     job.call(STARTED)
+    job.plain_step("true", "/bin/sh {0}")
     done = job.plain_step('rm -rf "$RUNNER_TEMP"/*; echo cleared')
     assert (done.returncode, done.stdout, job.plain_step("sleep 600").returncode) == (0, "cleared\n", 124)
-    assert "evidence is kept" in job.call(COMPLETED).stdout and not list(runner.parent.glob("temp-*"))
+    said = job.call(COMPLETED).stdout
+    assert "evidence is kept" in said and "run step 1 ran unguarded" in said and not list(runner.parent.glob("temp-*"))

@@ -76,7 +76,7 @@ def test_on_the_runner_a_hang_in_a_container_is_stopped_with_its_stack_and_all_e
     assert [line for line in run.log.splitlines() if line.startswith("running: ")] == ["running: earlier"]
     assert "inside:(sleep" in run.log and "inside:(python" not in run.log
     saved = b"".join(text for files in run.artifacts.values() for text in files.values())
-    assert b" python3\n" in saved and b"hunter2hunter2" not in saved
+    assert b" python3" in saved and b"python3 hang.py" not in saved and b"hunter2hunter2" not in saved
     assert run.left_running == []
 
 

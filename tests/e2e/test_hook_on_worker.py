@@ -100,7 +100,8 @@ def test_a_healthy_jobs_output_and_result_are_the_same_with_the_hook_and_without
         bare = runner.run(workflow(container, *steps))
         install(runner)
         run = runner.run(workflow(container, *steps))
-    assert of_the_steps(run) == of_the_steps(bare) and run.conclusion == "success"
+    assert run.conclusion == "success"
+    assert of_the_steps(run) == of_the_steps(bare)
     assert "hook guards `run:` steps" in run.log and "unguarded" not in run.log and run.left_in_temp == []
 
 

@@ -16,7 +16,7 @@ FILES = {
     "if (env.INPUT_ADD) require('fs').appendFileSync(env.GITHUB_PATH, env.INPUT_ADD)",
     "extend.sh": 'echo "PATH=/of-a-script:$PATH" >> "$GITHUB_ENV"',
 }
-SHOW = 'echo "PATH is $PATH ${FROM_THE_IMAGE-}"'
+SHOW = 'echo "PATH is $PATH ${FROM_THE_IMAGE-} $(command -v bash)"'
 EVERY_KIND = [
     {"run": SHOW},
     {"run": SHOW, "shell": "bash"},

@@ -21,6 +21,7 @@ def rendered(folder, *steps, more="", accelerator="{image: next}", settings=SETT
     [
         ("bash", "bash"),
         ("sh -x {0}", "sh -x {0}"),
+        ("bash -el {0}", "nice -n 0 bash -el {0}"),  # in a container
         ("python", "nice -n 0 python {0}"),
         ("/bin/bash -e {0}", "nice -n 0 /bin/bash -e {0}"),
         ("ci-matrix guard -- sh {0}", "ci-matrix guard -- sh {0}"),

@@ -20,7 +20,7 @@ _CHILDREN_WRITES = 100_000
 class Process(NamedTuple):
     pid: int
     parent: int = 0
-    name: str = ""
+    name: str = ""  # as it calls itself, which may be with its arguments; for messages, see `program`
     state: str = "S"
     born: int = 0  # in the kernel's ticks; with the pid, it tells one process from any other
     started: float = 0.0  # on the samples' clock
@@ -37,6 +37,11 @@ class Process(NamedTuple):
     stored: int = 0  # bytes of files that it has changed on a disk, its ended children's included
     is_opaque: bool = False  # those counters are not ours to read, as under `sudo`
     exit_status: int | None = None  # as `waitpid` gives it, while the process is a zombie
+    executable: str | None = None  # the name of a file that it is known to run
+
+    @property
+    def program(self) -> str:
+        return self.name if self.executable is None else self.executable or "a program"
 
     @property
     def key(self) -> tuple[int, int]:
@@ -97,7 +102,7 @@ def find_work(window: Sequence[Sample]) -> Work | None:
         has_reaped = any(now.children_faults != before.children_faults for before, now in lasting)
         return _BRIEF_WORK if all(between) and (has_reaped or any(keys & brief for keys in between)) else None
     doing = "waits for a disk or a driver" if busy[0].state == "D" else "keeps using the CPU"
-    return Work(f"{busy[0].name} {doing}", tuple(now.pid for now in busy))
+    return Work(f"{busy[0].program} {doing}", tuple(now.pid for now in busy))
 
 
 def has_just_woken(window: Sequence[Sample]) -> bool:
@@ -116,10 +121,10 @@ def _cpu(processes: Sequence[Process]) -> float:
 def _moving_data(lasting: list[tuple[Process, Process]], seconds: float) -> Iterator[str]:
     for before, now in lasting:
         if before.is_opaque and now.is_opaque:
-            yield f"{now.name} belongs to another user, so the guard cannot see what it writes"
+            yield f"{now.program} belongs to another user, so the guard cannot see what it writes"
         elif now.children_faults != before.children_faults:
             # Starting a program reads megabytes, so reads say nothing here.
             if now.written - before.written >= _CHILDREN_WRITES * seconds:
                 yield "short-lived processes keep writing"
         elif now.read - before.read >= _READS * seconds or now.major_faults - before.major_faults >= 10 * seconds:
-            yield f"{now.name} keeps reading"
+            yield f"{now.program} keeps reading"

@@ -7,6 +7,7 @@ which a job could have put one: no output, argument, variable or file, and no na
 from __future__ import annotations
 
 import pickle
+import re
 from dataclasses import replace
 from typing import Callable, Iterator
 
@@ -16,9 +17,10 @@ from ci_matrix.agent.guard.outside import OutsideEvidence, OutsideProcess
 from ci_matrix.agent.guard.stacks import MAIN_THREAD, TASK, Stack
 
 _SHORTEST_VALUE = 6  # `cuda` or `true` in a test's parameter is no sign that a variable put it there
-_SHORTEST_PIECE = 12  # of a longer value
-_LONGEST_PARAMETERS = 300
+_MOST_UNKNOWN = 11  # letters and digits of its parameters that a test's own file lacks, as in `fp16-4096`
+_SHORTEST_IN_A_NAME = 12  # a shorter value, such as the repository's, may well be part of a test's name
 _TESTS_NAMED = 3
+_WORD = r"[A-Za-z0-9]+"
 
 
 def typed_facts(evidence: HangEvidence) -> HangEvidence:
@@ -33,7 +35,7 @@ def typed_facts(evidence: HangEvidence) -> HangEvidence:
         absences=evidence.absences,
         devices=evidence.devices,
         flight={name: data for name, data in evidence.flight.items() if data.startswith(pickle.PROTO)},  # and no log
-        outside=OutsideEvidence(processes=[OutsideProcess(p.place, p.pid, p.name) for p in outside.processes]),
+        outside=OutsideEvidence(processes=[OutsideProcess(p.place, p.pid, p.program) for p in outside.processes]),
     )
 
 
@@ -51,28 +53,30 @@ def redacted(evidence: HangEvidence, redact: Callable[[str], str]) -> HangEviden
 
 
 def test_names(evidence: HangEvidence, has_summary: bool) -> str | None:
-    """Names the tests that were running, without the parameters of one that a variable or an argument has filled."""
-    tests = evidence.running_tests or ([] if has_summary else filter(None, [evidence.last_named_test]))
-    values = {value for value in _values(evidence) if len(value) >= _SHORTEST_VALUE}
-    return ", ".join(_without_values(test, values) for test in list(tests)[:_TESTS_NAMED]) or None
+    """Names the tests that were running. Only where nothing else tells is a name taken from the output."""
+    variables = [value for each in evidence.environments for name, value in each.items() if name != CURRENT_TEST]
+    values = {value for value in (*variables, *_arguments(evidence)) if len(value) >= _SHORTEST_VALUE}
+    tests = evidence.running_tests[:_TESTS_NAMED]
+    if tests:
+        return ", ".join(_without_values(test, values, evidence.test_sources.get(test, "")) for test in tests)
+    printed = None if has_summary else evidence.last_named_test
+    is_filled = printed and any(len(value) >= _SHORTEST_IN_A_NAME and value in printed for value in variables)
+    return None if is_filled else printed
 
 
-def _without_values(test: str, values: set[str]) -> str:
+def _without_values(test: str, values: set[str], source: str) -> str:
+    """Hides a test's parameters unless they come from its own file, since a test can be given a secret in any form."""
     name, _, parameters = test.partition("[")
-    if len(parameters) > _LONGEST_PARAMETERS:
-        return f"{name}[...]"
-    pieces = [parameters[start : start + _SHORTEST_PIECE] for start in range(len(parameters) - _SHORTEST_PIECE + 1)]
-    text = "\0".join(values)
-    is_filled = any(value in parameters for value in values) or any(piece in text for piece in pieces)
+    known = set(re.findall(_WORD, source))
+    unknown = [word for word in re.findall(_WORD, parameters) if known.isdisjoint((word, word.rstrip("0123456789")))]
+    is_filled = sum(map(len, unknown)) > _MOST_UNKNOWN or any(value in parameters for value in values)
     return f"{name}[...]" if is_filled else test
 
 
-def _values(evidence: HangEvidence) -> Iterator[str]:
-    """Yields the processes' variables and arguments, but for those that name a test."""
-    for variables in evidence.environments:
-        yield from (value for name, value in variables.items() if name != CURRENT_TEST)
+def _arguments(evidence: HangEvidence) -> Iterator[str]:
+    """Yields the processes' arguments, but for those that name a test."""
     for command in (*evidence.commands.values(), *(process.command for process in evidence.outside.processes)):
-        yield from (word.strip("'").rpartition("=")[2] or word for word in command.split()[1:] if "::" not in word)
+        yield from (word.strip("'").rpartition("=")[2] for word in command.split()[1:] if "::" not in word)
 
 
 def _with_numbered_threads(stack: Stack) -> Stack:

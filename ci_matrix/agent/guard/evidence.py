@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Callable, Mapping
 
 from ci_matrix.agent.guard import dumps, patterns, procfs
@@ -18,10 +20,13 @@ from ci_matrix.agent.guard.stacks import Stack, group, with_ranks
 from ci_matrix.agent.guard.stop import freeze
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.probe import probe
+from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import strip_ansi
+from ci_matrix.core.files import read_text
 from ci_matrix.vendors.reading import Reading
 
 _CLOCK_SLACK = 5  # between a file's time and ours
+_LARGEST_SOURCE = 2_000_000  # bytes
 _NATIVE_GROUPS = 4  # reading native frames loads every library's symbols
 
 
@@ -34,6 +39,7 @@ class HangEvidence:
     kernel_waits: dict[int, str] = field(default_factory=dict)
     variables: dict[int, dict[str, str]] = field(default_factory=dict)  # they are never saved
     files: dict[str, str] = field(default_factory=dict)  # the end of each log that the processes wrote, by its path
+    test_sources: dict[str, str] = field(default_factory=dict)  # each running test's file, by its id; never saved
     pythons: list[int] = field(default_factory=list)
     stacks: list[Stack] = field(default_factory=list)
     absences: list[str] = field(default_factory=list)  # ranks that have died or never started, in words
@@ -91,6 +97,9 @@ def gather(supervisor: Supervisor, kind: str | None, seconds: float, may_harm: b
         # This is slow, and time may run out. No rank and no secret may then be taken for absent.
         for pid in (process.pid for process in processes):
             evidence.variables[pid] = current_variables(pid) or evidence.variables[pid]
+            test = current_test(evidence.variables[pid])
+            if test and "[" in test and not evidence.test_sources.get(test):
+                evidence.test_sources[test] = _source_of(test, Path(procfs.link(pid, "cwd")))
 
     def read_stacks() -> None:
         found.update(dumps.spy_on(evidence.pythons, seconds * 0.3, *([] if may_harm else ["--nonblocking"])))
@@ -119,6 +128,15 @@ def gather(supervisor: Supervisor, kind: str | None, seconds: float, may_harm: b
     ended = list(supervisor.sampler.roster.ended.values()) if supervisor.sampler else []
     evidence.absences = [*absences(evidence.processes, _ranks(evidence), ended, waiting), *evidence.outside.absences]
     return evidence
+
+
+def _source_of(test: str, folder: Path) -> str:
+    """Reads a test's file. Its id starts at pytest's root, which is seldom anywhere but the working folder or above."""
+    for path in (root / test.partition("::")[0] for root in (folder, *folder.parents)):
+        with contextlib.suppress(OSError, BadInputError):
+            if path.is_file():
+                return read_text(path, _LARGEST_SOURCE)
+    return ""
 
 
 def _end_for_stacks(

@@ -154,7 +154,7 @@ def _cancel_finding(quiet: float) -> Finding:
 def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:
     if not survivors:
         return []
-    listing = ", ".join(f"{process.name} (pid {process.pid}, state {process.state})" for process in survivors[:8])
+    listing = ", ".join(f"{process.program} (pid {process.pid}, state {process.state})" for process in survivors[:8])
     fix = "state D means a stuck driver, and the host needs a reboot; otherwise end it as its owner"
     return [Finding.of("unkillable-process", Verdict.RUNNER_FAULT, f"a process would not die: {listing}", fix)]
 

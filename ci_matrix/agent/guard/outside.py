@@ -21,7 +21,7 @@ class OutsideActivity(NamedTuple):
 class OutsideProcess(NamedTuple):
     place: str
     pid: int
-    name: str
+    program: str
     command: str = ""
     variables: Mapping[str, str] = {}  # they are never saved
 

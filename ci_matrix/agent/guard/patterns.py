@@ -119,8 +119,8 @@ FIRST_MARKS = r"[.A-Za-z#]|[.FEsxX]+"
 TEST_RESULTS = r"""(?x)::\S.*\ (?:PASSED|FAILED|SKIPPED|XFAIL|XPASS)\b|\b(?:PASSED|FAILED|SKIPPED)\ \S+::
     |^test\S*\ .*\.\.\.\ (?:ok|FAIL|ERROR|skipped)|^\[\ +(?:OK|FAILED)\ +\]\ \w|\bTest\ +\#\d+:.*(?:Passed|Failed)"""
 # A name is published, so each pattern takes nothing else of its line, and no parameter.
-TEST_NAMES = r"""(?x)(?<![\w./-])([\w./-]+\.py(?:::\w+)+)|^\[\ RUN\ +\]\ ([\w/]+\.[\w/]+)|^\ *Start\ +\d+:\ ([\w.:/-]+)$
-    |^(test\w*\ \([\w.]+\))\ \.\.\."""
+TEST_NAMES = r"""(?x)(?<![\w./-])([\w./-]+\.py(?:::\w+)*::test\w*)|^\[\ RUN\ +\]\ ([\w/]+\.[\w/]+)
+    |^\ *Start\ +\d+:\ ([\w.:/-]+)$|^(test\w*\ \([\w.]+\))\ \.\.\."""
 
 _OUTCOME = r"\d+ (?:subtests? )?(?:passed|failed|skipped|deselected|xfailed|xpassed|warnings?|errors?|rerun)"
 # What these match is published, and the rest of the line is not.

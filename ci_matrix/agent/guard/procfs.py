@@ -39,6 +39,7 @@ class Tree:
                 children.setdefault(process.parent, []).append(process)
         for process in found:  # it grows
             found += children.pop(process.pid, ())
+        found = [process._replace(executable=self._executable(process)) for process in found]
         self._known = {process.key: process for process in found}
         return sorted((p for p in found if p.exit_status is None), key=lambda p: (p.born, p.pid))
 
@@ -53,6 +54,12 @@ class Tree:
             members = self._look_again(_marks(members))
         self._sampled = {p.key: _with_counters(p, self._sampled.get(p.key)) for p in members}
         return list(self._sampled.values())
+
+    def _executable(self, process: Process) -> str:
+        known = self._known.get(process.key)
+        if known and known.executable and known.name == process.name:
+            return known.executable
+        return _executable_name(process.pid, process.name)
 
     def _look_again(self, first: set[object]) -> list[Process]:
         """While /proc is read, one child may end and the next begin, so that a busy tree seems asleep.
@@ -77,6 +84,13 @@ class Tree:
                 strangers[pid] = listed[pid]
             else:
                 yield process
+
+
+def _executable_name(pid: int, own_name: str) -> str:
+    """A process can give itself any name, so that counts only if a program has it, as `sh` and BusyBox's do."""
+    folder, _, file = link(pid, "exe").replace(" (deleted)", "").rpartition("/")
+    paths = (f"{each}/{own_name}" for each in (folder, "/usr/bin", "/bin"))
+    return own_name if any(map(os.path.isfile, paths)) else file
 
 
 def _marks(processes: Iterable[Process | None]) -> set[object]:
@@ -163,12 +177,12 @@ def parse_stat(text: bytes) -> Process | None:
     fields = rest.split()
     if len(fields) < 20:
         return None
-    born, title = int(fields[19]), head.partition(b"(")[2].decode(errors="replace")
+    born = int(fields[19])
     return Process(
         int(head.partition(b" ")[0]),
         parent=int(fields[1]),
-        # A process can put its arguments into its title, as npm does, and a name is published.
-        name=title if title in patterns.CONTAINER_KEEPERS else title.partition(" ")[0],
+        name=head.partition(b"(")[2].decode(errors="replace"),
+        executable="",
         state=fields[0].decode(),
         born=born,
         started=born / _TICKS - (time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()),

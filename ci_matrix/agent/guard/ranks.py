@@ -129,7 +129,7 @@ def _lost_children(living: Sequence[Process], ended: Collection[EndedRank]) -> I
     only_polls = all(process.name in plumbing for process in living)
     for each in reversed(list(ended)):
         process = each.process
-        what = f"process {process.pid} ({process.name}) {_ending(process)}"
+        what = f"process {process.pid} ({process.program}) {_ending(process)}"
         if each.is_unnoticed and process.exit_status not in (0, signal.SIGTERM):
             yield f"{what}, and its parent has not noticed"
         elif each.was_polled and only_polls and process.name not in plumbing:

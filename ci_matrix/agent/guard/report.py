@@ -95,7 +95,7 @@ def _files(evidence: HangEvidence, groups: Sequence[Sequence[Stack]]) -> dict[st
         texts["output.txt"] = _last_lines(evidence.output)
     for process in evidence.outside.processes:
         texts.setdefault("containers.txt", []).append(
-            f"{process.place}: {process.pid} {process.command or process.name}"
+            f"{process.place}: {process.pid} {process.command or process.program}"
         )
     for path, text in evidence.files.items():
         texts.setdefault("logs.txt", []).extend([f"==> {path}", *_last_lines(text)])
@@ -114,7 +114,7 @@ def _held_by_the_kernel(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
     for process in [process for process in evidence.processes if process.state in "TD"][:_GROUPS_SHOWN]:
         wait = evidence.kernel_waits.get(process.pid, "").strip("0") or "the kernel"
         doing = "is stopped by a signal" if process.state == "T" else f"waits for a disk or a driver, in {wait}"
-        yield "Blocked", f"process {process.pid} ({process.name}) {doing}"
+        yield "Blocked", f"process {process.pid} ({process.program}) {doing}"
 
 
 def _places(groups: Sequence[Sequence[Stack]]) -> Iterator[tuple[str, str]]:
@@ -147,7 +147,7 @@ def _awaited_program(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
     leaves = [process for process in lasting if process.pid not in explained]
     sources = [process for process in leaves if process.name not in patterns.FILTERS | patterns.READERS]
     for process in (sources if sources or evidence.stacks else leaves)[-1:]:
-        yield f"process {process.pid}", evidence.commands.get(process.pid) or process.name
+        yield f"process {process.pid}", evidence.commands.get(process.pid) or process.program
 
 
 def _place(thread: Thread) -> str:
@@ -175,7 +175,7 @@ def _process_lines(evidence: HangEvidence) -> Iterator[str]:
         paths[process.pid] = (*paths.get(process.parent, ())[:20], process.pid)
     for process in sorted(evidence.processes, key=lambda process: paths[process.pid]):
         state = f"{process.state} {_STATES.get(process.state, '')}"
-        command = log_line(evidence.commands.get(process.pid) or process.name)[:500]
+        command = log_line(evidence.commands.get(process.pid) or process.program)[:500]
         wait = evidence.kernel_waits.get(process.pid, "").strip("0")
         indent = "  " * (len(paths[process.pid]) - 1)
         yield f"{process.pid:>8} {state:<18} {process.cpu:>8.1f} {wait:<24} {indent}{command}"

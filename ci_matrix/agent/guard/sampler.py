@@ -68,9 +68,9 @@ class Sampler:
         client = next((p for p in unseen if re.fullmatch(patterns.REMOTE_CLIENTS, p.name)), None)
         signs = (
             outside.work,
-            client and f"{client.name} may be running work that the guard cannot see",
+            client and f"{client.program} may be running work that the guard cannot see",
             has_traffic and "data keeps moving over a socket",
-            unread.talker and f"{unread.talker.name} keeps writing to a pipe or a socket",
+            unread.talker and f"{unread.talker.program} keeps writing to a pipe or a socket",
         )
         work = next((str(sign) for sign in signs if sign), None)
         sample = Sample(at, processes or None, work, [*wakers, *outside.wakers])

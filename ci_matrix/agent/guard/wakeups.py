@@ -54,7 +54,7 @@ class Wakeups:
             # gVisor counts nothing, and doubt spares.
             woken = {thread for thread, count in counts.items() if count != before.get(thread) or not count}
             if woken or before.keys() - counts.keys():
-                wakers.append(Waker(process.pid, process.name, is_main_thread=process.pid in woken))
+                wakers.append(Waker(process.pid, process.program, is_main_thread=process.pid in woken))
         return wakers
 
 

@@ -20,4 +20,8 @@ def read_job_message(runner: Path) -> JobMessage:
     for log in sorted(runner.glob("_diag/Worker_*.log"))[-1:]:
         with log.open(encoding="utf-8", errors="replace") as file:
             text = file.read(_SIZE_LIMIT).partition("Job message:")[2]
-    return JobMessage(bool(re.search(r'"jobContainer": *(?!null)\S', text)), "BASH_ENV" in text)
+    return JobMessage(
+        has_container=bool(re.search(r'"jobContainer": *(?!null)\S', text)),
+        # A whole JSON string, as a key of `env:` is, or one within JSON that `fromJSON` may turn into `env:`.
+        names_bash_env=bool(re.search(r'"BASH_ENV\\*"', text)),
+    )

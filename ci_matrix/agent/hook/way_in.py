@@ -1,7 +1,8 @@
 """Lets a job's steps find the hook's shells, without taking anything from their PATH.
 
-On the host that is GITHUB_PATH. For a job container it would make the runner drop the job's own PATH, so the shells are
-linked into that container instead. It does not exist while the hook runs: a process stays behind to wait for it.
+On the host that is GITHUB_PATH. For a job container it would make the runner drop the job's own PATH, so there bash is
+reached through BASH_ENV, and sh through a link. The container does not exist while the hook runs, so a process stays
+behind to wait for it.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from ci_matrix.agent.programs import ENGINES, add_bash_env, add_program, save_ow
 
 _WORK_IN_CONTAINER = Path("/__w")
 _TEMP_IN_CONTAINER = _WORK_IN_CONTAINER / "_temp"
-_SHELLS = ("sh", "bash", "nice")
+_LINKED = ("sh", "nice")
 _PAUSE = 0.04  # seconds; the runner takes several times as long from the container's start to its first step
 _LINK_SECONDS = 30
 
@@ -29,7 +30,7 @@ _LINK_SECONDS = 30
 def get_in(home: Path, message: JobMessage) -> str | None:
     """Returns why no step will be guarded, if that is so."""
     # On the host, the runner takes any `bash` on PATH for its default shell.
-    for shell in _SHELLS if message.has_container else filter(shutil.which, _SHELLS):
+    for shell in (*_LINKED, "bash") if message.has_container or shutil.which("bash") else _LINKED:
         add_program(home / "guarded-shells" / shell)
     if run_bounded([str(home / "guarded-shells/sh"), "-c", ":"], _LINK_SECONDS).code != 0:
         return "programs cannot be run from the runner's work folder"  # as on `noexec`, where every step would fail
@@ -45,7 +46,7 @@ def get_in(home: Path, message: JobMessage) -> str | None:
     if earlier is None:
         return "it cannot reach the Docker socket, and has no other way into a container that leaves PATH as it is"
     _leave_behind(home, earlier)
-    # This reaches bash where no folder of the container's can be written. It must not replace a value that we lack.
+    # No link stands in for bash, so this reaches it. It must not replace a value that we cannot give back.
     if not message.names_bash_env and "BASH_ENV" not in os.environ:
         _append("GITHUB_ENV", [add_bash_env(home)])  # the runner gives a container its own name for that path
     return None
@@ -96,7 +97,7 @@ def _link_once_started(home: Path, earlier: Collection[str], steps_so_far: int) 
 def _link_shells(container: str, home: Path) -> None:
     """Runs the launcher inside, as root, since the container's own user may be able to write in none of its folders."""
     as_root = ["docker", "exec", "--user", "0", "--env", f"RUNNER_TEMP={_TEMP_IN_CONTAINER}", container]
-    shells = [str(home / "guarded-shells" / name) for name in _SHELLS]
+    shells = [str(home / "guarded-shells" / name) for name in _LINKED]
     run_bounded([*as_root, str(home / "lib/launcher"), "link", *shells], _LINK_SECONDS)
 
 

@@ -1,12 +1,14 @@
 """What of a hang's evidence may leave the machine. tests/agent/test_no_leak.py has whole jobs."""
 
+import sys
+
 import pytest
 
 from ci_matrix.agent.guard import disclosure
 from ci_matrix.agent.guard.evidence import HangEvidence
 from ci_matrix.agent.guard.outside import OutsideEvidence, OutsideProcess
-from ci_matrix.agent.guard.procfs import parse_stat
 from ci_matrix.agent.guard.progress import Progress
+from tests.support.programs import guarded
 
 
 @pytest.mark.parametrize(
@@ -14,15 +16,17 @@ from ci_matrix.agent.guard.progress import Progress
     [
         ("[fp16-cuda]", "[fp16-cuda]"),
         ("[violet-fp16]", "[...]"),
-        ("[a-long-value-th]", "[...]"),
+        ("[Qwen/Qwen2.5-7B-Instruct-attention_dtype0-4096]", "[Qwen/Qwen2.5-7B-Instruct-attention_dtype0-4096]"),
+        ("[Basic Y2k6WnE5QmFzaWMx]", "[...]"),
+        ("[abcd-efgh-ijkl]", "[...]"),
         ("[an-argument]", "[...]"),
-        (f"[{'x' * 400}]", "[...]"),
     ],
 )
-def test_a_tests_parameters_are_hidden_where_a_variable_or_an_argument_filled_them(parameters, shown):
+def test_a_tests_parameters_are_shown_only_where_its_own_file_explains_them(parameters, shown):
     test = f"test_a.py::test_a{parameters}"
-    variables = {"PYTEST_CURRENT_TEST": test, "A": "cuda", "B": "violet", "C": "https://a-long-value-that-was-cut"}
+    variables = {"PYTEST_CURRENT_TEST": test, "A": "cuda", "B": "violet"}
     evidence = HangEvidence(variables={1: variables}, commands={1: f"pytest --licence=an-argument '{test}'"})
+    evidence.test_sources[test] = 'MODELS = ["Qwen/Qwen2.5-7B-Instruct"]\ndef test_a(model, attention_dtype, size):'
     assert disclosure.test_names(evidence, has_summary=False) == f"test_a.py::test_a{shown}"
 
 
@@ -31,13 +35,18 @@ def test_a_tests_parameters_are_hidden_where_a_variable_or_an_argument_filled_th
     [
         ("tests/a.py::TestA::test_b[violet] ", "tests/a.py::TestA::test_b"),
         ("tests/a.py::test_b,token=violet", "tests/a.py::test_b"),
+        ("fetching build/job.py::violet", None),
+        ("[ RUN      ] Keys/Api.Login/violet_and_otter", None),
         ("[ RUN      ] Gemm/Half.Large/3", "Gemm/Half.Large/3"),
         ("    Start 4: all-reduce", "all-reduce"),
         ("Start 4: https://ci:violet@host now", None),
     ],
 )
 def test_of_the_output_only_a_tests_name_is_taken(line, name):
-    assert disclosure.test_names(HangEvidence(output=line), has_summary=False) == name
+    assert (
+        disclosure.test_names(HangEvidence(output=line, variables={1: {"KEY": "violet_and_otter"}}), has_summary=False)
+        == name
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,8 +62,13 @@ def test_of_a_summary_only_the_counts_are_taken(text):
     assert summary and "violet" not in summary
 
 
-def test_a_title_that_a_process_gave_itself_is_cut_to_its_program():
-    assert parse_stat(b"7 (npm exec violet) S 1" + b" 0" * 48).name == "npm"
+def test_a_real_tests_parameters_are_read_against_its_file(tmp_path):
+    (tmp_path / "test_a.py").write_text(
+        "import pytest, time\n@pytest.mark.parametrize('model', ['acme/large-language-model'])\n"
+        "def test_a(model): time.sleep(99)"
+    )
+    run = guarded(tmp_path, [sys.executable, "-m", "pytest"], env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert "test_a.py::test_a[acme/large-language-model]" in run.err
 
 
 def test_typed_facts_have_no_command_of_a_container_and_no_log_that_is_named_like_a_dump():

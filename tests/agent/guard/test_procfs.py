@@ -27,6 +27,7 @@ def table(monkeypatch):
 
     monkeypatch.setattr(procfs, "os", SimpleNamespace(scandir=scandir, getpid=os.getpid))
     monkeypatch.setattr(procfs, "_stat", processes.get)
+    monkeypatch.setattr(procfs, "_executable_name", lambda pid, name: name)
     return processes
 
 

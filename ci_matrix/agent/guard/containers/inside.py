@@ -23,8 +23,8 @@ for pid in $(grep -ls "$1" [0-9]*/environ); do
   pid=${pid%/*}; echo "$pid/marked:"
   stat -L -c "$pid/fd:%n %A %i %s" "$pid"/fd/* 2>/dev/null
   ls -l "$pid/fd" 2>/dev/null | sed -n "s|^l.w.* \([0-9][0-9]*\) -> .*|$pid/writes:\1|p"
-  program=$(readlink "$pid/exe"); case ${program##*/} in *python* | pypy*) ;; *) continue ;; esac
-  echo "$pid/program:${program##*/}"
+  program=$(readlink "$pid/exe"); echo "$pid/program:${program##*/}"
+  case ${program##*/} in *python* | pypy*) ;; *) continue ;; esac
   { tr '\0' '\n' <"$pid/cmdline" | sed -n "2,9s|^|$pid/argument:|p"
     tr '\0' '\n' <"$pid/environ" | sed -nE "s,^(PYTHONUNBUFFERED|[A-Z_]*RANK)=,$pid/variable:&,p"
     sed -nE "s,^(Name|Pid|voluntary_ctxt_switches):,$pid/thread:&,p" "$pid"/task/*/status; } 2>/dev/null
@@ -81,7 +81,7 @@ def read_view(text: str) -> View | None:
         [process for process in processes if process.pid in own],
         {pid for pid, mask in masks if mask >> (signal.SIGABRT - 1) & 1},
         dict(_output_counters({pid: facts[pid] for pid in own})),
-        {pid: _python(facts[pid]) for pid in own if "program" in facts[pid]},
+        {pid: _python(facts[pid]) for pid in own if "thread" in facts[pid]},
     )
 
 
@@ -121,6 +121,7 @@ def _counters(said: Mapping[str, Sequence[str]]) -> dict[str, int]:
 def _process(said: Mapping[str, Sequence[str]]) -> Iterable[Process]:
     process, io = parse_stat("".join(said.get("stat", ())).encode()), _counters(said)
     if process:
+        process = process._replace(executable="".join(said.get("program", ())))
         yield process._replace(is_runnable=process.state in "RD", read=io.get("rchar", 0), written=io.get("wchar", 0))
 
 

@@ -86,7 +86,7 @@ class ContainerWatch:
         for container, (_, view) in self._look():
             described = inside.read_descriptions(container.run(inside.DESCRIBE, *(p.pid for p in view.own)))
             listing += [
-                OutsideProcess(str(container), p.pid, p.name, described[p.pid].command, described[p.pid].variables)
+                OutsideProcess(str(container), p.pid, p.program, described[p.pid].command, described[p.pid].variables)
                 for p in view.own
                 if p.pid in described
             ]
