@@ -82,7 +82,7 @@ def tools(mirror):
 
 
 def attempt(command, route, monitor=None):
-    """Says whether the guard stopped it, whether a no-output timer would have, and how long it ran."""
+    """Says whether the guard stopped it, whether a no-output timer would have, how long it ran, and if it froze."""
     script = f"{monitor or 'true'} &\nsh -c {shlex.quote(f'echo $$ > pid; exec {command}')} {route}"
     limits = f"--stall-timeout {STALL}s --busy-timeout {BUSY}s --exit-timeout {EXIT}s --evidence evidence".split()
     environ = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -92,7 +92,7 @@ def attempt(command, route, monitor=None):
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         subprocess.Popen(guarded, cwd=folder, start_new_session=True, **options) as guard,
     ):
-        pid, said, silence = Path(folder, "pid"), b"", 0
+        pid, said, silence, was_frozen = Path(folder, "pid"), b"", 0, False
         while not pid.exists():
             time.sleep(0.05)
         began = heard = time.monotonic()
@@ -100,21 +100,25 @@ def attempt(command, route, monitor=None):
             if monitor and time.monotonic() > began + FROZEN_AT:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(int(pid.read_text()), signal.SIGSTOP)
+                    was_frozen = True
             data = os.read(guard.stdout.fileno(), 1 << 20) if select.select([guard.stdout], [], [], 0.1)[0] else b""
             said, silence = (said + data)[-20_000:], max(silence, time.monotonic() - heard)
             heard = time.monotonic() if data.strip() and b"ci-matrix guard: " not in data else heard
         with contextlib.suppress(ProcessLookupError):
             os.killpg(guard.pid, signal.SIGKILL)
     reason = said.partition(b"ci-matrix guard: hung: ")[2].partition(b"\n")[0].decode()
-    return reason, silence >= STALL, time.monotonic() - began
+    return reason, silence >= STALL, time.monotonic() - began, was_frozen
 
 
 def judge(name, command, route, monitor):
-    reason, timer_kills, seconds = attempt(command, route)
+    reason, timer_kills, seconds, _ = attempt(command, route)
     if seconds < 2 * FROZEN_AT and not reason:
         print(f"{name}: left out, since it ended after {seconds:.0f} s", flush=True)
         return None
-    hang, timer_stops, _ = attempt(command, route, monitor)
+    hang, timer_stops, _, was_frozen = attempt(command, route, monitor)
+    if not (was_frozen or reason or hang):  # a second run finds its caches warm
+        print(f"{name}: left out, since it ended before it could be frozen", flush=True)
+        return None
     print(f"{name} {route}: {reason or 'spared'}; frozen beside `{monitor}`: {hang or 'missed'}", flush=True)
     return bool(reason), timer_kills, not hang, not timer_stops
 
