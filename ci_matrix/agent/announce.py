@@ -36,10 +36,6 @@ def set_outputs(outputs: Mapping[str, object]) -> None:
     _append("GITHUB_OUTPUT", "".join(f"{name}={one_line(str(value))}\n" for name, value in outputs.items()))
 
 
-def set_variable(line: str) -> None:
-    _append("GITHUB_ENV", f"{line}\n")
-
-
 def add_summary(markdown: str) -> None:
     _append("GITHUB_STEP_SUMMARY", markdown)
 

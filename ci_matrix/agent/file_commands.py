@@ -1,4 +1,4 @@
-"""Reads what the running step has written to GITHUB_ENV and GITHUB_PATH, which the runner applies once it has ended."""
+"""Reads and writes the running step's GITHUB_ENV and GITHUB_PATH, which the runner applies once it has ended."""
 
 from __future__ import annotations
 
@@ -22,6 +22,23 @@ def variables_set() -> dict[str, str]:
 def folders_added() -> list[str]:
     """Lists them in the order that they will have on PATH."""
     return list(filter(None, reversed(_lines_of("GITHUB_PATH"))))
+
+
+def set_variable(name: str, value: object) -> None:
+    """Gives later steps a variable, whose value must be one line."""
+    _append("GITHUB_ENV", f"{name}={value}")
+
+
+def add_folder(folder: Path) -> None:
+    """Puts a folder first on the PATH of later steps."""
+    _append("GITHUB_PATH", str(folder))
+
+
+def _append(variable: str, line: str) -> None:
+    path = os.environ.get(variable)
+    if path:
+        with Path(path).open("ab") as file:
+            file.write(os.fsencode(f"\n{line}\n"))  # the step, or an earlier hook, may have left its line open
 
 
 def _lines_of(variable: str) -> list[str]:

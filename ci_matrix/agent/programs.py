@@ -22,10 +22,9 @@ def add_program(path: Path) -> None:
     staged.replace(path)
 
 
-def add_bash_env(home: Path) -> str:
-    """Adds the file that hands a step's bash to the guard, and returns the line for GITHUB_ENV that names it."""
-    shutil.copyfile(LAUNCHER_SOURCE.with_name("bash_env.sh"), home / "bash-env")
-    return f"BASH_ENV={home / 'bash-env'}"
+def add_bash_env(home: Path) -> Path:
+    """Adds the file that hands a step's bash to the guard, and returns its path, for BASH_ENV."""
+    return shutil.copyfile(LAUNCHER_SOURCE.with_name("bash_env.sh"), home / "bash-env")
 
 
 def save_own_bash_env(home: Path, value: str | None) -> None:

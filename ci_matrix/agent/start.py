@@ -5,6 +5,7 @@ launcher.sh calls this from the action's step or, in an image without Python, fr
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import traceback
@@ -13,7 +14,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ci_matrix import __version__
-from ci_matrix.agent import announce, docker, facts, recheck
+from ci_matrix.agent import announce, docker, facts, file_commands, recheck
 from ci_matrix.agent.inputs import ENFORCE, OFF, WARN, Inputs, read_inputs
 from ci_matrix.agent.job import STOP_JOB, JobState, job_home, read_job, runner_temp
 from ci_matrix.agent.preflight import PreflightResult, Request, check
@@ -68,7 +69,9 @@ def _reach_bash_steps(job: JobState) -> None:
     home = Path(job.home)
     if job.guards_all and (home / "in-container").exists():
         save_own_bash_env(home, os.environ.get("BASH_ENV"))
-        announce.set_variable(add_bash_env(home))
+        bash_env = add_bash_env(home)
+        with contextlib.suppress(OSError):  # the steps that it would have reached are then named as unguarded
+            file_commands.set_variable("BASH_ENV", bash_env)
 
 
 def _saved_inputs(home: Path) -> dict[str, str]:

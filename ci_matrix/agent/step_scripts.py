@@ -12,7 +12,7 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
+from typing import Collection, Iterator, NamedTuple, Sequence
 
 from ci_matrix.agent.job import JobState, hook_home, is_in_a_job, runner_temp
 from ci_matrix.core.findings import Finding, Level, Verdict
@@ -128,24 +128,24 @@ def _notes(job: JobState) -> dict[str, str]:
 
 def _scripts(job: JobState) -> list[_Script]:
     """Lists the job's scripts so far, in their order. The list is kept, since a step may empty RUNNER_TEMP."""
-    found, known = {script: f"{script} {at} {key}\n" for at, script, key in sorted(_read_scripts())}, {}
-    with contextlib.suppress(OSError), Path(job.home, "scripts").open("a+") as file:
-        file.seek(0)
-        known = {line.split()[0]: line for line in file if line.count(" ") == 2 and line.endswith("\n")}
-        file.write("".join(line for script, line in found.items() if script not in known))
-    rows = enumerate((line.split() for line in {**known, **found}.values()), 1)
+    kept, rows = Path(job.home, "scripts"), {}
+    with contextlib.suppress(OSError), kept.open() as file:
+        rows = {line.split()[0]: line for line in file if line.count(" ") == 2 and line.endswith("\n")}
+    new = {script: f"{script} {at} {key}\n" for at, script, key in sorted(_read_scripts(but=rows))}
+    with contextlib.suppress(OSError), kept.open("a") as file:
+        file.write("".join(new.values()))
     return [
         _Script(script, StepName(job.step_names.get(key) or _place(number), number), int(written_at))
-        for number, (script, written_at, key) in rows
+        for number, (script, written_at, key) in enumerate(map(str.split, [*rows.values(), *new.values()]), 1)
     ]
 
 
-def _read_scripts() -> Iterator[tuple[int, str, str]]:
-    """Yields the time, the id and the key of each. What cannot be read as text is an action's download."""
+def _read_scripts(but: Collection[str]) -> Iterator[tuple[int, str, str]]:
+    """Yields the time, the id and the key of each other script. What is not text is an action's download."""
     for path in runner_temp().glob("????????-*"):
         named = _SCRIPT_NAME.fullmatch(path.name)
         with contextlib.suppress(OSError, UnicodeDecodeError):
-            if named and path.is_file() and path.stat().st_size <= _SCRIPT_LIMIT:
+            if named and named[1] not in but and path.is_file() and path.stat().st_size <= _SCRIPT_LIMIT:
                 text = path.read_text(encoding="utf-8")
                 if not _OWN_SCRIPT.search(text):
                     yield path.stat().st_mtime_ns, named[1], script_key(text)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import IO, Iterator
 
-from ci_matrix.agent import announce, file_commands
+from ci_matrix.agent import file_commands
 from ci_matrix.agent.job import JobState, hook_home, runner_temp
 from ci_matrix.core.escape import log_line, workflow_command
 from ci_matrix.records.record import Step
@@ -77,10 +77,9 @@ def _keep_shells_first(job: JobState) -> None:
     if Path(job.home, "in-container").exists():
         path = file_commands.variables_set().get("PATH")
         if path and "\n" not in path:  # made from the step's own, which lacks them
-            announce.set_variable(f"\nPATH={job.shells_folder}:{path}")
+            file_commands.set_variable("PATH", f"{job.shells_folder}:{path}")
     elif file_commands.folders_added():  # one may hold a `bash` of its own, as a conda environment can
-        with Path(os.environ["GITHUB_PATH"]).open("ab") as file:
-            file.write(b"\n" + os.fsencode(job.shells_folder) + b"\n")
+        file_commands.add_folder(job.shells_folder)
 
 
 def _keep_workspace(job: JobState) -> None:

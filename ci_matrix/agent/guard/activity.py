@@ -37,11 +37,12 @@ class Process(NamedTuple):
     stored: int = 0  # bytes of files that it has changed on a disk, its ended children's included
     is_opaque: bool = False  # those counters are not ours to read, as under `sudo`
     exit_status: int | None = None  # as `waitpid` gives it, while the process is a zombie
-    executable: str | None = None  # the name of a file that it is known to run
+    executable: str = ""  # the name of a file that it is known to run
 
     @property
     def program(self) -> str:
-        return self.name if self.executable is None else self.executable or "a program"
+        """Names it for a message. Its own `name` will not do, since a job can put anything there."""
+        return self.executable or "a program"
 
     @property
     def key(self) -> tuple[int, int]:

@@ -148,13 +148,9 @@ def _signal_main_thread(pid: int, number: int) -> bool:
         return False
 
 
-def _program(pid: int) -> str:
-    return os.fsdecode(procfs.read(pid, "cmdline").partition(b"\0")[0])
-
-
 def _py_spy(pid: int) -> str | None:
     """Looks on PATH, and in the environment of the process's Python and of ours."""
-    beside = [Path(program).parent for program in (_program(pid), sys.executable)]
+    beside = [Path(program).parent for program in (procfs.first_argument(pid), sys.executable)]
     folders = [os.environ.get("PATH", ""), *(str(folder) for folder in beside if folder.is_absolute())]
     return shutil.which("py-spy", path=os.pathsep.join(folders))
 

@@ -87,10 +87,17 @@ class Tree:
 
 
 def _executable_name(pid: int, own_name: str) -> str:
-    """A process can give itself any name, so that counts only if a program has it, as `sh` and BusyBox's do."""
-    folder, _, file = link(pid, "exe").replace(" (deleted)", "").rpartition("/")
+    """Returns the name of the file that a process runs.
+
+    It can give itself any name, so `own_name` counts only if a program has it, as `sh` and BusyBox's do.
+    """
+    folder, _, file = _executable_path(pid).rpartition("/")
     paths = (f"{each}/{own_name}" for each in (folder, "/usr/bin", "/bin"))
     return own_name if any(map(os.path.isfile, paths)) else file
+
+
+def _executable_path(pid: int) -> str:
+    return link(pid, "exe").replace(" (deleted)", "")
 
 
 def _marks(processes: Iterable[Process | None]) -> set[object]:
@@ -141,14 +148,17 @@ def entries(pid: int, folder: str) -> list[str]:
     return []
 
 
-def program(pid: int) -> str:
-    """Returns the name of the file that a process runs, which for a script is its interpreter."""
-    path = link(pid, "exe") or os.fsdecode(read(pid, "cmdline").partition(b"\0")[0])
-    return path.rpartition("/")[2].replace(" (deleted)", "")
+def first_argument(pid: int) -> str:
+    return os.fsdecode(read(pid, "cmdline").partition(b"\0")[0])
+
+
+def interpreter_name(pid: int) -> str:
+    """Returns the name of the file that a process runs, or else of its first argument, so it is not for messages."""
+    return (_executable_path(pid) or first_argument(pid)).rpartition("/")[2]
 
 
 def is_python(pid: int) -> bool:
-    return bool(re.fullmatch(patterns.PYTHONS, program(pid)))
+    return bool(re.fullmatch(patterns.PYTHONS, interpreter_name(pid)))
 
 
 def command_line(pid: int) -> str:
@@ -182,7 +192,6 @@ def parse_stat(text: bytes) -> Process | None:
         int(head.partition(b" ")[0]),
         parent=int(fields[1]),
         name=head.partition(b"(")[2].decode(errors="replace"),
-        executable="",
         state=fields[0].decode(),
         born=born,
         started=born / _TICKS - (time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()),

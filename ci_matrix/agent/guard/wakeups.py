@@ -66,7 +66,7 @@ def read_pythons(processes: Sequence[Process]) -> dict[int, Python]:
 def _read_python(pid: int) -> Python:
     statuses = (procfs.read(pid, f"task/{thread}/status") for thread in procfs.entries(pid, "task")[:_MOST_THREADS])
     arguments = os.fsdecode(procfs.read(pid, "cmdline")).split("\0")[1:]
-    return Python(procfs.program(pid), arguments, initial_variables(pid), os.fsdecode(b"".join(statuses)))
+    return Python(procfs.interpreter_name(pid), arguments, initial_variables(pid), os.fsdecode(b"".join(statuses)))
 
 
 def _sleeps_by_thread(pid: int, python: Python) -> dict[int, int]:

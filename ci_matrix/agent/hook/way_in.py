@@ -12,9 +12,9 @@ import shutil
 import sys
 import time
 from pathlib import Path
-from typing import Collection, Iterable
+from typing import Collection
 
-from ci_matrix.agent import docker
+from ci_matrix.agent import docker, file_commands
 from ci_matrix.agent.hook.job_message import JobMessage
 from ci_matrix.agent.job import runner_temp
 from ci_matrix.agent.probe import run_bounded
@@ -35,12 +35,15 @@ def get_in(home: Path, message: JobMessage) -> str | None:
     if run_bounded([str(home / "guarded-shells/sh"), "-c", ":"], _LINK_SECONDS).code != 0:
         return "programs cannot be run from the runner's work folder"  # as on `noexec`, where every step would fail
     if not message.has_container:
-        _add_to_path([home / "bin"] * any(map(shutil.which, ENGINES)) + [home / "guarded-shells"])
+        if any(map(shutil.which, ENGINES)):
+            file_commands.add_folder(home / "bin")
+        file_commands.add_folder(home / "guarded-shells")
         (home / "on-path").touch()
         return None
     (home / "in-container").touch()
     if "ACTIONS_RUNNER_CONTAINER_HOOKS" in os.environ and "ACTIONS_RUNNER_POD_NAME" in os.environ:
-        _add_to_path([_WORK_IN_CONTAINER / home.name / "guarded-shells"])  # in Kubernetes mode, a job's own PATH wins
+        # In Kubernetes mode, a job's own PATH wins.
+        file_commands.add_folder(_WORK_IN_CONTAINER / home.name / "guarded-shells")
         return None
     earlier = docker.containers_with_mount(runner_temp(), _TEMP_IN_CONTAINER)
     if earlier is None:
@@ -48,17 +51,8 @@ def get_in(home: Path, message: JobMessage) -> str | None:
     _leave_behind(home, earlier)
     # No link stands in for bash, so this reaches it. It must not replace a value that we cannot give back.
     if not message.names_bash_env and "BASH_ENV" not in os.environ:
-        _append("GITHUB_ENV", [add_bash_env(home)])  # the runner gives a container its own name for that path
+        file_commands.set_variable("BASH_ENV", add_bash_env(home))  # the runner translates the path for a container
     return None
-
-
-def _add_to_path(folders: Iterable[Path]) -> None:
-    _append("GITHUB_PATH", map(str, folders))
-
-
-def _append(variable: str, lines: Iterable[str]) -> None:
-    with Path(os.environ[variable]).open("ab") as file:
-        file.write(os.fsencode("\n".join(["", *lines, ""])))  # an earlier hook may have left its line open
 
 
 def _leave_behind(home: Path, earlier: Collection[str]) -> None:

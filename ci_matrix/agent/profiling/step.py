@@ -10,7 +10,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Sequence
+from typing import IO, Iterable, Iterator, Sequence
 
 from ci_matrix import __version__
 from ci_matrix.agent import announce, facts
@@ -102,10 +102,10 @@ class TrainingStep:
     def _finish(self, step: Step, redact: Redactor) -> None:
         """Saves the record's part before it reads compile logs, which a cancelled job may leave no time for."""
         collected = Collected(self._root, Metrics())
-        if self._log and self._keeps_output:
-            self._keep_log(self._log, redact)
         if self._log:
-            self._collect(_read_log(self._log, collected.metrics), step.name, collected, redact)
+            self._log.seek(0)
+            text = self._kept(blocks(self._log), redact) if self._keeps_output else blocks(self._log)
+            self._collect(_read_log(text, collected.metrics), step.name, collected, redact)
         run = Record() if collected.is_only_copies else self._run_record(collected)
         if self._job:
             add_run(self._job, run)
@@ -120,10 +120,12 @@ class TrainingStep:
                 self._read_compile_logs(collected)
             self._announce(step.name, collected)
 
-    def _keep_log(self, log: IO[bytes], redact: Redactor) -> None:
-        log.seek(0)
+    def _kept(self, log: Iterable[str], redact: Redactor) -> Iterator[str]:
+        """Passes the log's blocks on, and writes each into the profile on the way."""
         with (self._root / LOG_FILE).open("a", encoding="utf-8", newline="") as kept:
-            kept.writelines(map(redact, blocks(log)))
+            for block in log:
+                kept.write(redact(block))
+                yield block
 
     def _collect(self, mentions: list[str], step: str, collected: Collected, redact: Redactor) -> None:
         names = [self.variables["TORCH_TRACE"], ".", os.environ.get("GITHUB_WORKSPACE"), self._given]
@@ -233,11 +235,10 @@ class TrainingStep:
             _say(warning)
 
 
-def _read_log(log: IO[bytes], metrics: Metrics) -> list[str]:
+def _read_log(log: Iterable[str], metrics: Metrics) -> list[str]:
     """Reads the metrics, and returns the last lines that may say where a trace went."""
     mentions: list[str] = []
-    log.seek(0)
-    for block in blocks(log):
+    for block in log:
         metrics.read(block)
         mentions += [line[:1000] for line in block.splitlines() if "/" in line and _MENTION.search(line)]
         del mentions[:-_MOST_MENTIONS]

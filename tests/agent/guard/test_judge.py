@@ -20,7 +20,7 @@ def idle(now):
 
 
 def spinning(now):
-    return [Process(1, name="python", cpu=now)]
+    return [Process(1, name="python", executable="python", cpu=now)]
 
 
 def lingering(now, **more):

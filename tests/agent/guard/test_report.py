@@ -15,7 +15,7 @@ def facts(evidence, limit="stall-timeout"):
 
 
 def test_a_process_that_is_suspended_or_stuck_in_a_driver_is_named():
-    processes = [Process(pid, name="python", state=state) for pid, state in enumerate("STD", 1)]
+    processes = [Process(pid, executable="python", state=state) for pid, state in enumerate("STD", 1)]
     found = facts(HangEvidence(processes=processes, kernel_waits={3: "os_acquire_rwlock_write"}))
     assert [text for label, text in found if label == "Blocked"] == [
         "process 2 (python) is stopped by a signal",

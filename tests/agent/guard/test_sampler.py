@@ -30,7 +30,7 @@ def sampler_of(processes, outside=None):
     ],
 )
 def test_a_client_may_be_working_unless_the_guard_sees_its_work(name, outside, work):
-    look = sampler_of(lambda: [Process(PID, name=name)], outside).look(is_quiet=True)
+    look = sampler_of(lambda: [Process(PID, name=name, executable=name)], outside).look(is_quiet=True)
     assert look.sample.work == work and not look.has_unread_output
 
 
@@ -41,7 +41,10 @@ def test_a_clients_polling_of_its_engine_is_no_work_and_hides_no_other_talk(rate
 
     def processes():
         turn = next(turns)
-        return [Process(PID, name="podman", written=turn * 99), Process(PID + 1, name="python", written=turn * rate)]
+        return [
+            Process(PID, name="podman", written=turn * 99),
+            Process(PID + 1, name="python", executable="python", written=turn * rate),
+        ]
 
     sampler = sampler_of(processes, OutsideActivity(clients=[PID]))
     sampler.look(is_quiet=True)

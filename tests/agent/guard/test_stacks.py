@@ -164,7 +164,7 @@ def test_a_worker_that_has_ended_is_named_only_if_it_failed_or_its_siblings_wait
 def test_an_only_child_is_named_if_it_has_crashed_and_stays_a_zombie(statuses, expected):
     roster, parent = Roster(lambda pid: None), [Process(10, name="python")]
     for at, status in enumerate(statuses):
-        roster.update(parent, [Process(11, 10, name="engine", exit_status=status)] * (status is not None), at)
+        roster.update(parent, [Process(11, 10, executable="engine", exit_status=status)] * (status is not None), at)
     assert list(absences(parent, {}, roster.ended.values(), ())) == expected
 
 
@@ -174,7 +174,7 @@ def test_an_only_child_is_named_if_it_has_crashed_and_stays_a_zombie(statuses, e
 def test_a_server_that_has_ended_is_named_while_its_script_only_polls(beside, left, is_named):
     roster, shell = Roster(lambda pid: None), Process(10, name="bash")
     living = [shell, Process(13, 10, name=left)]
-    roster.update([shell, Process(11, 10, name="vllm"), Process(12, 10, name=beside)], (), 1)
+    roster.update([shell, Process(11, 10, name="vllm", executable="vllm"), Process(12, 10, name=beside)], (), 1)
     roster.update(living, (), 2)
     named = ["process 11 (vllm) has died or ended in the background, and the script goes on waiting"]
     assert list(absences(living, {}, roster.ended.values(), ())) == named * is_named

@@ -64,12 +64,12 @@ def test_a_librarys_named_thread_does_not_count_where_python_names_none(program,
     assert len(wakers) == count
 
 
-@pytest.mark.parametrize(("variables", "wakers"), [({"RANK": "0"}, []), ({}, [Waker(1, "", True)])])
+@pytest.mark.parametrize(("variables", "wakers"), [({"RANK": "0"}, []), ({}, [Waker(1, "python", True)])])
 def test_a_launcher_that_polls_its_ranks_does_not_count(variables, wakers):
     wakeups, child = Wakeups(), Python("python3.12", [], variables, status(("python", 2, 3)))
     for polls in (5, 6):
         pythons = {1: Python("python3.12", [], {}, status(("python", 1, polls))), 2: child}
-        found = wakeups.wakers([Process(1), Process(2, parent=1)], pythons)
+        found = wakeups.wakers([Process(1, executable="python"), Process(2, parent=1)], pythons)
     assert found == wakers
 
 
