@@ -100,6 +100,7 @@ class Record:
     python: Optional[str] = None
     packages: Dict[str, str] = field(default_factory=dict)  # normalised name: version
     findings: List[Finding] = field(default_factory=list)  # preflight's
+    guarded: Optional[bool] = None  # whether the action guards every later `run:` step, and stops one that hangs
     steps: List[Step] = field(default_factory=list)
     unguarded: List[Finding] = field(default_factory=list)  # the `run:` steps that ran with no guard, and why
     metrics: Dict[str, float] = field(default_factory=dict)  # of the last training step, by METRIC_TITLES' names
