@@ -11,6 +11,7 @@ from ci_matrix.core.versions import same_series
 from ci_matrix.vendors.model import DriverAnswer, Host, Software
 from ci_matrix.vendors.reading import Device, Reading
 from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.usage import Usage
 from ci_matrix.vendors.visibility import Selection
 
 Run = Callable[..., str]  # runs a command on a machine, and gives its output: "" where there is no such tool
@@ -41,3 +42,5 @@ class Vendor:
     release_of_digits: Callable[[str], str | None] = lambda digits: None
     # The drivers that its data names, among which an upgrade is chosen.
     known_drivers: Sequence[str] = ()
+    # Gives what each device is doing now, numbered as by `parse`; none if the tool's output cannot be read.
+    read_usage: Callable[[Run], list[Usage]] = lambda run: []

@@ -55,6 +55,7 @@ class Rules:
     idle_memory_mib: int = 0  # what an unused device shows
     container_visibility: Sequence[str] = ()  # variables that hide devices from a container, the tool included
     process_visibility: Sequence[str] = ()  # variables that hide devices from a program, but not from the tool
+    hidden_by: Mapping[str, str] = field(default_factory=dict)  # a variable: a pattern for values that hide them all
 
     @classmethod
     def load(cls, kind: str) -> Rules:
@@ -64,6 +65,13 @@ class Rules:
         """Gives the options with which a container gets the machine's first `devices` devices."""
         each = (self.device_option.format(number=number) for number in range(devices) if self.device_option)
         return " ".join([*each, self.container_options]).strip()
+
+    def hiding_variable(self, environ: Mapping[str, str]) -> str | None:
+        """Names the variable with which a job hides every device from its programs. One that is unset hides none."""
+        for name, pattern in self.hidden_by.items():
+            if name in environ and re.fullmatch(pattern, environ[name].strip(), re.IGNORECASE | re.DOTALL):
+                return name
+        return None
 
     def comparable(self, name: str, text: str | None) -> str | None:
         """Strips a version of its build or hash: `1.18.0-ee698fb` is 1.18.0. Gives None for what is no version."""

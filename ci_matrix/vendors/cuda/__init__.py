@@ -13,4 +13,5 @@ VENDOR = Vendor(
     select_devices=visible.select_devices,
     ask_driver=libcuda.ask_driver,
     known_drivers=tuple(judging.RULES.compatibility["drivers"]["by_release"].values()),
+    read_usage=smi.read_usage,
 )

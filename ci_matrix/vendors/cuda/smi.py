@@ -10,9 +10,11 @@ from ci_matrix.vendors import reading
 from ci_matrix.vendors.base import Run
 from ci_matrix.vendors.cuda.judging import RULES
 from ci_matrix.vendors.reading import Device, Reading, field, find, number, value
+from ci_matrix.vendors.usage import Usage, amount, pids
 
 _BASIC_FIELDS = "index,uuid,name,driver_version,vbios_version,memory.used,memory.total,temperature.gpu"
 _NEWER_FIELDS = "compute_cap,ecc.errors.uncorrected.volatile.total,gpu_recovery_action"
+_USAGE_FIELDS = "index,uuid,name,memory.used,memory.total,utilization.gpu,power.draw"
 _MARKS = re.compile(r"NVIDIA|nvidia|NVSMI|NVML|Tesla|Quadro|vbios_version")
 _DRIVER = r"(\d{3,4}\.\d{1,3}(?:\.\d{1,3})?)\b"
 # From R610 the driver is the KMD. `NVML library version` is not the loaded driver's, and is left alone.
@@ -48,6 +50,30 @@ def parse(text: str) -> Reading | None:
     problems = [*_table_errors(table), *_csv_errors(rows)]
     is_whole = bool(counted) or attached == len({device.index for device in detailed})
     return reading.make_reading(RULES, text, counted + detailed, driver, problems, is_whole)
+
+
+def read_usage(run: Run) -> list[Usage]:
+    text = run("nvidia-smi", f"--query-gpu={_USAGE_FIELDS}", "--format=csv")
+    rows = [row for row in reading.csv_rows(text, ("memory.used",)) if row["index"].isdigit()]
+    if not rows:
+        return []
+    processes = run("nvidia-smi", "--query-compute-apps=gpu_uuid,pid", "--format=csv")
+    return [
+        Usage(
+            _csv_device(row),
+            amount(row.get("utilization.gpu"), "%"),
+            amount(row.get("power.draw"), "W"),
+            _holders(processes, value(row.get("uuid"))),
+        )
+        for row in rows
+    ]
+
+
+def _holders(text: str, uuid: str | None) -> tuple[int, ...] | None:
+    # With no process the tool still prints the header, so without it the query has failed.
+    if not uuid or "gpu_uuid, pid" not in text:
+        return None
+    return pids(row.get("pid") for row in reading.csv_rows(text, ("gpu_uuid",)) if row["gpu_uuid"] == uuid)
 
 
 def _csv_rows(text: str) -> Iterator[dict[str, str]]:
