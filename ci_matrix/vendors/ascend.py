@@ -15,6 +15,7 @@ from ci_matrix.vendors.base import Run, Vendor
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.reading import Device, Reading, field, find, value
 from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.usage import Usage, amount, pids
 from ci_matrix.vendors.visibility import Selection, listed_ids
 
 RULES = Rules.load("ascend")
@@ -31,10 +32,11 @@ _DRIVER_LINES = (
 # A chip has two rows. Rows of the process table differ in the second cell, which holds a number there.
 _CHIP = re.compile(
     r"^\| {0,5}(?P<card>\d{1,3}) {1,12}(?:\| {0,5})?(?P<name>\w[\w-]{2,40}) {0,40}"
-    r"\| {0,9}(?P<health>[A-Za-z]{2,12}) {0,40}\|.{0,200}\n"
+    r"\| {0,9}(?P<health>[A-Za-z]{2,12}) {0,40}\|(?P<sensors>.{0,200})\n"
     r"\| {0,5}(?P<chip>\d{0,3}) {0,12}(?P<id>\d{0,3}) {0,40}\|(?P<usage>.{0,200})",
     re.MULTILINE,
 )
+_PROCESS = re.compile(r"^\| {0,5}(\d{1,3}) {1,12}(\d{0,3}) {0,40}\| {0,9}(\d{1,10}) {0,40}\|", re.MULTILINE)
 
 
 def probe(run: Run) -> str:
@@ -50,15 +52,43 @@ def probe(run: Run) -> str:
 def parse(text: str) -> Reading | None:
     if not _MARKS.search(text) and not any(reading.known_faults(RULES, text)):
         return None
-    chips = {(chip["card"], chip["chip"]): chip for chip in _CHIP.finditer(text)}
-    devices = [_device(chip) for chip in chips.values()]
-    if len({device.index for device in devices}) < len(devices):  # an older tool gives chips no number of their own
-        devices = [replace(device, index=str(position)) for position, device in enumerate(devices)]
-    problems = [pair for device, chip in zip(devices, chips.values()) for pair in _health(device.index, chip["health"])]
+    chips = _chips(text)
+    problems = [pair for device, chip in chips for pair in _health(device.index, chip["health"])]
     driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
-    found = reading.make_reading(RULES, text, devices, driver, problems)
+    found = reading.make_reading(RULES, text, [device for device, _ in chips], driver, problems)
     firmware = RULES.comparable("firmware", field("Firmware Version", text))
     return replace(found, host=replace(found.host, firmware=firmware))
+
+
+def read_usage(run: Run) -> list[Usage]:
+    table = run("npu-smi", "info")
+    return [
+        Usage(device, _first_figure(chip["usage"]), _first_figure(chip["sensors"]), _holders(table, chip))
+        for device, chip in _chips(table)
+        if re.search(r"/ {0,9}\d{1,9} {0,80}\|\s*$", chip["usage"])  # a row that is cut short lacks its HBM
+    ]
+
+
+def _first_figure(row: str) -> float | None:
+    """Reads the figure that starts a row's last cell. The second chip of a card has `-` for its power."""
+    return amount(find(r"(?:^|\|) {0,9}([^|\s]{1,20}) [^|]{0,200}\|\s*$", row))
+
+
+def _holders(table: str, chip: re.Match[str]) -> tuple[int, ...] | None:
+    """Gives None unless the list of processes speaks of the chip's card: some boards have no such list."""
+    of_card = [(number, pid) for card, number, pid in _PROCESS.findall(table) if card == chip["card"]]
+    if not of_card and f"No running processes found in NPU {chip['card']} " not in table:
+        return None
+    return pids(pid for number, pid in of_card if number in ("", chip["chip"]))
+
+
+def _chips(text: str) -> list[tuple[Device, re.Match[str]]]:
+    """Gives each chip once, with its two rows."""
+    chips = {(chip["card"], chip["chip"]): chip for chip in _CHIP.finditer(text)}.values()
+    devices = [_device(chip) for chip in chips]
+    if len({device.index for device in devices}) < len(devices):  # an older tool gives chips no number of their own
+        devices = [replace(device, index=str(position)) for position, device in enumerate(devices)]
+    return list(zip(devices, chips))
 
 
 def _device(chip: re.Match[str]) -> Device:
@@ -116,4 +146,13 @@ def _starts_with(version: str, series: str) -> bool:
     return re.split("[.-]", version.lower())[: len(parts)] == parts
 
 
-VENDOR = Vendor(RULES, judge, probe, parse, same_driver, select_devices=select_devices, known_drivers=_KNOWN_DRIVERS)
+VENDOR = Vendor(
+    RULES,
+    judge,
+    probe,
+    parse,
+    same_driver,
+    select_devices=select_devices,
+    known_drivers=_KNOWN_DRIVERS,
+    read_usage=read_usage,
+)

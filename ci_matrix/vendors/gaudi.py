@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any, Iterator, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict
@@ -12,6 +13,7 @@ from ci_matrix.vendors.base import Run, Vendor
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.reading import Device, Reading, field, find, number, value
 from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.usage import Usage, pids, table_processes, table_usage
 from ci_matrix.vendors.visibility import Selection, listed_ids
 
 RULES = Rules.load("gaudi")
@@ -63,6 +65,19 @@ def _csv_devices(text: str) -> Iterator[Device]:
     for index, line in enumerate(lines):
         model, driver = find(r"(?:^|, )(HL-\d{3}\w?)\b", line), find(f"({_RELEASE_WITH_HASH})", line)
         yield Device(find(r"^(\d{1,3}),", line) or str(index), model, driver)
+
+
+def read_usage(run: Run) -> list[Usage]:
+    table = run("hl-smi")
+    return [replace(usage, holders=_holders(table, usage.device)) for usage in table_usage(table)]
+
+
+def _holders(table: str, device: Device) -> tuple[int, ...] | None:
+    """`N/A` stands for no process, but also for one of another user or container, which only the memory gives away."""
+    cells = [pid for pid, _ in table_processes(table, device)]
+    if cells == ["N/A"] and (device.memory_used or 0) <= RULES.idle_memory_mib:
+        return ()
+    return pids(cells) or None
 
 
 def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
@@ -148,4 +163,6 @@ def _known_drivers() -> list[str]:
     return [*(f"{major}.{minor}.0" for minor in range(newest + 1)), *patches]
 
 
-VENDOR = Vendor(RULES, judge, probe, parse, select_devices=select_devices, known_drivers=_known_drivers())
+VENDOR = Vendor(
+    RULES, judge, probe, parse, select_devices=select_devices, known_drivers=_known_drivers(), read_usage=read_usage
+)

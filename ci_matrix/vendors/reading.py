@@ -150,7 +150,7 @@ def csv_rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
     """The rows below each header that names one of `columns`. Units are dropped from the names."""
     header: list[str] = []
     position = 0
-    for line in text.replace("\0", "").split("\n"):
+    for line in text.replace("\0", "").splitlines():
         cells = next(csv.reader([line[:100_000]], skipinitialspace=True, quoting=csv.QUOTE_NONE), [])
         names = [cell.partition(" [")[0].strip() for cell in cells]
         if any(name in columns for name in names):

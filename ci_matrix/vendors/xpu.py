@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict
@@ -11,12 +12,14 @@ from ci_matrix.vendors.base import Run, Vendor
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.reading import Device, Reading, field, find, number, value
 from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.usage import Usage, amount, pids, table_processes, table_usage
 from ci_matrix.vendors.visibility import Selection, listed_ids
 
 RULES = Rules.load("xpu")
 
 _MIB = 2**20
 _MOST_DEVICES = 64
+_USAGE_METRICS = "0,1,18"  # utilization, power and memory in use
 
 
 def probe(run: Run) -> str:
@@ -66,6 +69,42 @@ def _device(facts: dict[str, Any]) -> Device | None:
     )
 
 
+def read_usage(run: Run) -> list[Usage]:
+    """Takes one sample of every device, which lasts a second. The tool lists itself as a holder, and is left out."""
+    dump = run("xpu-smi", "dump", "-d", "-1", "-m", _USAGE_METRICS, "-n", "1")
+    rows = [row for row in reading.csv_rows(dump, ("GPU Power (W)",)) if row.get("DeviceId", "").isdigit()]
+    if rows:
+        return _dumped_usage(run, rows)
+    table = run("xpu-smi") if dump else ""  # 2.0 refuses those options, and has it all in its table
+    return [replace(usage, holders=_table_holders(table, usage.device)) for usage in table_usage(table)]
+
+
+def _dumped_usage(run: Run, rows: list[dict[str, str]]) -> list[Usage]:
+    listing = parse(run("xpu-smi", "discovery", "-j"))  # `select_devices` needs the models
+    listed = {device.index: device for device in listing.devices} if listing else {}
+    processes = next(reading.json_objects(run("xpu-smi", "ps", "-j")), {}).get("device_util_by_proc_list")
+    found = []
+    for row in rows:
+        index = row["DeviceId"]
+        used = find(r"^(\d{1,9})\.", row.get("GPU Memory Used (MiB)", ""))  # without its decimals it was cut short
+        device = replace(listed.get(index, Device(index)), memory_used=number(used))
+        utilization = row.get("GPU Utilization (%)") or row.get("Average % utilization of all GPU Engines")
+        found.append(Usage(device, amount(utilization), amount(row["GPU Power (W)"]), _json_holders(processes, device)))
+    return found
+
+
+def _json_holders(processes: object, device: Device) -> tuple[int, ...] | None:
+    if not isinstance(processes, list):
+        return None
+    of_device = (process for process in reading.objects(processes) if str(process.get("device_id")) == device.index)
+    return pids(process.get("process_id") for process in of_device if process.get("process_name") != RULES.tool)
+
+
+def _table_holders(table: str, device: Device) -> tuple[int, ...] | None:
+    processes = table_processes(table, device)
+    return pids(pid for pid, name in processes if name != RULES.tool) if processes else None
+
+
 def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
     """The mask numbers tiles, so its numbers are the tool's only where each GPU has one tile."""
     (variable,) = RULES.process_visibility
@@ -86,4 +125,4 @@ def judge(release: str, host: Host) -> Finding:
     return Finding.of("xpu-driver", Verdict.UNKNOWN, reason, evidence=RULES.compatibility["source"], fix=fix)
 
 
-VENDOR = Vendor(RULES, judge, probe, parse, same_driver, select_devices=select_devices)
+VENDOR = Vendor(RULES, judge, probe, parse, same_driver, select_devices=select_devices, read_usage=read_usage)

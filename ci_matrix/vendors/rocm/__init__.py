@@ -13,4 +13,5 @@ VENDOR = Vendor(
     select_devices=smi.select_devices,
     release_of_digits=judging.release_of_digits,
     known_drivers=tuple(judging.RULES.compatibility["supported_by_driver"]),
+    read_usage=smi.read_usage,
 )

@@ -9,6 +9,7 @@ from ci_matrix.vendors import reading
 from ci_matrix.vendors.base import Run
 from ci_matrix.vendors.reading import Device, Reading, dig, field, find, number, value
 from ci_matrix.vendors.rocm.judging import RULES
+from ci_matrix.vendors.usage import Usage, amount
 from ci_matrix.vendors.visibility import Selection, listed_ids
 
 _MARKS = re.compile(r'AMD-?SMI|MARKET_NAME|amdgpu|ROC[mk]|"card\d|"gpu_data"|"asic"')
@@ -26,6 +27,10 @@ _TABLE_ROWS = re.compile(
     re.MULTILINE | re.IGNORECASE,
 )
 _MIB = 2**20
+_USAGE_COMMANDS = (
+    ("amd-smi", "metric", "--usage", "--power", "--mem-usage", "--json"),
+    ("rocm-smi", "--showuse", "--showpower", "--showmeminfo", "vram", "--json"),
+)
 
 
 def probe(run: Run) -> str:
@@ -42,10 +47,19 @@ def probe(run: Run) -> str:
 def parse(text: str) -> Reading | None:
     if not _MARKS.search(text) and not any(reading.known_faults(RULES, text)):
         return None
-    devices = [device for document in reading.json_objects(text) for device in _json_devices(document)]
+    devices = [usage.device for usage in _json_usage(text)]
     devices += [*_table_devices(text), *_static_devices(text)]
     driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
     return reading.make_reading(RULES, text, devices, driver)
+
+
+def read_usage(run: Run) -> list[Usage]:
+    """Gives no holders, since many releases of amd-smi list a process under every GPU, or under none."""
+    for command in _USAGE_COMMANDS:
+        found = list(_json_usage(run(*command)))
+        if any(usage.device.memory_used is not None for usage in found):
+            return found
+    return []
 
 
 def _table_devices(text: str) -> Iterator[Device]:
@@ -65,31 +79,50 @@ def _static_devices(text: str) -> Iterator[Device]:
         yield Device(index, _model(field("MARKET_NAME", block)), driver, image, capability=target)
 
 
-def _json_devices(document: dict[str, Any]) -> Iterator[Device]:
-    for gpu in reading.objects(document.get("gpu_data", document)):  # amd-smi 6 prints a bare list
-        if isinstance(gpu.get("gpu"), int):
-            driver = value(dig(gpu, "driver", "version") or dig(gpu, "driver", "driver_version"))
-            image = gpu.get("ifwi") or gpu.get("vbios")
-            yield Device(
-                str(gpu["gpu"]),
-                _model(dig(gpu, "asic", "market_name")),
-                RULES.comparable("driver", driver),
-                value(dig(image, "part_number")) or value(dig(image, "version")),
-                number(dig(gpu, "mem_usage", "used_vram", "value")),
-                number(dig(gpu, "vram", "size", "value")),
-                value(dig(gpu, "asic", "target_graphics_version")),
-            )
-    for name, card in document.items():  # rocm-smi
-        if re.fullmatch(r"card\d{1,3}", name) and isinstance(card, dict):
-            facts = {key.lower(): fact for key, fact in card.items()}
-            yield Device(
-                name[len("card") :],
-                _model(facts.get("card series")) or _model(facts.get("device name")),
-                firmware=value(facts.get("vbios version")),
-                memory_used=number(facts.get("vram total used memory (b)"), _MIB),
-                memory_total=number(facts.get("vram total memory (b)"), _MIB),
-                capability=value(facts.get("gfx version")),
-            )
+def _json_usage(text: str) -> Iterator[Usage]:
+    for document in reading.json_objects(text):
+        for gpu in reading.objects(document.get("gpu_data", document)):  # amd-smi 6 prints a bare list
+            if isinstance(gpu.get("gpu"), int):
+                yield _amd_smi_usage(gpu)
+        for name, card in document.items():
+            if re.fullmatch(r"card\d{1,3}", name) and isinstance(card, dict):
+                yield _rocm_smi_usage(name[len("card") :], card)
+
+
+def _amd_smi_usage(gpu: dict[str, Any]) -> Usage:
+    driver = value(dig(gpu, "driver", "version") or dig(gpu, "driver", "driver_version"))
+    image = gpu.get("ifwi") or gpu.get("vbios")
+    device = Device(
+        str(gpu["gpu"]),
+        _model(dig(gpu, "asic", "market_name")),
+        RULES.comparable("driver", driver),
+        value(dig(image, "part_number")) or value(dig(image, "version")),
+        number(_figure(gpu.get("mem_usage"), "used_vram")),
+        number(dig(gpu, "vram", "size", "value") or _figure(gpu.get("mem_usage"), "total_vram")),
+        value(dig(gpu, "asic", "target_graphics_version")),
+    )
+    utilization = _figure(gpu.get("usage"), "gfx_activity", "gfx_usage")
+    return Usage(device, amount(utilization), amount(_figure(gpu.get("power"), "socket_power", "current_power")))
+
+
+def _figure(section: object, *names: str) -> object:
+    """Gives the figure under the first of `names` that is there. ROCm 6.0 has other names, and gives no unit."""
+    figure = next((dig(section, name) for name in names if dig(section, name) is not None), None)
+    return figure.get("value") if isinstance(figure, dict) else figure
+
+
+def _rocm_smi_usage(index: str, card: dict[str, Any]) -> Usage:
+    facts = {key.lower(): fact for key, fact in card.items()}
+    device = Device(
+        index,
+        _model(facts.get("card series")) or _model(facts.get("device name")),
+        firmware=value(facts.get("vbios version")),
+        memory_used=number(facts.get("vram total used memory (b)"), _MIB),
+        memory_total=number(facts.get("vram total memory (b)"), _MIB),
+        capability=value(facts.get("gfx version")),
+    )
+    power = facts.get("current socket graphics package power (w)") or facts.get("average graphics package power (w)")
+    return Usage(device, amount(facts.get("gpu use (%)")), amount(power))
 
 
 def _model(text: object) -> str | None:
