@@ -11,7 +11,9 @@ from datetime import datetime
 from ci_matrix.collect import sampling
 from ci_matrix.collect.archive import Archive
 from ci_matrix.collect.failures import PartialFailures
+from ci_matrix.collect.guards import Guards
 from ci_matrix.collect.runner_activity import RunnerActivity
+from ci_matrix.collect.sources import Sources
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.diagnosis import timing
 from ci_matrix.diagnosis.evidence import Evidence
@@ -43,14 +45,11 @@ class Case:
     complete: bool = True  # False where some of the evidence was not read
     earlier: Sequence[float] = ()  # the seconds that it took on nights when it passed, where those were read
     is_inferred: bool = False  # it was not read, but ended like jobs that were
+    is_guarded: bool | None = None  # None where that was not asked, or cannot be told
 
     @property
     def url(self) -> str:
         return self.job.html_url or self.run.html_url
-
-    @property
-    def is_guarded(self) -> bool:
-        return _is_guarded(self.job, self.records)
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,7 @@ class Recalled:
     finished: bool
     earlier: Sequence[float]
     is_inferred: bool
+    is_guarded: bool | None
 
 
 @dataclass
@@ -71,6 +71,8 @@ class Examiner:
     misfit: Misfit | None = None
     recalled: Mapping[str, Recalled] = field(default_factory=dict)  # by the job's execution
     activity: RunnerActivity | None = None
+    guards: Guards | None = None
+    may_cancel: bool = False  # only then does it matter whether a scheduled job is guarded
     needs_enough_passes: bool = True  # False saves requests where one earlier pass already shows a hang
 
     def examine(self, run: Run, *, green_logs: bool = False, only: int | None = None) -> list[Case]:
@@ -95,11 +97,28 @@ class Examiner:
         if not job.finished and not job.began:
             evidence = self._with_runner_activity(run, evidence)
         elif not job.finished or (job.conclusion == "cancelled" and not self._is_decided(evidence)):
-            evidence = self._with_earlier_passes(run, evidence, _is_guarded(job, records))
+            evidence = self._with_earlier_passes(run, evidence)
+        is_guarded = self._is_guarded(run, evidence, records)
+        if is_guarded and run.event != "schedule":
+            # Someone may have started it with other inputs, and its guard would have stopped a hang.
+            evidence = replace(evidence, earlier=())
         diagnosis = judge_job(evidence, self.now)
         diagnosis = drift if drift and diagnosis.verdict is Verdict.DRIFT else diagnosis
         _log.debug("job %d (%s) is %s by the rule %s", job.id, job.name, diagnosis.verdict, diagnosis.rule)
-        return Case(run, job, diagnosis, records, self.failures.unanswered == before, evidence.earlier)
+        is_complete = self.failures.unanswered == before
+        return Case(run, job, diagnosis, records, is_complete, evidence.earlier, is_guarded=is_guarded)
+
+    def _is_guarded(self, run: Run, evidence: Evidence, records: Sequence[StoredRecord]) -> bool | None:
+        """Finds out whether an overdue job is guarded, where that can spare it a mark or a cancel."""
+        job, recalled = evidence.job, self.recalled.get(evidence.job.execution)
+        if recalled and recalled.is_guarded is not None:
+            return recalled.is_guarded
+        may_be_cancelled = self.may_cancel and not job.finished and len(evidence.earlier) >= timing.ENOUGH_PASSES
+        if not timing.overdue(evidence, self.now) or (run.event == "schedule" and not may_be_cancelled):
+            return None
+        archive, failures = self.archive, self.failures
+        self.guards = self.guards or Guards(archive, Sources(archive.github, None, failures), failures)
+        return self.guards.is_guarded(run, job, records)
 
     def _recalled_drift(self, job: Job, records: Sequence[StoredRecord]) -> Diagnosis | None:
         """Preflight's record does not change while its job runs, so the words of an earlier sweep stand for it."""
@@ -143,19 +162,18 @@ class Examiner:
         if not timing.stuck_in_queue(evidence, self.now):
             return evidence
         activity = self.activity = self.activity or RunnerActivity(self.archive, self.failures, self.now)
+        evidence = replace(evidence, runners=activity.runners_for(job))
         if job.execution in self.recalled:  # the search was made when it was marked
             return replace(evidence, served_at=activity.seen_at_work(job))
         with self.failures.attempt("see which runners are busy"):
             return replace(evidence, served_at=activity.search(run, job))
         return replace(evidence, served_at=self.now)
 
-    def _with_earlier_passes(self, run: Run, evidence: Evidence, is_guarded: bool) -> Evidence:
+    def _with_earlier_passes(self, run: Run, evidence: Evidence) -> Evidence:
         job = evidence.job
-        # Someone may have started it with other inputs, and its guard would have stopped a hang.
-        is_spared = is_guarded and run.event != "schedule"
         step_began = job.last_step and job.last_step.started_at
         has_moved_on = step_began and ((job.completed_at or self.now) - step_began).total_seconds() <= timing.OVERRUN
-        if is_spared or has_moved_on or (job.seconds(self.now) or 0) <= timing.OVERRUN:
+        if has_moved_on or (job.seconds(self.now) or 0) <= timing.OVERRUN:
             return evidence
         if (recalled := self.recalled.get(job.execution)) and self._are_enough(recalled.earlier, job):
             return replace(evidence, earlier=recalled.earlier)
@@ -318,7 +336,3 @@ def _is_same_step(one: JobStep, other: JobStep) -> bool:
 def _named_preflight(records: Sequence[StoredRecord]) -> Record | None:
     """All that is wanted from the record of an ordinary night is preflight's verdict, which is in its name."""
     return next((Record(preflight=stored.name.verdict) for stored in records if stored.name.stage == PREFLIGHT), None)
-
-
-def _is_guarded(job: Job, records: Sequence[StoredRecord]) -> bool:
-    return bool(records) or any("ci-matrix" in step.name for step in job.steps)

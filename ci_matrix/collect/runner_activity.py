@@ -1,17 +1,18 @@
 """Finds out whether a queued job's runners are at work, so that waiting behind other jobs is not called stuck.
 
-GITHUB_TOKEN cannot list runners, so they are looked for in the jobs of other runs.
+GITHUB_TOKEN cannot list runners, so they are also looked for in the jobs of other runs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 from ci_matrix.collect.archive import Archive
 from ci_matrix.collect.failures import PartialFailures
 from ci_matrix.diagnosis.timing import QUEUE_LIMIT
-from ci_matrix.github.model import Job, Run, label_set, pool_labels
+from ci_matrix.github.model import Job, RegisteredRunner, Run, label_set, pool_labels
+from ci_matrix.github.runners import Runners
 from ci_matrix.project.model import Project
 
 _RUNS_SEARCHED = 40  # in one sweep, besides those whose jobs are listed anyway
@@ -27,16 +28,22 @@ class RunnerActivity:
         *,
         hosted_workflows: Collection[int] = (),
         project: Project | None = None,
-        is_busy: Callable[[Sequence[str]], bool] = lambda labels: False,
+        runners: Runners | None = None,
     ) -> None:
-        """`is_busy` asks GitHub whether a runner with some labels has a job, where a token may."""
         self._archive, self._failures, self._now = archive, failures, now
-        self._hosted_workflows, self._project, self._is_busy = hosted_workflows, project, is_busy
+        self._hosted_workflows, self._project = hosted_workflows, project
+        self._runners = runners or Runners(archive.github.name)
         self._since = now - timedelta(seconds=QUEUE_LIMIT)
         self._searches_left = _RUNS_SEARCHED
 
+    def runners_for(self, job: Job) -> list[RegisteredRunner] | None:
+        """Gives the runners with the job's labels, or None where they cannot be seen."""
+        return self._runners.with_labels(job.labels)
+
     def seen_at_work(self, job: Job) -> datetime | None:
-        """Says when a runner that could take the job was lately at work, from the jobs listed so far."""
+        """Says when a runner that could take the job was lately at work, from the runners and jobs listed so far."""
+        if any(runner.busy and runner.serves(job.labels) for runner in self.runners_for(job) or ()):
+            return self._now
         wanted, jobs = pool_labels(job.labels), [other for other in self._archive.known_jobs() if other.began]
         able = {other.runner_name for other in jobs if self._could_take(other, wanted)}
         ends = (other.completed_at or self._now for other in jobs if other.runner_name in able)
@@ -44,10 +51,9 @@ class RunnerActivity:
 
     def search(self, run: Run, job: Job) -> datetime | None:
         """Like `seen_at_work`, but it lists more jobs. Where it cannot see all that is going on, it gives now."""
-        if self._is_busy(job.labels):
-            return self._now
-        if not self.seen_at_work(job):
-            self._archive.ask_for_queued_runs()
+        if served_at := self.seen_at_work(job):
+            return served_at
+        self._archive.ask_for_queued_runs()
         for other in self._unlisted_runs(run):
             if self.seen_at_work(job):
                 break

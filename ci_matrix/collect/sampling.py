@@ -63,7 +63,7 @@ class AlikeRows:
         samples = self._samples_for(job)
         if not samples or len({_cause(diagnosis) for _, diagnosis in samples}) > 1:
             return None
-        other, diagnosis = samples[0]
+        other, diagnosis = max(samples, key=lambda sample: sample[1].suspected)  # it is no surer than any of them
         # The faults of one or two runners say nothing of the rows on another.
         runners = {each.runner_name for each, _ in samples}
         if diagnosis.verdict is Verdict.RUNNER_FAULT and job.runner_name not in runners and len(runners) < _SAMPLES:

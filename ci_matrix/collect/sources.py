@@ -39,6 +39,13 @@ class Sources:
             return parse_yaml(text, path) if text else self.checked_out(path)
         return None
 
+    def workflow_at(self, path: str, commit: str) -> Node | None:
+        """Gives the workflow as it was at a commit, for which the checkout cannot stand in."""
+        text = self._text(commit, path)
+        with contextlib.suppress(BadInputError):
+            return parse_yaml(text, path) if text else None
+        return None
+
     def text(self, path: str) -> str | None:
         """Gives a file of the default branch, from the checkout if it is there."""
         checked_out = self.checked_out(path)

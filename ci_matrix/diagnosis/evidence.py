@@ -8,7 +8,7 @@ from datetime import datetime
 
 from ci_matrix.core.findings import Finding
 from ci_matrix.diagnosis.model import Diagnosis
-from ci_matrix.github.model import Annotation, Job
+from ci_matrix.github.model import Annotation, Job, RegisteredRunner
 from ci_matrix.records.record import Record
 
 
@@ -23,3 +23,4 @@ class Evidence:
     misfit: Finding | None = None  # the workflow's image against the runner's file
     earlier: Sequence[float] = ()  # how many seconds the job took on nights when it passed
     served_at: datetime | None = None  # when a runner with its labels was last seen at work
+    runners: Sequence[RegisteredRunner] | None = None  # those with its labels; None where they cannot be seen

@@ -70,6 +70,7 @@ class Explanation:
             "job_id": run and run.job_id,
             "name": self.name,
             "verdict": self.verdict,
+            "suspected": self.diagnosis.suspected,
             "reason": self.diagnosis.reason,
             "fix": self.diagnosis.fix,
             "lines": self.diagnosis.lines,

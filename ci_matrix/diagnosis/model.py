@@ -28,6 +28,7 @@ class Diagnosis:
     line: int | None = None  # where a log shows it
     cause: str = ""  # for `key`, where the rule alone would join unlike causes or split one
     sure: bool = False  # measured on the machine, or a lost runner; not read from text or judged by time
+    suspected: bool = False  # by the clock alone, or by a wait for runners that cannot be seen; the reason says so
     unsettled: bool = False  # either the code or the machine can cause it, and a run record may tell which
     stalled: bool = False  # still on its runner, and hung, even where the verdict names a cause
     tests: tuple[str, ...] = ()  # the ids of those that failed

@@ -221,9 +221,12 @@ class RegisteredRunner(Reply):
     def custom_labels(self) -> list[str]:
         return [label.name for label in self.labels if label.type != "read-only"]
 
+    def carries(self, labels: Iterable[str]) -> bool:
+        return label_set(labels) <= label_set(label.name for label in self.labels)
+
     def serves(self, labels: Iterable[str]) -> bool:
         """Whether it is online, and carries all of these labels."""
-        return self.status == "online" and label_set(labels) <= label_set(label.name for label in self.labels)
+        return self.status == "online" and self.carries(labels)
 
 
 def label_set(labels: Iterable[str]) -> frozenset[str]:

@@ -42,6 +42,7 @@ class Loss:
     runs: int
     hours: float
     uncounted: int  # runs whose number of devices is unknown, and is taken as one
+    suspected: bool
 
 
 def overview(cells: Sequence[CellView]) -> Overview:
@@ -63,19 +64,21 @@ def overview(cells: Sequence[CellView]) -> Overview:
 
 
 def losses(runs: Sequence[JobRun]) -> list[Loss]:
-    counts: Counter[Verdict] = Counter()
-    uncounted: Counter[Verdict] = Counter()
-    hours: dict[Verdict, float] = {}
+    """Adds up the bad runs by their verdicts, and keeps what is only suspected apart."""
+    groups: dict[tuple[Verdict, bool], list[JobRun]] = defaultdict(list)
     for run in runs:
         if run.went_wrong:
-            devices = max(run.record.host.devices or 0, 0) if run.record.host else 0
-            counts[run.verdict] += 1
-            uncounted[run.verdict] += bool(run.seconds and not devices)
-            hours[run.verdict] = hours.get(run.verdict, 0) + (run.seconds or 0) / 3600 * (devices or 1)
-    return sorted(
-        (Loss(verdict, counts[verdict], hours[verdict], uncounted[verdict]) for verdict in counts),
-        key=lambda loss: -loss.hours,
-    )
+            groups[run.verdict, run.diagnosis.suspected].append(run)
+    found = []
+    for (verdict, suspected), group in groups.items():
+        hours = sum((run.seconds or 0) / 3600 * (_devices(run) or 1) for run in group)
+        uncounted = sum(bool(run.seconds and not _devices(run)) for run in group)
+        found.append(Loss(verdict, len(group), hours, uncounted, suspected))
+    return sorted(found, key=lambda loss: -loss.hours)
+
+
+def _devices(run: JobRun) -> int:
+    return max(run.record.host.devices or 0, 0) if run.record.host else 0
 
 
 def _causes(broken: Sequence[CellView]) -> list[CauseView]:

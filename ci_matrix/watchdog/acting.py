@@ -9,9 +9,9 @@ from functools import partial
 from ci_matrix.collect.archive import Archive
 from ci_matrix.github.errors import RefusedError
 from ci_matrix.github.model import RegisteredRunner, Run
+from ci_matrix.github.runners import Runners
 from ci_matrix.watchdog import decisions, quarantine
 from ci_matrix.watchdog.hits import Deed, Hit
-from ci_matrix.watchdog.quarantine import Runners
 from ci_matrix.watchdog.recovery import awaits_runner
 from ci_matrix.watchdog.watched import Watched
 from ci_matrix.watchdog.writer import Writer

@@ -28,11 +28,14 @@ def is_to_be_cancelled(run: Run, watched: Watched) -> bool:
 
 
 def _is_surely_hung(case: Case) -> bool:
-    """A guard sees progress that the clock cannot, so its job is left to it unless preflight found the cause."""
+    """A guard sees progress that the clock cannot, so its job is left to it unless preflight found the cause.
+
+    So is a job that may be guarded, since a cancel takes evidence.
+    """
     diagnosis = case.diagnosis
     has_known_cause = diagnosis.sure and diagnosis.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT)
     is_far_past_usual = diagnosis.stalled and len(case.earlier) >= ENOUGH_PASSES
-    return case.complete and is_far_past_usual and (has_known_cause or not case.is_guarded)
+    return case.complete and is_far_past_usual and (has_known_cause or case.is_guarded is False)
 
 
 def jobs_to_retry(watched: Watched, hits: Sequence[Hit], attempts: Sequence[Job], now: datetime) -> list[Job]:

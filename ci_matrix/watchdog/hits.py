@@ -6,11 +6,13 @@ from datetime import date, datetime, timedelta, timezone
 from enum import Enum
 from typing import Any
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict
+from pydantic import AwareDatetime, BaseModel, ConfigDict, model_validator
 
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.collect.examine import Recalled
+from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Verdict
+from ci_matrix.diagnosis import timing
 from ci_matrix.diagnosis.model import Diagnosis
 
 _redact = Redactor({})
@@ -42,6 +44,7 @@ class Outcome(str, Enum):
     OTHER_CAUSE = "other-cause"
     REMOVED = "removed"
     UNWATCHED = "unwatched"
+    WITHDRAWN = "withdrawn"  # it was only suspected, and that very job has passed or left the queue
 
 
 class Hit(BaseModel):
@@ -69,12 +72,38 @@ class Hit(BaseModel):
     fix: str = ""
     lines: tuple[str, ...] = ()
     sure: bool = False
+    suspected: bool  # its default is in `_with_suspicion`: one here would keep False from being stored
+    is_guarded: bool | None = None
     earlier: tuple[float, ...] = ()
     is_inferred: bool = False  # its job was not read, but ended like others that were
     was_run_again: bool = False
     deeds: dict[Deed, str] = {}  # each with any detail that the issue should tell
     outcome: Outcome | None = None
     runner_is_back: bool = False  # a job has passed on its runner since
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_suspicion(cls, data: Any) -> Any:
+        """Reads a hit of a release that stored no `suspected`, and that worded its suspicions as facts."""
+        if not isinstance(data, dict) or "suspected" in data:
+            return data
+        if data.get("rule") == "overdue":
+            reason = timing.by_the_clock(data.get("reason", ""), has_ended=bool(data.get("ended")))
+            return {**data, "suspected": True, "reason": reason}
+        if data.get("rule") == "queue-waiting":
+            labels = list(map(str, data["labels"])) if isinstance(data.get("labels"), list | tuple) else []
+            reason, fix = timing.unseen_runners(labels, f"{format_duration(timing.QUEUE_LIMIT)} or more")
+            return {**data, "suspected": True, "reason": reason, "fix": fix}
+        return {**data, "suspected": False}
+
+    @property
+    def may_be_withdrawn(self) -> bool:
+        """Whether it is a suspicion of a job that was still running or waiting when it was last seen."""
+        return self.suspected and not self.ended and not self.outcome
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self.outcome is Outcome.WITHDRAWN
 
     @property
     def slot(self) -> tuple[int, str, Verdict]:
@@ -97,18 +126,19 @@ class Hit(BaseModel):
     @property
     def diagnosis(self) -> Diagnosis:
         cause = self.cause.partition(":")[2]
-        return Diagnosis(self.verdict, self.rule, self.reason, self.fix, self.lines, cause=cause, sure=self.sure)
+        words = (self.reason, self.fix, self.lines)
+        return Diagnosis(self.verdict, self.rule, *words, cause=cause, sure=self.sure, suspected=self.suspected)
 
     @property
     def recalled(self) -> Recalled:
-        return Recalled(self.diagnosis, self.ended is not None, self.earlier, self.is_inferred)
+        return Recalled(self.diagnosis, self.ended is not None, self.earlier, self.is_inferred, self.is_guarded)
 
     def changed(self, **fields: Any) -> Hit:
         return self.model_copy(update=fields)
 
     def with_history(self, stored: Hit) -> Hit:
         """Adds what earlier sweeps knew of the same hit."""
-        outcome = None if stored.outcome is Outcome.AGAIN else stored.outcome
+        outcome = None if stored.outcome in (Outcome.AGAIN, Outcome.WITHDRAWN) else stored.outcome
         return self.changed(deeds=stored.deeds, outcome=outcome, runner_is_back=stored.runner_is_back)
 
     def is_current(self, now: datetime) -> bool:
@@ -130,6 +160,7 @@ def new_hit(diagnosis: Diagnosis, **fields: Any) -> Hit:
         fix=quoted(diagnosis.fix),
         lines=tuple(map(quoted, diagnosis.lines[:_LINES_KEPT])),
         sure=diagnosis.sure,
+        suspected=diagnosis.suspected,
         **fields,
     )
 

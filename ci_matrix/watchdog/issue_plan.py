@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime
 
 from ci_matrix.core.findings import rank
 from ci_matrix.github.model import Issue
+from ci_matrix.watchdog import wording
 from ci_matrix.watchdog.causes import Cause, causes_of, first_release_key
 from ci_matrix.watchdog.hits import Hit, Outcome
 from ci_matrix.watchdog.markers import Marker, fitting
@@ -31,13 +32,23 @@ class TrackedIssue:
     def is_open(self) -> bool:
         return self.issue.state == "open"
 
+    def new_title(self, marker: Marker) -> str | None:
+        """Gives the title that the issue should get with this marker. One that a person has changed stays."""
+        old = self.marker
+        if not old.title and old.key != marker.key:  # an earlier release named it, after a cause that it did not keep
+            is_ours = self.issue.title.startswith(wording.TITLE_START)
+        else:
+            is_ours = self.issue.title in wording.issue_titles(old.title or marker.title)
+        title = wording.issue_title(marker)
+        return title if is_ours and title != self.issue.title else None
+
 
 @dataclass(frozen=True)
 class IssueChange:
     tracked: TrackedIssue | None  # None opens an issue
     marker: Marker
     closes: bool
-    title: str = ""  # empty where the issue is no cause's any more
+    is_retired: bool = False  # the issue is no cause's any more
     moved_to: tuple[str, ...] = ()  # the keys of the issues that now hold its hits
 
 
@@ -69,15 +80,15 @@ def plan(
         absorbed = [t.marker for t in opened if t not in homes.values() and _shares_hits(t.marker, group)]
         marker = _marker(key, group, home.marker if home else None, absorbed, now)
         closes = is_over(marker.hits, now)
-        if not home or home.marker != marker or home.is_open == closes:
-            changes.append(IssueChange(home, marker, closes, titles[key]))
+        titled = marker.model_copy(update={"title": marker.title or titles[key]})
+        if not home or home.marker != marker or home.is_open == closes or home.new_title(titled):
+            changes.append(IssueChange(home, titled, closes))
     for each in (each for each in opened if each not in homes.values()):
         moved_to = tuple(key for key, group in groups.items() if _shares_hits(each.marker, group))
         left = tuple(map(update, each.marker.hits)) if each.marker.is_first_release else ()
         if moved_to or is_over(left, now):
-            changes.append(
-                IssueChange(each, each.marker.model_copy(update={"hits": left}), closes=True, moved_to=moved_to)
-            )
+            marker = each.marker.model_copy(update={"hits": left})
+            changes.append(IssueChange(each, marker, closes=True, is_retired=True, moved_to=moved_to))
     return changes
 
 
@@ -89,9 +100,9 @@ def is_news(hit: Hit, now: datetime) -> bool:
 def _merged(old: Hit | None, new: Hit | None) -> Hit:
     """A reason can hold a time that grows from sweep to sweep, which is not worth an edit."""
     if old and new:
-        is_same = (old.cause, old.rule, old.ended) == (new.cause, new.rule, new.ended)
+        is_same = (old.cause, old.rule, old.fix, old.ended) == (new.cause, new.rule, new.fix, new.ended)
         kept = old if is_same else new
-        return kept.changed(deeds=old.deeds | new.deeds, was_run_again=new.was_run_again)
+        return kept.changed(deeds=old.deeds | new.deeds, was_run_again=new.was_run_again, is_guarded=new.is_guarded)
     return next(filter(None, (old, new)))
 
 
@@ -136,16 +147,33 @@ def _shares_hits(marker: Marker, hits: Iterable[Hit]) -> bool:
 def _marker(key: str, hits: Sequence[Hit], old: Marker | None, absorbed: Sequence[Marker], now: datetime) -> Marker:
     """Keeps the latest hit of each job, the first of all, and those that something was done about."""
     hits = sorted(hits, key=lambda hit: (hit.at, hit.job, hit.execution))
-    latest = {hit.slot: hit.at for hit in hits}
+    # A suspicion takes the place of no proven hit, and of none at all while it may yet be withdrawn.
+    latest = {hit.slot: hit.at for hit in hits if not hit.may_be_withdrawn and not hit.is_withdrawn}
+    latest_proven = {hit.slot: hit.at for hit in hits if not hit.suspected}
+    nights_in_doubt = {hit.night for hit in hits if hit.may_be_withdrawn}
     kept = []
     for hit in hits:
-        is_repeated = hit.at < latest[hit.slot] and hit.ended is not None
+        last = (latest if hit.suspected else latest_proven).get(hit.slot, hit.at)
+        is_repeated = hit.at < last and hit.ended is not None
         is_stale = is_repeated or (hit.outcome and hit.is_long_ago(now))
-        if not is_stale or hit is hits[0] or hit.deeds:
+        if not is_stale or hit is hits[0] or hit.deeds or hit.night in nights_in_doubt:
             kept.append(hit.changed(outcome=hit.outcome or Outcome.AGAIN) if is_repeated else hit)
-    kept.sort(key=lambda hit: (bool(hit.outcome), -hit.night.toordinal(), not hit.sure, -hit.at.timestamp()))
+    kept.sort(key=_place_in_issue)
     kept[_HITS_WITH_EVIDENCE:] = [hit.changed(lines=()) for hit in kept[_HITS_WITH_EVIDENCE:]]
     earlier = filter(None, (old, *(marker for marker in absorbed if marker.key != OVERFLOW.key)))
-    nights = sorted({hit.night for hit in hits}.union(*(marker.nights for marker in earlier)))[-_NIGHTS_KEPT:]
     comparison = old.comparison if old and old.hits and old.hits[0].execution == kept[0].execution else ""
-    return fitting(Marker(key=key, hits=tuple(kept), nights=tuple(nights), comparison=comparison))
+    title = old.title if old and old.key == key else ""
+    return fitting(Marker(key=key, hits=tuple(kept), nights=_nights(hits, earlier), comparison=comparison, title=title))
+
+
+def _place_in_issue(hit: Hit) -> tuple[float, ...]:
+    """Puts first what is not over, then what is proven, then the newest."""
+    return hit.is_withdrawn, bool(hit.outcome), hit.suspected, -hit.night.toordinal(), not hit.sure, -hit.at.timestamp()
+
+
+def _nights(hits: Sequence[Hit], earlier: Iterable[Marker]) -> tuple[date, ...]:
+    """Gives the nights of these hits and of earlier markers. A suspicion's night stays only if the suspicion does."""
+    nights = {hit.night for hit in hits if not hit.is_withdrawn}
+    for marker in earlier:
+        nights |= set(marker.nights) - {hit.night for hit in marker.hits if hit.may_be_withdrawn}
+    return tuple(sorted(nights)[-_NIGHTS_KEPT:])

@@ -13,7 +13,7 @@ from ci_matrix.github.model import Issue
 from ci_matrix.watchdog import wording
 from ci_matrix.watchdog.hits import Hit
 from ci_matrix.watchdog.issue_plan import NEW_ISSUES, OVERFLOW, IssueChange, TrackedIssue
-from ci_matrix.watchdog.markers import read_marker, without_unmasked_text
+from ci_matrix.watchdog.markers import Marker, read_marker, without_unmasked_text
 from ci_matrix.watchdog.writer import Writer
 
 LABEL = "ci-matrix"
@@ -28,6 +28,9 @@ class IssueEvent:
     action: str  # open, reopen or close
     title: str
     url: str
+    reason: str = ""  # of its first hit
+    suspected: bool = False
+    withdrawn: bool = False
 
 
 class Issues:
@@ -68,7 +71,7 @@ class Issues:
         for change in changes:
             if not self.is_readable:
                 self._cannot_open(change)
-            elif change.tracked and not change.title:
+            elif change.tracked and change.is_retired:
                 self._retire(change.tracked, change, [numbers[key] for key in change.moved_to if key in numbers])
             else:
                 marker = change.marker
@@ -80,39 +83,41 @@ class Issues:
                     numbers.pop(marker.key, None)
 
     def _save(self, change: IssueChange, now: datetime) -> Issue | None:
-        tracked, title = change.tracked, wording.issue_title(change.title)
-        if change.marker.key == OVERFLOW.key and not change.closes:
+        tracked, marker = change.tracked, change.marker
+        if marker.key == OVERFLOW.key and not change.closes:
             cause, fix = f"a sweep opens only {NEW_ISSUES}", "the rest are listed together in one issue"
             self._writer.failures.add("too-many-issues", "give every cause an issue", cause, fix)
-        fields = {"body": wording.issue_body(change.marker, now, self._github.name)}
+        fields = {"body": wording.issue_body(marker, now, self._github.name)}
         if not tracked:
-            issue = self._write("open", Issue(number=0, title=title), title=title, labels=[LABEL], **fields)
-            return self._write("close", issue, state="closed") if issue and change.closes else issue
-        if tracked.marker.key != change.marker.key:  # otherwise the title may be a person's
-            fields["title"] = title
+            title = wording.issue_title(marker)
+            issue = self._write("open", Issue(number=0, title=title), marker, title=title, labels=[LABEL], **fields)
+            return self._write("close", issue, marker, state="closed") if issue and change.closes else issue
+        if new_title := tracked.new_title(marker):
+            fields["title"] = new_title
         verb = "update" if tracked.is_open != change.closes else "close" if change.closes else "reopen"
-        return self._write(verb, tracked.issue, state="closed" if change.closes else "open", **fields)
+        return self._write(verb, tracked.issue, marker, state="closed" if change.closes else "open", **fields)
 
     def _retire(self, tracked: TrackedIssue, change: IssueChange, numbers: Sequence[int]) -> None:
         """Closes an issue whose hits have moved, once they have arrived, or one of the first release that is over."""
         if len(numbers) == len(change.moved_to):
             body = wording.retired_body(tracked.issue.body, change.marker, numbers)
-            self._write("close", tracked.issue, state="closed", body=body)
+            self._write("close", tracked.issue, tracked.marker, state="closed", body=body)
 
-    def _write(self, verb: str, issue: Issue, **fields: Any) -> Issue | None:
+    def _write(self, verb: str, issue: Issue, marker: Marker, **fields: Any) -> Issue | None:
         saved = [issue]
         what = f"{verb} issue {issue.number}" if issue.number else f"{verb} the issue {issue.title!r}"
         save = partial(self._github.save_issue, issue.number or None, **fields)
         if not self._writer.write(what, lambda: saved.append(save())):
             return None
         if verb != "update":
-            self.events.append(IssueEvent(verb, saved[-1].title, saved[-1].html_url))
+            title, url, reason = saved[-1].title, saved[-1].html_url, marker.hits[0].reason if marker.hits else ""
+            self.events.append(IssueEvent(verb, title, url, reason, marker.is_suspected, marker.is_withdrawn))
         return saved[-1]
 
     def _cannot_open(self, change: IssueChange) -> None:
         self._writer.has_failed = True
         if not self._github.repository.has_issues:
-            what = f"open the issue {wording.issue_title(change.title)!r}"
+            what = f"open the issue {wording.issue_title(change.marker)!r}"
             self._writer.failures.add("issues-off", what, "issues are turned off", "turn the repository's issues on")
 
 

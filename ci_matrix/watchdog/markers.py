@@ -34,7 +34,18 @@ class Marker(BaseModel):
     hits: tuple[Hit, ...] = ()  # those that are not over come first, the newest first
     nights: tuple[date, ...] = ()
     comparison: str = ""  # of the first hit with its last good run, in Markdown
+    title: str = ""  # its cause's, as the issue was last named; earlier releases did not keep it
     is_first_release: bool = False
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return bool(self.hits) and all(hit.is_withdrawn for hit in self.hits)
+
+    @property
+    def is_suspected(self) -> bool:
+        """Whether nothing is proven: of the hits that are not over, or where all are, of any."""
+        hits = [hit for hit in self.hits if not hit.outcome] or self.hits
+        return bool(hits) and all(hit.suspected for hit in hits)
 
     def __str__(self) -> str:
         """It is compressed to fit a full matrix, and so that no job's name can end the comment."""
@@ -46,7 +57,8 @@ class Marker(BaseModel):
         """Whether it tells of this hit, or of the same on a later night."""
         if self.is_first_release:
             return self.key == first_release_key(hit) and self.hits[0].at >= hit.at
-        return any(own.execution == hit.execution or (own.slot == hit.slot and own.at >= hit.at) for own in self.hits)
+        standing = (own for own in self.hits if not own.is_withdrawn)
+        return any(own.execution == hit.execution or (own.slot == hit.slot and own.at >= hit.at) for own in standing)
 
 
 class _StoredMarker(Marker):
@@ -98,6 +110,6 @@ class _FirstRelease(BaseModel):
 
     def migrated(self, listed_jobs: Sequence[str]) -> _StoredMarker:
         names = {short_hash(name): name for name in listed_jobs}
-        shared = Hit(execution=self.key, workflow=self.workflow, verdict=self.verdict, at=self.at)
+        shared = Hit(execution=self.key, workflow=self.workflow, verdict=self.verdict, at=self.at, suspected=False)
         hits = tuple(shared.changed(job_key=key, job=names.get(key, "")) for key in self.jobs or [""])
         return _StoredMarker(key=self.key, hits=hits, nights=(shared.night,), is_first_release=True)

@@ -2,65 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Sequence
-from functools import cached_property
 
 from ci_matrix.core.errors import BadInputError, Problem
-from ci_matrix.github.client import RUNNER_TOKEN, GitHub, connect
-from ci_matrix.github.errors import GitHubError, RefusedError
 from ci_matrix.github.model import RegisteredRunner
+from ci_matrix.github.runners import Runners
 from ci_matrix.project.fields import choose_from
 
 PREFIX = "quarantined-"
-
-
-class Runners:
-    """The runners of a repository and of its organisation, as far as the token may see them."""
-
-    def __init__(self, repository: str | None) -> None:
-        self._repository = repository
-        self._refusals: list[RefusedError] = []
-
-    @cached_property
-    def github(self) -> GitHub:
-        """Raises BadInputError where there is no token."""
-        return connect(self._repository, RUNNER_TOKEN)
-
-    @cached_property
-    def all(self) -> list[RegisteredRunner]:
-        """A token is often good for only one of the two lists. It raises if neither can be read."""
-        runners, self._refusals = [], []
-        for of_organisation in (False, True):
-            try:
-                runners += self.github.runners(of_organisation=of_organisation)
-            except RefusedError as error:
-                self._refusals.append(error)
-        if len(self._refusals) == 2:
-            raise self._refusals[0]
-        return runners
-
-    def named(self, name: str) -> RegisteredRunner | None:
-        """Gives None where there is no such runner, and raises where it may be in a list that was refused."""
-        runner = next((each for each in self.all if each.name.lower() == name.lower()), None)
-        refusal = next((error for error in self._refusals if not error.gone), None)
-        if refusal and not runner:
-            cause = f"no runner that the token can see is named {name!r} ({refusal.cause})"
-            raise RefusedError(cause, f"check the name, or {refusal.fix}", refusal.status)
-        return runner
-
-    def relabel(self, runner: RegisteredRunner, labels: Sequence[str]) -> None:
-        self.github.set_custom_labels(runner, labels)
-
-    def is_any_busy(self, labels: Sequence[str]) -> bool:
-        """Whether a runner with these labels has a job, perhaps of another repository. False where that is unknown."""
-        return bool(labels) and any(runner.busy and runner.serves(labels) for runner in self._visible)
-
-    @cached_property
-    def _visible(self) -> list[RegisteredRunner]:
-        with contextlib.suppress(BadInputError, GitHubError):
-            return self.all
-        return []
 
 
 def set_quarantine(repository: str | None, name: str, *, release: bool) -> str:

@@ -27,8 +27,11 @@ Steps = Iterator[None]
 
 
 class RunReader:
-    def __init__(self, examiner: Examiner, watchlist: Watchlist, ledger: Ledger, may_cancel: bool) -> None:
-        self._examiner, self._watchlist, self._ledger, self._may_cancel = examiner, watchlist, ledger, may_cancel
+    def __init__(
+        self, examiner: Examiner, watchlist: Watchlist, ledger: Ledger, has_suspicion: Callable[[Run], bool]
+    ) -> None:
+        """`has_suspicion` says whether an earlier sweep has left a mark on a run that may have to be withdrawn."""
+        self._examiner, self._watchlist, self._ledger, self._has_suspicion = examiner, watchlist, ledger, has_suspicion
         self._archive, self._failures, self._now = examiner.archive, examiner.failures, examiner.now
         self._transport = self._archive.github.transport
         self._examinations: dict[Run, tuple[Watched, Examination]] = {}
@@ -89,7 +92,7 @@ class RunReader:
     def _can_rest(self, cases: Sequence[Case]) -> bool:
         """Whether a run that is going on has nothing more to be marked or done, until it changes."""
         going = [case for case in cases if not case.job.finished]
-        may_be_cancelled = self._may_cancel and any(case.job.began for case in going)
+        may_be_cancelled = self._examiner.may_cancel and any(case.job.began for case in going)
         return bool(going) and all(case.diagnosis.verdict in MARKED for case in going) and not may_be_cancelled
 
     def _in_turn(self, work: Iterable[tuple[Watched, Steps]], allowance: float | None = None) -> None:
@@ -127,6 +130,9 @@ class RunReader:
         for run in (run for run in runs if run.began in taken_over):
             yield from self._run(watched, run)
         runs[1:] = [run for run in runs[1:_ENDED_RUNS] if run.ended > self._now - _LOOK_BACK]
+        for run in runs:
+            if run.conclusion == "success" and self._has_suspicion(run):  # once, since that settles the suspicion
+                yield from self._run(watched, run)
         if not any(self._may_have_news(watched, run) for run in runs):
             watched.unread += runs[:1]
             return
@@ -137,7 +143,7 @@ class RunReader:
             watched.unread += unsettled[:1]
             return
         for run in behind:
-            if (run is behind[0] or run.run_attempt > 1) and run not in watched.settled:
+            if (run is behind[0] or run.run_attempt > 1 or self._has_suspicion(run)) and run not in watched.settled:
                 yield from self._run(watched, run)
         self._behind[watched] = behind
         if len(behind) > 1 and self._leaves_jobs_out(behind[0]):
@@ -166,7 +172,7 @@ class RunReader:
 
     def _may_have_gone_wrong(self, watched: Watched, run: Run) -> bool:
         archive, seconds = self._archive, run.seconds(self._now)
-        if run.run_attempt > 1:
+        if run.run_attempt > 1 or self._has_suspicion(run):
             return True
         if archive.knows_records(run) and any(stored.name.verdict in MARKED for stored in archive.records(run)):
             return True
@@ -200,7 +206,8 @@ class RunReader:
     def _jobs_to_judge(self, watched: Watched, run: Run) -> list[Job]:
         """Adds the jobs that went wrong before they were run again, and leaves out what later nights have mended."""
         later = (job for other, jobs in watched.listed.items() if other.began > run.began for job in jobs)
-        mended = {job.name for job in later if job.conclusion == "success"}
+        # Only the very job that was suspected can show that it was a false alarm.
+        mended = set() if self._has_suspicion(run) else {job.name for job in later if job.conclusion == "success"}
         earlier = [job for job in self._archive.jobs_of_all_attempts(run) if job.conclusion != "success"]
         jobs = {job.execution: job for job in earlier if job.run_attempt < run.run_attempt}
         for job in watched.listed[run]:

@@ -53,7 +53,10 @@ class Recovery:
             return Outcome.STARTED if watched.last_scheduled and watched.last_scheduled >= hit.at else None
         if (hit.workflow, hit.execution) in self._unfinished:
             return None  # it still holds its runner, or its place in the queue, whatever came after
-        later = [case for case in self._cases[hit.workflow, hit.job_key] if _is_later(case, hit)]
+        cases = self._cases[hit.workflow, hit.job_key]
+        if hit.suspected and any(_is_own(case, hit) and refutes(case, hit.verdict) for case in cases):
+            return Outcome.WITHDRAWN
+        later = [case for case in cases if _is_later(case, hit)]
         found = (_outcome_by(case, hit) for case in later)
         return next(filter(None, found), Outcome.REMOVED if _is_removed(hit, watched) else None)
 
@@ -76,6 +79,19 @@ def awaits_runner(hit: Hit, now: datetime) -> bool:
         return True
     is_suspect = hit.outcome in (Outcome.PASSED, None) and bool(hit.runner) and not hit.runner_went_away
     return is_suspect and not hit.runner_is_back and not hit.is_older_than(now - _RUNNER_GONE)
+
+
+def refutes(case: Case, suspected: Verdict) -> bool:
+    """Whether what has become of a job shows that to suspect it of this verdict was a false alarm."""
+    if suspected is Verdict.STUCK_IN_QUEUE:
+        return bool(case.job.began)
+    # A job can be green around a step that hung, under continue-on-error.
+    return case.job.conclusion == "success" and case.diagnosis.verdict is not Verdict.HUNG
+
+
+def _is_own(case: Case, hit: Hit) -> bool:
+    """Whether it is the hit's very job, which gets a new execution when it starts and a new id if carried over."""
+    return case.job.execution == hit.execution or case.job.id == hit.job_id
 
 
 def _is_later(case: Case, hit: Hit) -> bool:

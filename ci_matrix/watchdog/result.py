@@ -28,6 +28,7 @@ class Entry:
     verdict: Verdict
     reason: str
     url: str
+    suspected: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,10 @@ def result_of(
     problems = []
     for watched in every:
         settled = {run.id for run in watched.settled if run not in watched.listed}
+        green = {run.id for run in watched.settled if run.conclusion == "success"}
         known = [hit for hit in stored.values() if hit.run_id in settled]
+        # An issue that a person has closed is not told that its suspicion was withdrawn.
+        known = [hit for hit in known if not (hit.may_be_withdrawn and hit.run_id in green)]
         known += [hit for hit in hits.values() if hit.workflow == watched.workflow.id and hit.run_id not in settled]
         shown = [hit for hit in _latest(known) if not hit.outcome or hit.was_run_again]
         for hit in shown:
@@ -77,7 +81,8 @@ def _latest(hits: Iterable[Hit]) -> list[Hit]:
 def _entry(watched: Watched, hit: Hit, now: datetime) -> Entry:
     reason = f"before it was run again, {hit.reason}" if hit.was_run_again else hit.reason
     reason += "; that is long ago, so no issue is opened" if hit.is_long_ago(now) else ""
-    return Entry(watched.name, hit.run_id, hit.job_id, hit.job or watched.name, hit.verdict, reason, hit.url)
+    name = hit.job or watched.name
+    return Entry(watched.name, hit.run_id, hit.job_id, name, hit.verdict, reason, hit.url, hit.suspected)
 
 
 def _finding(watched: Watched, hit: Hit) -> Finding:

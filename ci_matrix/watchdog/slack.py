@@ -11,6 +11,7 @@ import requests
 from ci_matrix.core.escape import one_line, web_address
 from ci_matrix.github.errors import RefusedError
 from ci_matrix.watchdog.issues import IssueEvent
+from ci_matrix.watchdog.wording import TITLE_START
 
 WEBHOOK = "CI_MATRIX_SLACK_WEBHOOK"
 
@@ -22,8 +23,10 @@ _PAST = {"open": "Opened", "reopen": "Reopened", "close": "Closed"}
 def message(repository: str, events: Sequence[IssueEvent]) -> str:
     lines = [f"ci-matrix watchdog in {repository}:"]
     for each in events[:_ISSUES_LISTED]:
-        title = _as_text(each.title.removeprefix("ci-matrix: "))
-        lines.append(f"{_PAST[each.action]}: {f'<{each.url}|{title}>' if web_address(each.url) else title}")
+        title = _as_text(each.title.removeprefix(TITLE_START))
+        link = f"<{each.url}|{title}>" if web_address(each.url) else title
+        why = f": {_as_text(each.reason)}" if each.suspected and each.action != "close" else ""
+        lines.append(f"{'Withdrawn as a false alarm' if each.withdrawn else _PAST[each.action]}: {link}{why}")
     return "\n".join(lines + [f"and {len(events) - _ISSUES_LISTED} more"] * (len(events) > _ISSUES_LISTED))
 
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from ci_matrix.collect.examine import Case
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.model import MARKED
 from ci_matrix.github.client import GitHub
-from ci_matrix.github.model import Status
+from ci_matrix.github.model import Run, Status
 from ci_matrix.watchdog import wording
 from ci_matrix.watchdog.hits import Deed, Hit
+from ci_matrix.watchdog.recovery import refutes
 from ci_matrix.watchdog.watched import Watched, attempt_began
 from ci_matrix.watchdog.writer import Writer
 
@@ -30,15 +31,32 @@ class Statuses:
         status = self._own_mark(watched, case)
         return {deed: "" for deed in Deed if status and deed.value in _lead(status)}
 
+    def has_suspicion(self, run: Run) -> bool:
+        """Whether a job of the run is marked as suspected."""
+        statuses = (self.of_commit(run.head_sha) or {}).values()
+        return any(_suspected_verdict(s) and f"{s.target_url}/".startswith(f"{run.html_url}/") for s in statuses)
+
     def keep(
-        self, every: Sequence[Watched], hits: Mapping[str, Hit], was_marked: Callable[[Case], bool], has_issues: bool
+        self,
+        every: Sequence[Watched],
+        hits: Mapping[str, Hit],
+        was_marked: Callable[[Case], bool],
+        has_issues: bool,
+        suspected: Collection[str] = (),
     ) -> None:
-        """`hits` are those to mark. Any other verdict is written only over a mark of ours."""
+        """Marks the `hits`, and writes any other verdict only over a mark of ours.
+
+        `suspected` are the addresses of the jobs that issues hold a suspicion of.
+        """
         wanted: dict[tuple[str, str], tuple[int, Status]] = {}  # each with its turn; 0 is never left out
         for watched in every:
             for case in sorted(filter(was_marked, watched.cases), key=attempt_began):
                 if self._lifts_mark(watched, case):
                     status = wording.status_of(watched, case, ())
+                    wanted[case.run.head_sha, status.context.lower()] = 0, status
+            for case in (case for case in watched.cases if was_marked(case) or case.url in suspected):
+                if refuted := self._refuted_suspicion(watched, case):
+                    status = wording.withdrawal(watched, case, refuted)
                     wanted[case.run.head_sha, status.context.lower()] = 0, status
             for turn, case in _to_mark(watched, hits):
                 status = wording.status_of(watched, case, hits[case.job.execution].deeds)
@@ -65,6 +83,12 @@ class Statuses:
             and (verdict is Verdict.PASSED or bool(self._own_mark(watched, case)))
         )
 
+    def _refuted_suspicion(self, watched: Watched, case: Case) -> Verdict | None:
+        """Gives the verdict that the job's own mark suspects, if the job has since shown that to be false."""
+        mark = self._own_mark(watched, case) if case.complete and case.job.began else None
+        suspected = _suspected_verdict(mark) if mark else None
+        return suspected if suspected and refutes(case, suspected) else None
+
     def _own_mark(self, watched: Watched, case: Case) -> Status | None:
         status = (self.of_commit(case.run.head_sha) or {}).get(wording.status_context(watched, case).lower())
         return status if status and (status.state, status.target_url) == ("failure", case.url) else None
@@ -88,9 +112,16 @@ def _to_mark(watched: Watched, hits: Mapping[str, Hit]) -> Iterator[tuple[int, C
 def _is_news(new: Status, old: Status | None) -> bool:
     if new.state == "success":
         return old is not None and old.state != "success"
-    return not old or (old.state, old.target_url) != (new.state, new.target_url) or not _lead(new) <= _lead(old)
+    if not old or (old.state, old.target_url) != (new.state, new.target_url):
+        return True
+    return not _lead(new) <= _lead(old) or _suspected_verdict(new) != _suspected_verdict(old)
+
+
+def _suspected_verdict(status: Status) -> Verdict | None:
+    lead = _lead(status)
+    return next((verdict for verdict in MARKED if {verdict.value, wording.SUSPECTED} <= lead), None)
 
 
 def _lead(status: Status) -> frozenset[str]:
-    """A reason can hold a time that changes from sweep to sweep, so only the verdict and deeds before it count."""
+    """A reason can hold a time that changes from sweep to sweep, so only the words before it count."""
     return frozenset(status.description.partition(":")[0].split(", "))

@@ -7,15 +7,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
+from functools import cache, partial
 
 from ci_matrix import __version__
 from ci_matrix.collect.archive import Archive
 from ci_matrix.collect.examine import Case, Examiner
 from ci_matrix.collect.failures import PartialFailures
+from ci_matrix.collect.guards import Guards
 from ci_matrix.collect.runner_activity import RunnerActivity
 from ci_matrix.collect.sources import Sources
+from ci_matrix.diagnosis.timing import OVERRUN
 from ci_matrix.github.client import GitHub
+from ci_matrix.github.model import Run
+from ci_matrix.github.runners import Runners
 from ci_matrix.project.model import Project
 from ci_matrix.project.schema import WatchdogKeys
 from ci_matrix.records.record import short_hash
@@ -24,7 +28,6 @@ from ci_matrix.watchdog.acting import Actor
 from ci_matrix.watchdog.hits import Hit
 from ci_matrix.watchdog.issues import Issues
 from ci_matrix.watchdog.ledger import Ledger
-from ci_matrix.watchdog.quarantine import Runners
 from ci_matrix.watchdog.reading import RunReader
 from ci_matrix.watchdog.recovery import Recovery
 from ci_matrix.watchdog.result import SweepResult, result_of
@@ -84,11 +87,22 @@ class Sweep:
             now,
             hosted_workflows={each.workflow.id for each in every if each.dropped is Dropped.HOSTED},
             project=self._project,
-            is_busy=self._runners.is_any_busy,
+            runners=self._runners,
         )
         recalled = {hit.execution: hit.recalled for hit in self._issues.hits(only_open=False)}
-        examiner = Examiner(archive, failures, now, sources.misfit, recalled, activity, needs_enough_passes=may_cancel)
-        reader = RunReader(examiner, watchlist, ledger, may_cancel)
+        guards = Guards(archive, sources, failures)
+        examiner = Examiner(
+            archive,
+            failures,
+            now,
+            sources.misfit,
+            recalled,
+            activity,
+            guards,
+            may_cancel,
+            needs_enough_passes=may_cancel,
+        )
+        reader = RunReader(examiner, watchlist, ledger, cache(self._has_suspicion))
         reader.read(watched)
         ScheduleCheck(archive, sources, watchlist, failures, now).check(every)
         reader.read([each for each in watched if not each.runs])
@@ -96,6 +110,18 @@ class Sweep:
         reader.finish()
         github.transport.deadline += _MARKING_SECONDS
         return every
+
+    def _has_suspicion(self, run: Run) -> bool:
+        """Whether a job of the run is suspected. Where no open issue says so, a commit status may."""
+        issues = self._issues
+        if not issues.is_readable:
+            return run.seconds(self._now) > OVERRUN and self._statuses.has_suspicion(run)
+        holders = [
+            each
+            for each in issues.tracked
+            if any(hit.run_id == run.id and hit.may_be_withdrawn for hit in each.marker.hits)
+        ]
+        return any(each.is_open or self._statuses.has_suspicion(run) for each in holders)
 
     def _list_runs(self, watched: Sequence[Watched], watchlist: Watchlist) -> None:
         archive, included = self._archive, [each for each in watched if each.is_included]
@@ -147,7 +173,8 @@ class Sweep:
         def was_marked(case: Case) -> bool:
             return not issues.is_readable or (case.run.workflow_id, short_hash(case.job.name)) in mended
 
-        self._statuses.keep(watched, to_mark, was_marked, issues.is_readable and not self._writer.has_failed)
+        has_issues = issues.is_readable and not self._writer.has_failed
+        self._statuses.keep(watched, to_mark, was_marked, has_issues, {hit.url for hit in stored if hit.suspected})
 
     def _comparison(self, case: Case | None) -> str:
         transport = self._github.transport

@@ -81,6 +81,7 @@ class Watched:
             ended=(job.completed_at or case.run.began) if job.finished else None,
             earlier=case.earlier,
             is_inferred=case.is_inferred,
+            is_guarded=case.is_guarded,
             was_run_again=self.was_run_again(case),
         )
 

@@ -19,9 +19,12 @@ from ci_matrix.watchdog.recovery import awaits_runner, is_over
 from ci_matrix.watchdog.watched import Watched
 
 NOTHING_WATCHED = "No scheduled run of a workflow with a self-hosted job was found. `watchdog.include` adds others."
+TITLE_START = "ci-matrix: "
+SUSPECTED = "suspected"  # in a status, where it is read back
 
+_TITLE_ENDS = _PROVEN, _SUSPECTED, _WITHDRAWN = "", " (suspected)", " (suspicion withdrawn)"
 _BODY_LIMIT, _JOB_LIST_LIMIT = 65_000, 14_000  # characters
-_NIGHTS_LISTED, _DIFFERENCES_LISTED, _ROWS = 14, 10, 300
+_NIGHTS_LISTED, _DIFFERENCES_LISTED, _WITHDRAWN_LISTED, _ROWS = 14, 10, 10, 300
 _OUTCOMES = {
     Outcome.PASSED: "it has passed since",
     Outcome.STARTED: "it has started since",
@@ -32,21 +35,31 @@ _OUTCOMES = {
 }
 
 
-def issue_title(cause: str) -> str:
-    return _plain(f"ci-matrix: {cause}")[:200]
+def issue_title(marker: Marker) -> str:
+    return _title(marker.title, _WITHDRAWN if marker.is_withdrawn else _SUSPECTED if marker.is_suspected else _PROVEN)
+
+
+def issue_titles(cause: str) -> list[str]:
+    """Gives every title that the watchdog may have given to the issue of a cause."""
+    return [_title(cause, end) for end in _TITLE_ENDS]
+
+
+def _title(cause: str, end: str) -> str:
+    return _plain(TITLE_START + cause)[:200].rstrip() + end
 
 
 def issue_body(marker: Marker, now: datetime, repository: str) -> str:
-    hits, lead = marker.hits, marker.hits[0]
+    hits = [hit for hit in marker.hits if not hit.is_withdrawn]
+    withdrawn = [hit for hit in marker.hits if hit.is_withdrawn]
+    if not hits:
+        return _withdrawn_body(marker, repository)
+    lead = hits[0]
     lines = [str(marker), *([_over(hits), ""] if is_over(hits, now) else [])]
-    lines += [f"**{lead.verdict}**: {_prose(lead.reason)}", ""]
+    lines += [f"{_verdict(lead)}: {_prose(lead.reason)}", ""]
     lines += [f"**Fix**: {_prose(lead.fix)}", ""] if lead.fix else []
-    nights = [str(night) for night in marker.nights]
-    more = f" and {len(nights) - _NIGHTS_LISTED} earlier" if len(nights) > _NIGHTS_LISTED else ""
-    lines += [f"**Nights** (UTC): {', '.join(nights[-_NIGHTS_LISTED:])}{more}", ""]
-    if deeds := list(dict.fromkeys(_deeds(hits, repository))):
-        lines += ["### What was done", "", *deeds[:_DIFFERENCES_LISTED], ""]
+    lines += [f"**Nights** (UTC): {_nights(marker)}", "", *_deeds_section(marker.hits, repository)]
     lines += ["### What it hit", "", *_hit_list(hits), ""]
+    lines += ["### Withdrawn as false alarms", "", *_withdrawn_list(withdrawn), ""] if withdrawn else []
     if lead.lines:
         lines += ["### Evidence", "", markdown_block("\n".join(line[:500] for line in lead.lines)), ""]
     lines += [marker.comparison, ""] if marker.comparison else []
@@ -55,7 +68,21 @@ def issue_body(marker: Marker, now: datetime, repository: str) -> str:
         f"This issue closes when all that it hit has recovered{runners}. "
         "If you close it, it stays closed until this happens again."
     )
+    if any(hit.may_be_withdrawn for hit in hits):
+        lines.append("A suspicion is withdrawn if its job passes, or if the one that waits is started.")
     return "\n".join(lines)[:_BODY_LIMIT]
+
+
+def _withdrawn_body(marker: Marker, repository: str) -> str:
+    lines = [
+        str(marker),
+        "**The suspicion is withdrawn**: it was a false alarm.",
+        "",
+        *_withdrawn_list(marker.hits),
+        "",
+    ]
+    lines += [f"**Earlier nights** (UTC), which stand: {_nights(marker)}", ""] if marker.nights else []
+    return "\n".join([*lines, *_deeds_section(marker.hits, repository)])[:_BODY_LIMIT]
 
 
 def retired_body(body: str, marker: Marker, moved_to: Sequence[int]) -> str:
@@ -78,13 +105,20 @@ def status_context(watched: Watched, case: Case) -> str:
 
 def status_of(watched: Watched, case: Case, deeds: Iterable[Deed]) -> Status:
     verdict = case.diagnosis.verdict
-    lead = ", ".join([verdict.value, *(deed.value for deed in deeds)])
+    suspicion = [SUSPECTED] if case.diagnosis.suspected else []
+    lead = ", ".join([verdict.value, *suspicion, *(deed.value for deed in deeds)])
     return Status(
         context=status_context(watched, case),
         state="success" if verdict in (Verdict.PASSED, Verdict.RUNNING) else "failure",
         description=_plain(f"{lead}: {quoted(case.diagnosis.reason)}")[:140],
         target_url=case.url,
     )
+
+
+def withdrawal(watched: Watched, case: Case, suspected: Verdict) -> Status:
+    """Gives the status that takes the place of a suspicion which its job has refuted."""
+    description = f"withdrawn: the suspicion was a false alarm, as {_refutation(suspected)}"
+    return Status(context=status_context(watched, case), state="success", description=description, target_url=case.url)
 
 
 def summary(rows: Sequence[tuple[str, str, str, str, str]], failures: Sequence[Finding], done: Sequence[str]) -> str:
@@ -104,13 +138,31 @@ def _over(hits: Sequence[Hit]) -> str:
     return f"**Over**: {'; '.join(outcomes)}. It was:"
 
 
+def _verdict(hit: Hit) -> str:
+    return f"**{hit.verdict}{_SUSPECTED if hit.suspected else ''}**"
+
+
+def _nights(marker: Marker) -> str:
+    more = len(marker.nights) - _NIGHTS_LISTED
+    return ", ".join(map(str, marker.nights[-_NIGHTS_LISTED:])) + (f" and {more} earlier" if more > 0 else "")
+
+
+def _refutation(suspected: Verdict) -> str:
+    return "a runner took the job" if suspected is Verdict.STUCK_IN_QUEUE else "the job passed"
+
+
+def _withdrawn_list(hits: Sequence[Hit]) -> list[str]:
+    lines = [f"- {_link(hit)}: {_refutation(hit.verdict)}" for hit in hits[:_WITHDRAWN_LISTED]]
+    return [*lines, f"- and {len(hits) - len(lines)} more jobs"] if len(hits) > len(lines) else lines
+
+
 def _hit_list(hits: Sequence[Hit]) -> Iterator[str]:
     """Lists as many as there is room for. A reason is given where it is not the one at the top."""
     room = _JOB_LIST_LIMIT
     for count, hit in enumerate(hits):
         line = f"- {_link(hit)}{f' on {markdown_code(hit.runner)}' if hit.runner else ''}, {hit.at:%Y-%m-%d %H:%M} UTC"
-        is_alike = hit.cause == hits[0].cause and hit.rule == hits[0].rule
-        line += "" if is_alike else f": **{hit.verdict}**, {_prose(hit.reason[:120])}"
+        is_alike = (hit.cause, hit.rule, hit.suspected) == (hits[0].cause, hits[0].rule, hits[0].suspected)
+        line += "" if is_alike else f": {_verdict(hit)}, {_prose(hit.reason[:120])}"
         if hit.outcome:
             is_mended = hit.was_run_again and hit.outcome is Outcome.PASSED
             line += f" ({'it passed when it was run again' if is_mended else _OUTCOMES[hit.outcome]})"
@@ -122,6 +174,11 @@ def _hit_list(hits: Sequence[Hit]) -> Iterator[str]:
             yield f"- and {len(hits) - count} more jobs"
             return
         yield line
+
+
+def _deeds_section(hits: Sequence[Hit], repository: str) -> list[str]:
+    deeds = list(dict.fromkeys(_deeds(hits, repository)))
+    return ["### What was done", "", *deeds[:_DIFFERENCES_LISTED], ""] if deeds else []
 
 
 def _deeds(hits: Sequence[Hit], repository: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_matrix.github.model import JobStep, Label, RegisteredRunner
+from ci_matrix.github.model import Label, RegisteredRunner
 from ci_matrix.watchdog import decisions, quarantine
 from ci_matrix.watchdog.hits import Deed
 from tests.watchdog.plain_data import NOW, before, case, hit, job, run, watched
@@ -12,8 +12,7 @@ HUNG = {"verdict": "hung", "stalled": True, "earlier": (60, 60, 60)}
 
 def is_cancelled(its_run=None, *, is_guarded=False, other=None, **facts):
     its_run = its_run or run(conclusion=None)
-    steps = (JobStep(name="ci-matrix preflight"),) * is_guarded
-    cases = [case(its_run, job(conclusion=None).model_copy(update={"steps": steps}), **HUNG | facts)]
+    cases = [case(its_run, job(conclusion=None), is_guarded=is_guarded, **HUNG | facts)]
     cases += [case(its_run, other, "running")] if other else []
     return decisions.is_to_be_cancelled(its_run, watched(*cases))
 
@@ -30,6 +29,8 @@ def is_cancelled(its_run=None, *, is_guarded=False, other=None, **facts):
         ({"its_run": run(conclusion=None, event="workflow_dispatch")}, False),
         ({"its_run": run()}, False),
         ({"is_guarded": True}, False),
+        ({"is_guarded": None}, False),
+        ({"is_guarded": None, "verdict": "mismatch", "sure": True}, True),
         ({"is_guarded": True, "sure": True}, False),
         ({"is_guarded": True, "verdict": "mismatch"}, False),
         ({"is_guarded": True, "verdict": "mismatch", "sure": True}, True),

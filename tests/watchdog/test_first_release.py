@@ -32,7 +32,8 @@ def numbers(hub):
 def test_each_cause_keeps_one_of_its_issues_and_the_others_point_to_it(hub, workflows):
     number, statuses = numbers(hub), len(hub.statuses)
     hub.sweep()
-    assert len(hub.issues) == len(number) == 6 and len(hub.statuses) == statuses
+    assert len(hub.issues) == len(number) == 6 and len(hub.statuses) == statuses + 1
+    assert hub.statuses[-1]["description"].startswith("hung, suspected: ")
     still_open = {name for name in number if issue(hub, number[name])["state"] == "open"}
     assert still_open == {"unit", "slow", "cancelled", "silent"}
     assert issue(hub, number["unit"])["title"] == "ci-matrix: runner-fault: runner-x"

@@ -190,3 +190,30 @@ def test_an_issue_keeps_nights_whose_hits_it_has_dropped_and_a_comparison_only_w
     tracker.add(tracker.issues[1].marker.model_copy(update={"comparison": "of the latest night"}), number=1)
     assert tracker.sweep() == {} and tracker.sweep(hit()) == {1: "open"}
     assert (len(tracker.issues[1].marker.nights), tracker.issues[1].marker.comparison) == (4, "")
+
+
+def suspicion(hours=3, name="tests", **facts):
+    return hit(hours=hours, name=name, suspected=True, **facts)
+
+
+def test_a_suspicion_that_may_be_withdrawn_takes_no_earlier_ones_place(tracker):
+    tracker.sweep(suspicion(30), suspicion(ended=None))
+    assert [each.outcome for each in tracker.hits(1)] == [None, None]
+
+
+def test_an_issue_is_suspected_once_all_that_was_proven_is_over():
+    proven, going = hit(name="tests (a)"), suspicion(name="tests (b)", ended=None)
+    assert [Marker(key="", hits=(each, going)).is_suspected for each in (proven, all_pass(proven))] == [False, True]
+
+
+def test_a_proven_night_outlasts_a_suspicion_of_the_same_night(tracker):
+    going = suspicion(27, "tests (b)", ended=None)
+    tracker.sweep(hit(hours=51, name="tests (a)"), hit(hours=27, name="tests (a)"), going)
+    tracker.sweep(hit(hours=3, name="tests (a)"))
+    tracker.sweep(update=lambda each: each.changed(outcome=Outcome.WITHDRAWN) if each.suspected else each)
+    assert len(tracker.issues[1].marker.nights) == 3
+
+
+def test_a_suspicion_that_has_ended_takes_the_place_only_of_another(tracker):
+    tracker.sweep(hit(hours=51), suspicion(27), suspicion(3))
+    assert [(each.suspected, each.outcome) for each in tracker.hits(1)] == [(False, None), (True, None)]

@@ -19,11 +19,11 @@ LABELLED = {"labels": ["ci-matrix"]}
 
 
 def marker(key="abc", **facts):
-    return Marker(key=key, hits=(hit(name=key),), **facts)
+    return Marker(key=key, hits=(hit(name=key),), title=key, **facts)
 
 
 def issue(number=1, key="abc", **facts):
-    return Issue(number=number, body=f"{marker(key)}\ntext", **BOT | facts)
+    return Issue(number=number, body=f"{marker(key)}\ntext", **BOT | {"title": f"ci-matrix: {key}"} | facts)
 
 
 def loaded(*present, login=None, has_issues=True, refuses=()):
@@ -88,7 +88,7 @@ def test_an_open_issues_hits_come_last():
 )
 def test_what_is_news(state, closes, events):
     issues = loaded(*[issue(state=state)] if state else [])
-    change = IssueChange(next(iter(issues.tracked), None), marker(), closes, "title")
+    change = IssueChange(next(iter(issues.tracked), None), marker(), closes)
     assert apply(issues, change) == (events, []) and all(event.url for event in issues.events)
     *_, last = issues.saved.values()
     assert last.get("state", "open") == ("closed" if closes else "open") and ("title" in last) == (events == ["open"])
@@ -99,14 +99,23 @@ def test_what_is_news(state, closes, events):
 )
 def test_a_comparison_is_made_once_and_not_for_what_is_over(comparison, closes, shown):
     issues = loaded()
-    apply(issues, IssueChange(None, marker(comparison=comparison), closes, "title"))
+    apply(issues, IssueChange(None, marker(comparison=comparison), closes))
     assert "".join(text for text in ("compared anew", "as before") if text in issues.saved[None]["body"]) == shown
 
 
-def test_an_issue_that_takes_a_new_cause_takes_its_title():
-    issues = loaded(issue())
-    apply(issues, IssueChange(issues.tracked[0], marker("def"), False, "wider"))
-    assert issues.saved[1]["title"] == "ci-matrix: wider"
+@pytest.mark.parametrize(
+    ("stored", "title", "is_renamed"),
+    [
+        ("abc", "ci-matrix: abc", True),
+        ("abc", "ci-matrix: abc, which Ada looks into", False),
+        ("", "ci-matrix: as an earlier release named it", True),
+        ("", "Ada looks into it", False),
+    ],
+)
+def test_an_issue_that_takes_a_new_cause_takes_its_title_unless_a_person_named_it(stored, title, is_renamed):
+    issues = loaded(Issue(number=1, title=title, body=str(Marker(key="abc", title=stored)), **BOT))
+    apply(issues, IssueChange(issues.tracked[0], marker("def"), False))
+    assert issues.saved[1].get("title") == ("ci-matrix: def" if is_renamed else None)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +131,12 @@ def test_an_issue_that_takes_a_new_cause_takes_its_title():
 )
 def test_an_issue_is_retired_only_once_its_hits_have_arrived(state, is_written, refuses, pointer):
     issues = loaded(issue(), *[issue(2, "def", state=state)] if state else [], refuses=refuses)
-    arrival = IssueChange(issues.tracked[1] if state else None, marker("def"), False, "title")
-    apply(issues, *[arrival] * is_written, IssueChange(issues.tracked[0], Marker(key="abc"), True, moved_to=("def",)))
+    arrival = IssueChange(issues.tracked[1] if state else None, marker("def"), False)
+    apply(
+        issues,
+        *[arrival] * is_written,
+        IssueChange(issues.tracked[0], Marker(key="abc"), True, is_retired=True, moved_to=("def",)),
+    )
     assert f"**Continued in** {pointer}," in issues.saved[1]["body"] if pointer else 1 not in issues.saved
 
 
@@ -137,11 +150,11 @@ def test_an_issue_is_retired_only_once_its_hits_have_arrived(state, is_written, 
 )
 def test_without_issues_nothing_is_written_and_the_sweep_is_not_settled(facts, told):
     issues = loaded(**facts)
-    assert apply(issues, IssueChange(None, marker(), True, "title")) == ([], [told])
+    assert apply(issues, IssueChange(None, marker(), True)) == ([], [told])
     assert not issues.saved and issues.writer.has_failed
 
 
 @pytest.mark.parametrize(("outcome", "told"), [(None, ["too-many-issues"]), (Outcome.PASSED, [])])
 def test_the_shared_last_issue_is_told_of_while_it_is_open(outcome, told):
     shared = Marker(key=OVERFLOW.key, hits=(hit(outcome=outcome),))
-    assert apply(loaded(), IssueChange(None, shared, bool(outcome), "title"))[1] == told
+    assert apply(loaded(), IssueChange(None, shared, bool(outcome)))[1] == told

@@ -148,7 +148,7 @@ def test_a_job_behind_an_old_run_that_reads_queued_is_not_stuck(hub):
 
 @pytest.mark.parametrize(
     ("was", "becomes", "status"),
-    [("queued", "in_progress", ("success", "running")), ("in_progress", "failure", ("failure", "failed"))],
+    [("queued", "in_progress", ("success", "withdrawn")), ("in_progress", "failure", ("failure", "failed"))],
 )
 def test_a_mark_by_the_clock_is_lifted_when_the_job_moves_on(hub, was, becomes, status):
     workflow = hub.workflow()
@@ -188,7 +188,7 @@ def test_a_long_run_is_cancelled_only_on_sure_evidence(hub, event, preflight, pa
     workflow.nights(*[40] * passes)
     job = workflow.run(hours_ago=8, event=event).job("tests", "in_progress")
     if preflight:
-        job.record(replace(night(1, preflight), stage="preflight"))
+        job.record(replace(night(1, preflight), stage="preflight", guarded=True))
     assert (hub.sweep("--cancel")["verdict"], len(asked_for(hub, "cancel"))) == (verdict, cancels)
 
 

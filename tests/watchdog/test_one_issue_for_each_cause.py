@@ -58,7 +58,7 @@ def test_two_pools_are_two_issues(hub):
     run.job("tests (a)", "queued", labels=["self-hosted", "a100"])
     run.job("tests (b)", "queued", labels=["self-hosted", "h100"])
     hub.sweep()
-    assert titles(hub) == ["stuck-in-queue: the runners of [a100]", "stuck-in-queue: the runners of [h100]"]
+    assert titles(hub) == [f"stuck-in-queue: the runners of [{pool}] (suspected)" for pool in ("a100", "h100")]
 
 
 def test_one_image_against_one_host_version_is_one_issue(hub):

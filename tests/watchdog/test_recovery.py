@@ -48,6 +48,28 @@ def test_what_a_later_night_shows(old, later, expected):
     assert outcome(old, later) == expected
 
 
+@pytest.mark.parametrize(
+    ("verdict", "facts", "own", "expected"),
+    [
+        ("hung", {}, night("passed", "success", 9), "withdrawn"),
+        ("hung", {"job_id": 0}, night("passed", "success", 9), "withdrawn"),  # a partial re-run carried it over
+        ("hung", {}, night("unknown", "success", 9), "withdrawn"),
+        ("hung", {"suspected": False}, night("passed", "success", 9), "passed"),
+        ("hung", {"job_id": 0, "execution": "another"}, night("passed", "success"), "passed"),
+        ("hung", {}, night("passed", "success", 9, complete=False), None),
+        ("hung", {}, night("hung", "success", 9), None),
+        ("hung", {}, night("failed", hours=9), "other-cause"),
+        ("hung", {}, night("running", None, 9), None),
+        ("stuck-in-queue", {"execution": "while queued"}, night("running", None, 9), "withdrawn"),
+        ("stuck-in-queue", {"execution": "while queued"}, night("failed", hours=9), "withdrawn"),
+        ("stuck-in-queue", {}, night("cancelled", "cancelled", 9, runner=""), None),
+    ],
+)
+def test_only_its_very_job_refutes_a_suspicion(verdict, facts, own, expected):
+    suspicion = {"suspected": True, "ended": None, "job_id": own.job.id, "execution": own.job.execution}
+    assert outcome(hit(verdict, **suspicion | facts), own) == expected
+
+
 def test_a_job_that_still_hangs_is_not_over_because_a_later_one_passed():
     hanging, passed = night("hung", None, hours=9), night("passed", "success")
     assert outcome(hit(execution=hanging.job.execution, ended=None), hanging, passed) is None

@@ -1,0 +1,107 @@
+"""Finds out whether a job is under a guard that would stop it if it hung. A record alone does not prove that."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ci_matrix.collect.archive import Archive
+from ci_matrix.collect.failures import PartialFailures
+from ci_matrix.collect.sources import Sources
+from ci_matrix.github.model import Job, Run
+from ci_matrix.github.records import StoredRecord
+from ci_matrix.project.fields import is_computed
+from ci_matrix.project.yaml_nodes import Node
+from ci_matrix.records.record import Record
+from ci_matrix.workflows.guarding import action_step, shell_of
+from ci_matrix.workflows.scopes import DEEPEST_CALL
+
+_RECORDS_OF_A_RUN = 10  # in one sweep, since each is a request
+_GUARD = re.compile("ci.matrix guard")
+_ONLY_WARNS = re.compile(r"--on-hang[ =]warn")
+_EXPRESSION = re.compile(r"\$\{\{.*?\}\}", re.DOTALL)
+
+
+class Guards:
+    def __init__(self, archive: Archive, sources: Sources, failures: PartialFailures) -> None:
+        self._archive, self._sources, self._failures = archive, sources, failures
+        self._answers: dict[int, list[tuple[Job, bool | None]]] = defaultdict(list)  # by run
+
+    def is_guarded(self, run: Run, job: Job, records: Sequence[StoredRecord]) -> bool | None:
+        """Asks the job's record, and then its workflow's file. Gives None where neither tells."""
+        if not records:
+            has_sign = any("ci-matrix" in step.name for step in job.steps)
+            return self._by_file(run, job, is_older_action=False) if has_sign else False
+        answers = self._answers[run.id]
+        if len(answers) >= _RECORDS_OF_A_RUN:
+            # The other rows of its matrix are enough to spare a job, but not to cancel it.
+            rows = {answer for other, answer in answers if _without_row(other) == _without_row(job)}
+            return True if rows == {True} else None
+        record = self._download(job, records)
+        answer = record.guarded if record else None
+        if answer is None:
+            answer = self._by_file(run, job, is_older_action=record is not None)
+        answers.append((job, answer))
+        return answer
+
+    def _download(self, job: Job, records: Sequence[StoredRecord]) -> Record | None:
+        with self._failures.attempt(f"read the run record of {job.name}", optional=True):
+            return self._archive.download(records[-1])  # preflight's, which holds no evidence and so is small
+        return None
+
+    def _by_file(self, run: Run, job: Job, *, is_older_action: bool) -> bool | None:
+        """Where several of the file's jobs could have this name, all must agree."""
+        answers: set[bool | None] = set()
+        with self._failures.attempt(f"read {run.path}", optional=True):
+            named = self._jobs_named(job.name, run.path.partition("@")[0], run.head_sha, DEEPEST_CALL)
+            answers = {is_guarded_in_file(*found, is_older_action=is_older_action) for found in named}
+        return answers.pop() if len(answers) == 1 else None
+
+    def _jobs_named(self, name: str, path: str, commit: str, depth: int) -> Iterator[tuple[Node, Node]]:
+        """Gives each job that GitHub could show under the name, with its workflow. It follows local calls."""
+        workflow = self._sources.workflow_at(path, commit)
+        if not workflow:
+            return
+        for job_id, (_, job) in workflow.entries_at("jobs").items():
+            uses = job.text_at("uses")
+            shown, _, inner = name.partition(" / ") if uses else (name, "", "")
+            if not _may_be_shown_as(job.text_at("name") or job_id, shown):
+                continue
+            if uses and uses.startswith(("./", "$/")) and depth:
+                yield from self._jobs_named(inner, uses[2:], commit, depth - 1)
+            else:
+                yield workflow, job
+
+
+def is_guarded_in_file(workflow: Node, job: Node, *, is_older_action: bool) -> bool | None:
+    """Says whether the job's steps are under a guard that stops a hang, or None where its text does not tell.
+
+    An action whose record lacks `guarded` is older, and guards every step only where it is told to. A newer one does
+    so by default, so where its age is unknown, a missing `guard-steps` tells nothing.
+    """
+    action = action_step(job)
+    on_hang = (action and action.text_at("with", "on-hang")) or "stop"
+    guard_steps = (action and action.text_at("with", "guard-steps")) or ("named" if is_older_action else "")
+    steps = (step for step in job.items_at("steps") if "run" in step.entries)
+    commands = (f"{shell_of(workflow, job, step)} {step.text_at('run')}" for step in steps)
+    named = [command for command in commands if _GUARD.search(command)]
+    if is_computed(on_hang):
+        return None
+    if on_hang == "warn":
+        return False
+    if guard_steps == "all" or not all(map(_ONLY_WARNS.search, named)):
+        return True
+    return False if action and guard_steps == "named" else None
+
+
+def _may_be_shown_as(own: str, shown: str) -> bool:
+    """GitHub fills a name's expressions in, or adds a row's values in brackets."""
+    first, *rest = _EXPRESSION.split(own)
+    if rest:
+        return shown.startswith(first) and all(part in shown for part in rest)
+    return shown == own or shown.startswith(f"{own} (")
+
+
+def _without_row(job: Job) -> str:
+    return job.name.partition(" (")[0]
