@@ -18,13 +18,13 @@ inputs:
     description: >-
       `all` guards every later `run:` step, in composite actions too. `named` guards only those with
       `shell: ci-matrix guard -- bash -e {0}`.
-    default: named
+    default: all
   on-hang:
     description: "`stop`, the default, ends a step that hangs. `warn` reports it and lets it go on."
   stall-timeout:
-    description: How long a guarded step may be idle with no progress (15m), or `off`.
+    description: How long a guarded step may be blocked with no progress (15m), or `off`.
   busy-timeout:
-    description: How long a guarded step may be busy with no progress (4 x stall-timeout), or `off`.
+    description: How long a guarded step may spin, poll or repeat itself with no progress (4 x stall-timeout), or `off`.
   exit-timeout:
     description: How long a guarded step may go on after its test summary (2m), or `off`.
   timeout:
@@ -32,7 +32,7 @@ inputs:
   progress:
     description: A regular expression. Only output that matches it counts as progress.
   job-timeout-minutes:
-    description: The job's own `timeout-minutes`, so that the guard saves evidence before GitHub ends the job.
+    description: The job's own `timeout-minutes`, so that the guard takes evidence shortly before GitHub ends the job.
   target:
     description: A name for what this job tests, kept in the run record.
   profile:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 from typing import Iterable, Iterator, Mapping, Sequence
 
@@ -23,6 +24,17 @@ def show_findings(findings: Iterable[Finding]) -> None:
         print(f"ci-matrix preflight: {as_text(finding)}")
         if finding.level is not Level.NOTE:
             print(as_annotation(finding))
+
+
+def show_after_step(findings: Sequence[Finding]) -> None:
+    """Tells of what a guard has found. It uses stderr, since the command's stdout may be going to a file or a pipe."""
+    findings = [finding for finding in findings if finding.level is not Level.NOTE]
+    if not findings:
+        return
+    add_summary("\n".join(["### Checked in a step", "", *summary_lines(findings), ""]))
+    with contextlib.suppress(OSError), contextlib.redirect_stdout(sys.stderr):
+        print()  # the step may have ended within a line
+        show_findings(findings)
 
 
 def show_unguarded(findings: Sequence[Finding]) -> None:

@@ -12,6 +12,7 @@ from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.vendors.visibility import Selection, listed_ids
 
 _VISIBILITY = [name for v in VENDORS.values() for name in (*v.rules.container_visibility, *v.rules.process_visibility)]
+_SCHEDULED = ("KUBERNETES_SERVICE_HOST", "SLURM_JOB_ID")  # the runner itself has what a scheduler gave it
 _OF_ONE_DEVICE = ("device-missing", "device-error")  # the rules for faults that leave other devices working
 # A display server or a monitoring agent takes less than this above a device's idle level.
 _SPARE_MIB = 1024
@@ -23,8 +24,22 @@ def selection_of(reading: Reading, environ: Mapping[str, str]) -> Selection | No
     return VENDORS[reading.host.kind].select_devices(reading.devices, environ)
 
 
+def is_without_devices(reading: Reading, environ: Mapping[str, str]) -> bool:
+    """Says whether the job's variables hide every device, so that nothing about devices concerns it."""
+    return bool(VENDORS[reading.host.kind].rules.hiding_variable(environ))
+
+
 def sees_a_part(environ: Mapping[str, str]) -> bool:
     return any(listed_ids(variable, environ) for variable in _VISIBILITY)
+
+
+def may_have_a_share(kind: str, environ: Mapping[str, str], in_container: bool) -> bool:
+    """Says whether the tool may have been shown only some of the host's devices, in a way that no variable lists.
+
+    CDI sets NVIDIA_VISIBLE_DEVICES to `void` whatever it gives, and `--device` and cgroups set nothing.
+    """
+    given = {environ[variable].strip() for variable in VENDORS[kind].rules.container_visibility if variable in environ}
+    return "all" not in given and (in_container or bool(given) or any(name in environ for name in _SCHEDULED))
 
 
 def visible_host(reading: Reading, environ: Mapping[str, str], answer: DriverAnswer) -> Host:
@@ -71,15 +86,13 @@ def spared(fault: Finding, selection: Selection) -> Finding:
     return fault.with_verdict(Verdict.WARN, message=f"{fault.message}, but {selection.variable} {doubt} this job")
 
 
-def held_devices(reading: Reading, environ: Mapping[str, str], before: Reading | None = None) -> list[Device]:
-    """Gives those of this job's devices on which more memory is in use than when idle, and than `before`."""
+def held_devices(reading: Reading, environ: Mapping[str, str]) -> list[Device]:
+    """Gives those of this job's devices on which more memory is in use than when idle."""
     idle = VENDORS[reading.host.kind].rules.idle_memory_mib
-    earlier = {device.index: device.memory_used or 0 for device in (before.devices if before else ())}
     return [
         device
         for device in reading.devices
-        if (device.memory_used or 0) > max(idle, earlier.get(device.index, 0)) + _spare_memory(device)
-        and is_visible(device.index, reading, environ)
+        if (device.memory_used or 0) > idle + _spare_memory(device) and is_visible(device.index, reading, environ)
     ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Sequence
 
-from ci_matrix.agent import announce, docker, facts, step_scripts, steps
+from ci_matrix.agent import announce, docker, facts, recheck, step_scripts, steps
 from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.profiling.job import with_training
 from ci_matrix.agent.step_scripts import StepName
@@ -17,6 +17,7 @@ from ci_matrix.records.artifacts import PROFILE, artifact_name
 from ci_matrix.records.record import FINAL, Record, Step, now
 
 _STATUSES = {"success": Verdict.PASSED, "failure": Verdict.FAILED, "cancelled": Verdict.CANCELLED}
+_CAUSES = (Verdict.HUNG, Verdict.MISMATCH, Verdict.RUNNER_FAULT)
 
 
 def main(argv: list[str]) -> int:
@@ -25,9 +26,10 @@ def main(argv: list[str]) -> int:
     if not job:
         return 0
     try:
-        _interrupt_guards(job)
+        status = os.environ.get("CI_MATRIX_JOB_STATUS", "").lower() or None
+        _interrupt_guards(job, status)
         announce.show_unguarded(step_scripts.newly_unguarded(job))
-        record = with_training(_final_record(job), job)
+        record = with_training(_final_record(job, status), job)
         job.forget_masks()
         job.save_record(record)
         announce.set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
@@ -44,7 +46,7 @@ def final_verdict(status: str | None, stopped_by: Finding | None, guarded: Seque
     """What preflight or the guard found says more than GitHub's status, even under continue-on-error."""
     if stopped_by:
         return stopped_by.verdict
-    stops = [step.verdict for step in guarded if step.verdict in (Verdict.HUNG, Verdict.RUNNER_FAULT)]
+    stops = [step.verdict for step in guarded if step.verdict in _CAUSES]
     if stops:
         return worst(stops)
     if status in _STATUSES:
@@ -53,23 +55,36 @@ def final_verdict(status: str | None, stopped_by: Finding | None, guarded: Seque
     return Verdict.FAILED if any(step.verdict is Verdict.FAILED for step in guarded) else Verdict.UNKNOWN
 
 
-def _interrupt_guards(job: JobState) -> None:
+def _with_its_wheel(step: Step) -> Step:
+    """Makes a wheel that cannot run the verdict of a step that went wrong on it, now that the job has failed too."""
+    is_blamed = any(finding.verdict is Verdict.MISMATCH for finding in step.findings)
+    has_gone_wrong = step.verdict in (Verdict.FAILED, Verdict.HUNG)
+    return replace(step, verdict=Verdict.MISMATCH) if is_blamed and has_gone_wrong else step
+
+
+def _interrupt_guards(job: JobState, status: str | None) -> None:
     """A cancel or a step's timeout does not reach into a job container, so its guard hears of it from here."""
     before = job.steps()
-    steps.interrupt_running(job)
+    if steps.interrupt_abandoned(job, status):
+        print("ci-matrix finish: a step still runs in the background; it is left alone, and is not in the run record")
     for step in job.steps():
         if step not in before:  # the runner no longer listens to that step
             print(log_line(f"ci-matrix finish: {StepName(step.name, step.number)} was still running, and was stopped"))
             steps.show_evidence(job, step, with_report=True)
 
 
-def _final_record(job: JobState) -> Record:
+def _final_record(job: JobState, status: str | None) -> Record:
     first, guarded = job.record(), job.steps()
-    status = os.environ.get("CI_MATRIX_JOB_STATUS", "").lower() or None
+    causes = []
+    if status == "failure" and not job.stopped_by:
+        guarded = [_with_its_wheel(step) for step in guarded]
+        if all(step.verdict is Verdict.PASSED for step in guarded):  # it was an unguarded step that failed
+            causes = recheck.wheels_to_blame(job)
     record = replace(
         first,
         stage=FINAL,
-        verdict=final_verdict(status, job.stopped_by, guarded),
+        verdict=final_verdict(status, job.stopped_by or next(iter(causes), None), guarded),
+        findings=[*first.findings, *causes],
         recorded_at=now(),
         job=replace(first.job, status=status),
         steps=guarded,

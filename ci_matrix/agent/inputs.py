@@ -27,6 +27,7 @@ ENFORCE, WARN, OFF = "enforce", "warn", "off"
 class Inputs:
     request: Request
     mode: str
+    guards_all: bool
     limits: dict[str, str]
     job_minutes: float | None
     target: str | None
@@ -60,9 +61,7 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
             problems.append(Problem.from_error(error, f"the action's input {name}"))
             return None
 
-    # action.yml and setup.sh act on these two; a misspelling ends up here.
-    read("finish", _one_of("false", "true"))
-    read("guard-steps", _one_of("all", "named"))
+    read("finish", _one_of("false", "true"))  # action.yml acts on it; a misspelling ends up here
     plan = read("plan", _plan) or _Plan()
     image = read("image", str) or (None if plan.image_on_host else container_image)
     software = declared_software(read("software", parse_software), software_of_image(image) if image else None)
@@ -73,6 +72,7 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
     inputs = Inputs(
         request=Request(runner, needs, image, in_image, plan.image_on_host, plan.team_rules, plan.fleet),
         mode=read("preflight", _one_of(ENFORCE, WARN, OFF)) or ENFORCE,
+        guards_all=read("guard-steps", _one_of("all", "named")) != "named",
         limits={name: text for name, text in limits.items() if text},
         job_minutes=read("job-timeout-minutes", _minutes),
         target=read("target", str) or environ.get("CI_MATRIX_TARGET") or None,

@@ -28,7 +28,7 @@ import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Dict, Iterable, List, Mapping, Optional, Type, TypeVar
+from typing import Dict, Iterable, List, Mapping, Optional, Tuple, Type, TypeVar
 
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.files import read_bytes, write_all
@@ -43,7 +43,7 @@ PASTED_SECRET = "CI_MATRIX_SECRET_"  # and a number: under upload-output, render
 WHOLE_EVIDENCE = "whole-evidence"
 LIMIT_NAMES = ("stall-timeout", "busy-timeout", "exit-timeout", "timeout", "progress")
 STOP_JOB = 78  # the scripts take any other exit code of preflight for our own bug, which must not stop a job
-CLEAN_UP_SECONDS = 120.0  # for each step that still runs once preflight has stopped the job
+CLEAN_UP_SECONDS = 120.0  # for which a step may stall once preflight has stopped the job
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,9 @@ class JobState:
     limits: Dict[str, str] = field(default_factory=dict)  # the action's inputs, by LIMIT_NAMES, as typed
     deadline: Optional[float] = None  # when GitHub ends the job, as time.time(), with no margin taken off
     stopped_by: Optional[Finding] = None  # why preflight stopped the job
+    stops_unless_hidden: Optional[Finding] = (
+        None  # the hook's fault of the host, until a step shows the job's variables
+    )
     preflight: str = "enforce"  # or warn, or off
     kind: Optional[str] = None  # the vendor whose tool answered
     profile: bool = False
@@ -98,7 +101,7 @@ class JobState:
         _write(Path(self.home, "job.json"), self)
 
     def stop(self, finding: Finding) -> None:
-        """Marks the job as stopped, so that later steps get only the time to clean up."""
+        """Marks the job as stopped, so that later steps may stall only briefly."""
         with contextlib.suppress(BadInputError):
             replace(self, stopped_by=finding).save()
 
@@ -146,6 +149,12 @@ class JobState:
 def is_in_a_job(job: Optional[JobState]) -> bool:
     """Says whether this runs in a job, which need not use the action or the hook."""
     return bool(job) or os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def job_identity(environ: Mapping[str, str]) -> Optional[Tuple[str, ...]]:
+    """Returns what all the processes of one job have in common, or None for a process of no job."""
+    names = ("RUNNER_TEMP", "RUNNER_NAME", "GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT", "GITHUB_JOB")
+    return tuple(environ.get(name, "") for name in names) if environ.get("RUNNER_TEMP") else None
 
 
 def keeps_output(job: Optional[JobState]) -> bool:

@@ -104,7 +104,7 @@ def check(request: Request) -> PreflightResult:
     driver = ask_driver(reading, os.environ) if reading and not reading.timed_out else DriverAnswer()
     folders: dict[str, list[str]] = {}
     environments = find_environments(os.environ, folders) if reading and request.runs_here else []
-    observed = Observed(reading, driver, toolkit, [each for each in environments if each.is_on_path], folders)
+    observed = Observed(reading, driver, toolkit, environments, folders)
     _LOG.debug("preflight found %s", observed)
     return judge(request, observed, {**os.environ, **(driver.variables or {})})
 
@@ -127,10 +127,21 @@ def judge(request: Request, observed: Observed, environ: Mapping[str, str]) -> P
         if not software or software.kind == host.kind:
             findings += _judge_needs(request.needs, reading, host, environ)
         findings += _driver_problems(request, observed.driver)
-        findings += _drift(entries, reading.host, environ) if entries else [_untracked(request)]
+        findings += _drift(request, reading.host, environ) if entries else [_untracked(request)]
         findings += _held_at_start(reading, request.needs.devices, environ)
+        variable = VENDORS[host.kind].rules.hiding_variable(environ)
+        if variable and not request.needs.devices:
+            findings = [_without_devices(finding, variable) for finding in findings]
     ranked = sorted(findings, key=lambda finding: -rank(finding.verdict))
     return PreflightResult([about_runner(each, request.runner, request.image) for each in ranked], observed, software)
+
+
+def _without_devices(finding: Finding, variable: str) -> Finding:
+    if finding.level is not Level.ERROR or finding.rule == "maintenance" or finding.verdict is Verdict.DRIFT:
+        return finding
+    return finding.with_verdict(
+        Verdict.WARN, message=f"{finding.message}, but {variable} hides every device from this job"
+    )
 
 
 def about_runner(finding: Finding, runner: str, image: str | None = None) -> Finding:
@@ -153,13 +164,9 @@ def _judge_software(
     request: Request, toolkit: Software | None, environments: Sequence[Environment], host: Host
 ) -> tuple[Software | None, list[Finding]]:
     """Gives what the job runs, and the findings on its wheels and on the toolkit of its image or host."""
-    judged = [
-        pair
-        for each in environments
-        for pair in judge_wheels(
-            each.wheels, host, request.team_rules, request.in_image or each.is_chosen or not request.steps_follow
-        )
-    ]
+    is_in_use = request.in_image or not request.steps_follow
+    on_path = (each.wheels for each in environments if each.is_on_path)
+    judged = [pair for wheels in on_path for pair in judge_wheels(wheels, host, request.team_rules, is_in_use)]
     findings = [finding for _, finding in judged]
     of_toolkit = judge_software(toolkit, host, request.team_rules)
     wheel = next((wheel.software for wheel, _ in judged if wheel.software.kind == host.kind), None)
@@ -235,16 +242,26 @@ def _settle_software(declared: Software | None, installed: Software | None) -> t
     return installed, [Finding.of("software-differs", Verdict.WARN, reason, fix=fix)]
 
 
-def _drift(entries: Sequence[TrackedHost], live: Host, environ: Mapping[str, str]) -> list[Finding]:
-    """Against the closest of the entries."""
+def _drift(request: Request, live: Host, environ: Mapping[str, str]) -> list[Finding]:
+    """Compares the machine with the closest of the entries that can describe it."""
+    may_be_a_share = devices.may_have_a_share(live.kind, environ, request.in_image)
+    has_its_share = may_be_a_share and 0 < (request.needs.devices or 0) <= (live.devices or 0)
+    is_part = devices.sees_a_part(environ) or has_its_share
     options = []
-    for entry in entries:
-        found = find_drift(replace(entry.host, devices=None) if devices.sees_a_part(environ) else entry.host, live)
+    for entry in _entries(request):
+        found = find_drift(replace(entry.host, devices=None) if is_part else entry.host, live)
+        if may_be_a_share:
+            found = [_as_a_share(each) if each.rule == "device-missing" else each for each in found]
         if not entry.names and not entry.globs:
             # It may be a smaller machine that nobody has recorded.
             found = [judgement.with_verdict(Verdict.DRIFT) for judgement in found]
         options.append(found)
     return min(options, key=len)
+
+
+def _as_a_share(missing: Finding) -> Finding:
+    fix = "if it is meant to have a share of them, say how many with the job's `devices`"
+    return missing.with_verdict(Verdict.WARN, message=f"{missing.message}, which may be this job's share", fix=fix)
 
 
 def _held_at_start(reading: Reading, needed: int | None, environ: Mapping[str, str]) -> Iterator[Finding]:

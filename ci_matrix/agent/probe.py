@@ -24,12 +24,13 @@ from ci_matrix.vendors.model import DriverAnswer, Host, Software
 from ci_matrix.vendors.reading import MAX_OUTPUT, Reading, tool_output
 from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.usage import Usage
 
 LIMIT_VARIABLE = "CI_MATRIX_PROBE_TIMEOUT"
 
 _LOG = logging.getLogger(__name__)
 _MOST_LOGGED = 4000
-_DEFAULT_LIMIT = "45s"  # a driver that does not keep its devices awake can take half a minute to wake eight
+_DEFAULT_LIMIT = "3m"  # on a loaded machine, a driver that does not keep its devices awake can take two to wake them
 _SSH_CONNECT_LIMIT = 10
 _NOT_FOUND = 127
 _CONNECTED = "ci-matrix: connected\n"
@@ -66,19 +67,36 @@ def run_bounded(command: Sequence[str], seconds: float, environ: Mapping[str, st
 def probe(
     kind: str | None = None, limit: float | None = None, ssh: str | None = None, environ: Mapping[str, str] = os.environ
 ) -> Reading | None:
-    """Gives None where no vendor's tool is there. `kind` is asked first; another counts only if it is healthy."""
+    """Gives None where no vendor's tool is there. `kind` is asked first; another counts only if it is healthy.
+
+    A vendor's commands share a `limit` that is given. Without one, each has the whole of the usual limit.
+    """
     if kind and not VENDORS[kind].rules.tool:
         return Reading(Host(kind))
-    limit = limit or probe_limit()
     readings = []
-    for vendor in sorted(VENDORS.values(), key=lambda vendor: vendor.rules.kind != kind):
-        found = _probe_vendor(
-            vendor, _Session(vendor.rules, limit, ssh, environ), is_expected=vendor.rules.kind == kind
-        )
+    for vendor in _vendors(first=kind):
+        session = _Session(vendor.rules, limit or probe_limit(), ssh, environ, is_limit_shared=bool(limit))
+        found = _probe_vendor(vendor, session, is_expected=vendor.rules.kind == kind)
         if found and (found.host.kind == kind or (found.devices and not found.is_faulty)):
             return found
         readings += [found] if found and not kind else []
     return readings[0] if readings else None
+
+
+def read_usage(kind: str | None, limit: float) -> tuple[str, list[Usage]] | None:
+    """Returns a vendor and its devices' usage, which is empty if its tool fails. None where there is no tool."""
+    failed = None
+    for vendor in _vendors(first=kind):
+        session = _Session(vendor.rules, limit, None, os.environ)
+        usages = vendor.read_usage(session.run)
+        if usages or (session.ran and vendor.rules.kind == kind):
+            return vendor.rules.kind, usages
+        failed = failed or ((vendor.rules.kind, usages) if session.ran else None)
+    return failed
+
+
+def _vendors(first: str | None) -> list[Vendor]:
+    return sorted(VENDORS.values(), key=lambda vendor: vendor.rules.kind != first)
 
 
 def ask_driver(reading: Reading, environ: Mapping[str, str], limit: float | None = None) -> DriverAnswer:
@@ -126,12 +144,13 @@ def probe_limit() -> float:
 
 @dataclass
 class _Session:
-    """One vendor's commands on one machine, which share a time limit."""
+    """One vendor's commands on one machine."""
 
     rules: Rules
     limit: float
     ssh: str | None
     environ: Mapping[str, str]
+    is_limit_shared: bool = True
     started: float = field(default_factory=time.monotonic)
     ran: list[tuple[str, ChildResult]] = field(default_factory=list)
 
@@ -142,7 +161,7 @@ class _Session:
     def run(self, *command: str) -> str:
         if self.hung_tool:
             return ""
-        seconds = self.started + self.limit - time.monotonic()
+        seconds = self.started + self.limit - time.monotonic() if self.is_limit_shared else self.limit
         ended = (
             _run_over_ssh(self.ssh, self.rules, command, seconds)
             if self.ssh

@@ -1,137 +1,121 @@
-"""Checks the machine again after a guarded step: the wheels that the step changed, and the devices if it went wrong.
+"""Checks the machine again after a guarded step: the wheels that it changed, and what may have made it go wrong."""
 
-Annotations are spelt as Python 3.8 can evaluate them, for `deserialize`.
-"""
+from __future__ import annotations
 
-import contextlib
-import json
 import logging
 import os
-import sys
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Dict, Iterator, List, Mapping, Optional
+from dataclasses import replace
+from typing import Collection, Iterator, Mapping
 
 from ci_matrix.agent import announce, devices, file_commands
+from ci_matrix.agent.baseline import Baseline, load_baseline
 from ci_matrix.agent.job import JobState
 from ci_matrix.agent.preflight import PreflightResult, Request, about_runner
 from ci_matrix.agent.probe import ask_driver, probe, probe_limit
-from ci_matrix.agent.pythons import Environment, find_environments
+from ci_matrix.agent.pythons import Environment, PythonUse, Wheels, find_environments
 from ci_matrix.agent.wheel_fit import judge_wheels
-from ci_matrix.core.errors import BadInputError
-from ci_matrix.core.files import write_all
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
 from ci_matrix.records.record import Step
-from ci_matrix.records.serialization import deserialize, serialize
-from ci_matrix.vendors.model import Host, TeamRule
-from ci_matrix.vendors.reading import Device, Reading
+from ci_matrix.vendors.reading import Reading
 
 _LOG = logging.getLogger(__name__)
-_FILE = "machine.json"
 _SECONDS = 20  # for the tool, and again for the driver's library
-_SECONDS_AFTER_A_HANG = 5  # the guard may have stopped the step just before GitHub's own limit
+_SECONDS_AFTER_A_HANG = 5  # the driver may be stuck, and the guard has just waited for it
 _TOOL_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """What preflight saw of the machine, and which wheels have been judged since."""
-
-    runner: str
-    host: Host
-    taken_at: float = 0
-    devices: List[Device] = field(default_factory=list)
-    problems: List[str] = field(default_factory=list)  # their messages
-    tool_variables: Dict[str, str] = field(default_factory=dict)  # a step's own could make the tool fail
-    team_rules: List[TeamRule] = field(default_factory=list)
-    in_image: bool = False
-    python_folders: Dict[str, List[str]] = field(default_factory=dict)
-    judged: List[str] = field(default_factory=list)
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(self.host, tuple(self.devices))
-
-    def predates(self, environment: Environment) -> bool:
-        """Says whether this job installed one of the environment's wheels."""
-        return any(wheel.installed_at >= self.taken_at for wheel in environment.wheels)
-
-
 def remember(job: JobState, request: Request, result: PreflightResult) -> None:
-    """Is called once preflight has ended. Where that read no machine, nothing is checked again."""
+    """Saves what preflight saw. Where it read no machine, nothing is checked again."""
     seen = result.observed
     if not seen.reading:
         return
-    baseline = Baseline(
+    Baseline(
         runner=request.runner,
         host=seen.reading.host,
-        taken_at=Path(job.home).stat().st_mtime,  # by the clock that dates files, which lags behind time.time()
         devices=list(seen.reading.devices),
         problems=[problem.message for problem in (*seen.reading.problems, seen.driver.problem) if problem],
         tool_variables={name: os.environ.get(name, "") for name in _TOOL_VARIABLES},
         team_rules=list(request.team_rules),
-        in_image=request.in_image,
         python_folders=dict(seen.python_folders),
-        judged=[_fingerprint(environment) for environment in seen.environments],
-    )
-    _save(job, baseline)
+        left_over=[each.fingerprint for each in seen.environments],
+        told=[each.fingerprint for each in seen.environments if each.is_on_path],
+    ).save(job)
 
 
-def after_step(job: JobState, step: Step) -> Step:
-    """Gives the step with what was found, and records it. A passed step that has stopped the job gets exit code 1."""
-    baseline = _load(job)
+def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> Step:
+    """Returns the step with what was found, and records it. `uses` are the Pythons that it was seen to run."""
+    baseline = load_baseline(job)
     if not baseline or job.stopped_by or step.verdict not in (Verdict.PASSED, Verdict.FAILED, Verdict.HUNG):
         return step
     seconds = min(probe_limit(), _SECONDS_AFTER_A_HANG if step.verdict is Verdict.HUNG else _SECONDS)
-    of_wheels = [] if job.image_on_host else list(_check_wheels(job, baseline, seconds))
-    of_devices = [] if step.verdict is Verdict.PASSED else list(_check_devices(baseline, seconds))
+    has_gone_wrong = step.verdict is not Verdict.PASSED
+    of_devices = [about_runner(f, baseline.runner) for f in _check_devices(baseline, seconds)] if has_gone_wrong else []
+    of_wheels = (has_gone_wrong and wheels_to_blame(job, uses, seconds)) or list(_new_wheels(job, baseline, seconds))
     said = {finding.rule for finding in step.findings}  # the guard asks the tool too, for a hang's evidence
-    found = [
-        about_runner(finding, baseline.runner) for finding in (*of_devices, *of_wheels) if finding.rule not in said
-    ]
+    found = [finding for finding in (*of_devices, *of_wheels) if finding.rule not in said]
     if not found:
         return step
-    errors = [finding for finding in found if finding.level is Level.ERROR]
-    if job.preflight != "enforce":
-        found = [replace(finding, level=Level.WARNING) if finding in errors else finding for finding in found]
-    elif any(finding.level is Level.ERROR for finding in of_wheels):
-        job.stop(errors[0])
-        step = replace(step, exit_code=step.exit_code or 1)
-    # A step that passed and did not stop the job has passed, whatever was found.
-    verdict = worst([step.verdict, *(error.verdict for error in errors if step.exit_code)])
+    verdict = worst([step.verdict, *(finding.verdict for finding in found if finding.level is Level.ERROR)])
+    found = found if job.preflight == "enforce" else [finding.as_warning() for finding in found]
     step = replace(step, verdict=verdict, findings=[*step.findings, *found])
     job.add_step(step)
-    _announce([finding for finding in found if finding.level is not Level.NOTE])
+    announce.show_after_step(found)
     return step
 
 
-def _check_wheels(job: JobState, baseline: Baseline, seconds: float) -> Iterator[Finding]:
+def judge_wheels_in_use(
+    baseline: Baseline, wheels: Wheels, environ: Mapping[str, str], seconds: float
+) -> list[Finding]:
+    """Returns the mismatches among the wheels of a program with these variables."""
+    if not wheels or devices.is_without_devices(baseline.reading, environ):
+        return []
+    judged = judge_wheels(wheels, baseline.host_for(environ, seconds), baseline.team_rules, is_in_use=True)
+    return [about_runner(finding, baseline.runner) for _, finding in judged if finding.verdict is Verdict.MISMATCH]
+
+
+def wheels_to_blame(job: JobState, uses: Collection[PythonUse] = (), seconds: float = _SECONDS) -> list[Finding]:
+    """Returns the wheels that cannot run, as warnings, unless the step that went wrong seems to have used others."""
+    baseline = load_baseline(job)
+    if not baseline or job.image_on_host:
+        return []
+    folders = dict(baseline.python_folders)
+    used = [(use.wheels(folders), use) for use in uses]
+    known = [(wheels, use.environ) for wheels, use in used if wheels or use.is_tests_or_training]
+    if known:
+        mismatches = [f for wheels, environ in known for f in judge_wheels_in_use(baseline, wheels, environ, seconds)]
+    else:  # a Python that ends at once is not seen
+        found = [each for each in find_environments(os.environ, folders) if _is_the_jobs(each, baseline)]
+        of_each = [judge_wheels_in_use(baseline, each.wheels, os.environ, seconds) for each in found]
+        mismatches = [finding for findings in of_each for finding in findings] if all(of_each) else []
+    return [finding.as_warning() for finding in dict.fromkeys(mismatches)]
+
+
+def _is_the_jobs(environment: Environment, baseline: Baseline) -> bool:
+    return environment.is_chosen or environment.fingerprint not in baseline.left_over
+
+
+def _new_wheels(job: JobState, baseline: Baseline, seconds: float) -> Iterator[Finding]:
     """Starts no process unless an environment's wheels have changed, or there is a new Python on PATH."""
     environ, folders = _next_steps_environment(), dict(baseline.python_folders)
-    changed = [
-        each
-        for each in find_environments(environ, folders)
-        if _fingerprint(each) not in baseline.judged and (each.is_on_path or baseline.predates(each))
-    ]
-    if changed or folders != baseline.python_folders:
-        _save(job, replace(baseline, python_folders=folders, judged=[*baseline.judged, *map(_fingerprint, changed)]))
-    if not changed:
+    if job.image_on_host or devices.is_without_devices(baseline.reading, environ):
         return
-    _LOG.debug("the environments with wheels that have not been judged are %s", changed)
-    host = _host_for_wheels(baseline, environ, seconds)
-    for each in changed:
-        is_the_jobs = baseline.predates(each) or baseline.in_image or each.is_chosen
-        yield from (finding for _, finding in judge_wheels(each.wheels, host, baseline.team_rules, is_the_jobs))
-
-
-def _host_for_wheels(baseline: Baseline, environ: Mapping[str, str], seconds: float) -> Host:
-    """The driver is asked afresh, since the step may have installed forward compatibility beside the wheel."""
-    answer = ask_driver(baseline.reading, environ, seconds)
-    return replace(devices.visible_host(baseline.reading, environ, answer), driver_supports=answer.supports)
+    found = [each for each in find_environments(environ, folders) if each.is_on_path or _is_the_jobs(each, baseline)]
+    new = [each for each in found if each.fingerprint not in baseline.told]
+    if new or folders != baseline.python_folders:
+        replace(baseline, python_folders=folders, told=[*baseline.told, *(each.fingerprint for each in new)]).save(job)
+    if not new:
+        return
+    _LOG.debug("the environments with wheels that have not been judged are %s", new)
+    host = baseline.host_for(environ, seconds)
+    for each in new:
+        for _, finding in judge_wheels(each.wheels, host, baseline.team_rules, is_in_use=False):
+            yield about_runner(finding, baseline.runner)
 
 
 def _check_devices(baseline: Baseline, seconds: float) -> Iterator[Finding]:
     """Gives only what has gone wrong since preflight."""
+    if devices.is_without_devices(baseline.reading, os.environ):
+        return
     reading = probe(baseline.host.kind, seconds, environ={**os.environ, **baseline.tool_variables})
     if not reading or reading.host.kind != baseline.host.kind:
         return
@@ -162,33 +146,7 @@ def _gone(baseline: Baseline, reading: Reading, environ: Mapping[str, str]) -> I
     yield devices.spared(fault, selection) if selection and not is_seen else fault
 
 
-def _next_steps_environment() -> Dict[str, str]:
+def _next_steps_environment() -> dict[str, str]:
     """The runner applies what a step wrote to GITHUB_ENV and GITHUB_PATH only once the guard has ended."""
     environ = {**os.environ, **file_commands.variables_set()}
     return {**environ, "PATH": ":".join([*file_commands.folders_added(), environ.get("PATH", "")])}
-
-
-def _fingerprint(environment: Environment) -> str:
-    wheels = (f"{wheel} {wheel.software} {wheel.folder} {wheel.installed_at}" for wheel in environment.wheels)
-    return ", ".join(wheels)
-
-
-def _announce(findings: List[Finding]) -> None:
-    """The command's standard output may be going to a file or a pipe, so this goes to the other stream."""
-    if not findings:
-        return
-    announce.add_summary("\n".join(["### Checked after a step", "", *announce.summary_lines(findings), ""]))
-    with contextlib.suppress(OSError), contextlib.redirect_stdout(sys.stderr):
-        print()  # the step may have ended within a line
-        announce.show_findings(findings)
-
-
-def _save(job: JobState, baseline: Baseline) -> None:
-    with contextlib.suppress(BadInputError):
-        write_all({Path(job.home, _FILE): json.dumps(serialize(baseline)).encode()})
-
-
-def _load(job: JobState) -> Optional[Baseline]:
-    with contextlib.suppress(OSError, ValueError):
-        return deserialize(Baseline, json.loads(Path(job.home, _FILE).read_bytes()))
-    return None

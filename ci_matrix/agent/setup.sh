@@ -11,7 +11,7 @@ in_job_container() {
   [ -n "${CI_MATRIX_CONTAINER_ID:-}" ] || [ "$RUNNER_TEMP" = /__w/_temp ] || [ "${ACT:-}:$RUNNER_TEMP" = true:/tmp ]
 }
 
-guards_all() { case ${CI_MATRIX_INPUT_GUARD_STEPS:-} in *[Aa][Ll][Ll]*) ;; *) return 1 ;; esac }
+guards_all() { case ${CI_MATRIX_INPUT_GUARD_STEPS:-} in *[Nn][Aa][Mm][Ee][Dd]*) return 1 ;; esac }
 
 make_home() {
   case ${CI_MATRIX_HOME:-} in

@@ -96,8 +96,7 @@ def run_preflight(request: Request, mode: str) -> PreflightResult:
         )
     if mode == ENFORCE:
         return outcome
-    lowered = [replace(f, level=Level.WARNING) if f.level is Level.ERROR else f for f in outcome.findings]
-    return replace(outcome, findings=lowered)
+    return replace(outcome, findings=[finding.as_warning() for finding in outcome.findings])
 
 
 def _first_record(inputs: Inputs, outcome: PreflightResult, started: datetime, digest: str | None) -> Record:
@@ -123,6 +122,7 @@ def _first_record(inputs: Inputs, outcome: PreflightResult, started: datetime, d
         python=python,
         packages=packages,
         findings=outcome.findings,
+        guarded=inputs.guards_all and inputs.limits.get("on-hang", "stop") == "stop",
         agent_version=__version__,
     )
 

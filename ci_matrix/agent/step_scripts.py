@@ -35,7 +35,7 @@ _CAUSES = {
     ),
     "off": ("it sets CI_MATRIX_GUARD=off", ""),
     "own-guard": ("its script starts `ci-matrix guard`, which guards that command alone", ""),
-    "not-named": ("its shell does not name the guard", "give the action `guard-steps: all`"),
+    "not-named": ("its shell does not name the guard", "take `guard-steps: named` from the action"),
     "early": ("it came before ci-matrix's step", "make that the job's first step"),
     "missed": ("its shell is not a plain `bash` or `sh`, or an action has put another first on PATH", _REACH_THE_GUARD),
     "no-way-in": (

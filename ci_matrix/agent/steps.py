@@ -9,37 +9,74 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import IO, Iterator
+from typing import IO, TYPE_CHECKING, Collection, Iterator
 
 from ci_matrix.agent import file_commands
 from ci_matrix.agent.job import JobState, hook_home, runner_temp
 from ci_matrix.core.escape import log_line, workflow_command
 from ci_matrix.records.record import Step
 
+if TYPE_CHECKING:
+    from ci_matrix.agent.pythons import PythonUse
+
+_STATE_FILE = "save_state_"  # the runner makes one as each step begins, and no `run:` step has cause to write it
+_SHORTEST_TIMEOUT = 55  # seconds; a step's timeout-minutes is at least 1
 _INTERRUPT_SECONDS = 45  # for a guard to save its evidence and stop its command
 _LINES_SHOWN = 300  # of each file of evidence
 
 
 @contextlib.contextmanager
 def running(job: JobState) -> Iterator[None]:
-    """Holds a lock on a file that is named after this process. The lock ends with it, however it dies."""
+    """Holds a lock, which ends with this process, on a file that is named by its pid and says when its step began."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path = Path(job.home, "running", str(os.getpid()))
             path.parent.mkdir(exist_ok=True)
-            fcntl.lockf(stack.enter_context(path.open("wb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file = stack.enter_context(path.open("wb", buffering=0))
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file.write(b"%d" % (step_began() or 0))
         yield
 
 
-def interrupt_running(job: JobState) -> None:
-    """Sends the guards that still run the signal of a cancel, and waits for them to end."""
-    deadline = time.monotonic() + _INTERRUPT_SECONDS
+def step_began() -> int | None:
+    """Returns when the runner began this step, in nanoseconds by the clock of its files."""
+    with contextlib.suppress(OSError, KeyError):
+        return Path(os.environ["GITHUB_STATE"]).stat().st_mtime_ns
+    return None
+
+
+def next_step_began(began: int | None) -> int | None:
+    """Returns when the runner went on to a later step. One that still runs then is in the background, or timed out."""
+    later = []
+    for path in Path(os.environ.get("GITHUB_STATE", "")).parent.glob(f"{_STATE_FILE}*") if began else ():
+        with contextlib.suppress(OSError):
+            later.append(path.stat().st_mtime_ns)
+    own = step_began()
+    return min((at for at in later if began and at > began and at != own), default=None)
+
+
+def interrupt_abandoned(job: JobState, status: str | None) -> int:
+    """Cancels the guards that the runner has given up on, and waits for them. Returns how many others still run."""
+    deadline, others = time.monotonic() + _INTERRUPT_SECONDS, 0
     for path in Path(job.home).glob("running/*"):
-        with contextlib.suppress(OSError), path.open("ab") as file:
-            if _is_locked(file):
-                os.kill(int(path.name), signal.SIGINT)
+        with contextlib.suppress(OSError, ValueError), path.open("r+b") as file:
+            if not _is_locked(file):
+                continue
+            if not _is_abandoned(job, status, int(file.read() or 0)):
+                others += 1
+                continue
+            os.kill(int(path.name), signal.SIGINT)
             while _is_locked(file) and time.monotonic() < deadline:
                 time.sleep(0.05)
+    return others
+
+
+def _is_abandoned(job: JobState, status: str | None, began: int) -> bool:
+    """A step that timed out has failed the job, and held the next one back. One in the background has not."""
+    own = step_began() or 0
+    held_back = (min(next_step_began(began) or own, own) - began) / 1e9 if began else 0
+    has_timed_out = status == "failure" and held_back >= _SHORTEST_TIMEOUT
+    return status == "cancelled" or (has_timed_out and Path(job.home, "in-container").exists())
 
 
 def _is_locked(file: IO[bytes]) -> bool:
@@ -50,7 +87,7 @@ def _is_locked(file: IO[bytes]) -> bool:
     return False
 
 
-def after_step(job: JobState, step: Step) -> Step:
+def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> Step:
     """Is called by the guard last, once it has recorded the step. The guard exits with the returned step's code."""
     with contextlib.suppress(OSError):
         _keep_shells_first(job)
@@ -67,7 +104,7 @@ def after_step(job: JobState, step: Step) -> Step:
         return step
     from ci_matrix.agent import recheck
 
-    return recheck.after_step(job, step)
+    return recheck.after_step(job, step, uses)
 
 
 def _keep_shells_first(job: JobState) -> None:

@@ -1,4 +1,4 @@
-"""Judges the installed wheels against the machine. Only a wheel that the job must be using can stop it. Pure."""
+"""Judges the installed wheels against the machine. Only a wheel that the job uses can stop it. Pure."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from ci_matrix.vendors.model import Host, TeamRule
 
 
 def judge_wheels(
-    wheels: Sequence[Wheel], host: Host, team_rules: Sequence[TeamRule], is_the_jobs: bool
+    wheels: Sequence[Wheel], host: Host, team_rules: Sequence[TeamRule], is_in_use: bool
 ) -> Iterator[tuple[Wheel, Finding]]:
-    """`wheels` are those of one environment. `is_the_jobs` is false where the job may yet replace or ignore it."""
+    """`wheels` are those of one environment. `is_in_use` is false where the job may yet replace or ignore it."""
     judged = [(wheel, judge_software(wheel.software, host, team_rules)) for wheel in wheels]
     has_one_that_fits = any(w.software.kind == host.kind and f.verdict is not Verdict.MISMATCH for w, f in judged)
     for wheel, finding in judged:
@@ -28,19 +28,17 @@ def judge_wheels(
         finding = replace(finding, message=f"{wheel} is installed: {finding.message}", evidence=evidence)
         if is_foreign:
             finding = replace(finding, fix=f"install a build of {wheel.name} for {host.kind}")
-        doubt = _doubt(wheel, is_foreign, has_one_that_fits, is_the_jobs)
+        doubt = _doubt(wheel, is_foreign, has_one_that_fits, is_in_use)
         if doubt and finding.verdict is Verdict.MISMATCH:
             finding = finding.with_verdict(Verdict.WARN, message=f"{finding.message} ({doubt})")
         yield wheel, finding
 
 
-def _doubt(wheel: Wheel, is_foreign: bool, has_one_that_fits: bool, is_the_jobs: bool) -> str | None:
-    if not is_the_jobs:
-        return "it was on this machine before the job, which may install its own"
+def _doubt(wheel: Wheel, is_foreign: bool, has_one_that_fits: bool, is_in_use: bool) -> str | None:
     if wheel.is_runtime:
         return "it may only be left over from another package"
     if is_foreign and (wheel.is_default_build or wheel.name != TORCH):
         return "it may only have come as another package's dependency"
     if has_one_that_fits and wheel.name != TORCH:
         return "the job may use only the other packages beside it"
-    return None
+    return None if is_in_use else "the job stops only if tests or a training start on it"

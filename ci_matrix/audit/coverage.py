@@ -11,7 +11,7 @@ from typing import Any
 from ci_matrix.core.findings import Verdict
 
 _AT_RUN_TIME = "check them at run time, with ci-matrix's action or `ci-matrix hook install`"
-_GUARD = "add ci-matrix's action with `guard-steps: all`, or run `ci-matrix hook install` on the runners"
+_GUARD = "add ci-matrix's action as the first step, or run `ci-matrix hook install` on the runners"
 
 
 class Obstacle(Enum):

@@ -47,7 +47,7 @@ def _timeouts(job: FoundJob) -> Iterator[tuple[Place, Finding]]:
 def _guard(job: FoundJob) -> Iterator[tuple[Place, Finding]]:
     if can_be_guarded(job) and not is_guarded(job.workflow, job.node):
         message = f"nothing in {job.id} notices a hang before a time limit does, or saves its stacks"
-        fix = "add ci-matrix's action with `guard-steps: all`, or `ci-matrix import` this file"
+        fix = "add ci-matrix's action as its first step, or `ci-matrix import` this file"
         yield _warning(job.key, "no-hang-protection", message, fix)
     for step, cause in unguarded_steps(job.workflow, job.node):
         fix = f"start its shell with `{WRAPPED_PREFIX}`, or set CI_MATRIX_GUARD to off in its env to accept that"

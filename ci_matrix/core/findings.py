@@ -82,6 +82,10 @@ class Finding:
         """Use this rather than `replace`, which would leave the old verdict's level."""
         return replace(self, verdict=verdict, level=level_of(verdict), **changes)
 
+    def as_warning(self) -> Finding:
+        """Returns it with its verdict, at a level that stops and fails nothing."""
+        return replace(self, level=Level.WARNING) if self.level is Level.ERROR else self
+
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
 

@@ -21,7 +21,7 @@ from ci_matrix.vendors.model import Host, Software
 from ci_matrix.vendors.registry import software_of_image
 from ci_matrix.workflows.expressions import split
 
-DEFAULT_JOB_MINUTES = 360  # GitHub's own, written out so that the guard can end a step before it
+DEFAULT_JOB_MINUTES = 360  # GitHub's own, written out so that the guard can take evidence before it
 
 # Past these, a workflow would be more fleet than job. Drift is then judged against like machines, or not at all.
 _MOST_NAMES, _MOST_HOSTS = 64, 12

@@ -31,9 +31,8 @@ def action_step(job: Node) -> Node | None:
 
 def is_guarded(workflow: Node, job: Node) -> bool:
     """Whether any of the job's steps runs under the guard. A hook on the runner cannot be seen from here."""
-    action = action_step(job)
     steps = [step for step in job.items_at("steps") if "run" in step.entries]
-    if action and action.text_at("with", "guard-steps") == "all":
+    if _guards_all(action_step(job)):
         return True
     return any(_GUARD.search(f"{shell_of(workflow, job, step)} {step.text_at('run')}") for step in steps)
 
@@ -41,7 +40,7 @@ def is_guarded(workflow: Node, job: Node) -> bool:
 def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
     """The steps that `guard-steps: all` is meant to cover and does not, each with the cause."""
     action, steps = action_step(job), list(job.items_at("steps"))
-    if not action or action.text_at("with", "guard-steps") != "all":
+    if not action or not _guards_all(action):
         return
     for step in steps[steps.index(action) :]:
         is_meant = step.text_at("env", "CI_MATRIX_GUARD") != "off" and "run" in step.entries
@@ -49,6 +48,10 @@ def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
             cause = missed_by_wrapper(workflow, job, step, in_container="container" in job.entries)
             if cause:
                 yield step, cause
+
+
+def _guards_all(action: Node | None) -> bool:
+    return action is not None and (action.text_at("with", "guard-steps") or "all").strip().lower() == "all"
 
 
 def runs_on_windows(workflow: Node, job: Node, selectors: Iterable[Selector | None]) -> bool:

@@ -1,20 +1,29 @@
-"""Tells from the counters of a tree of processes whether it may be working. This module is pure.
+"""Tells from the counters of a tree of processes whether it works, polls or spins. This module is pure.
 
-Counters cannot tell a spin from a computation, so that is all that it can tell.
+CPU use alone cannot tell a spin from a computation. Work is what a hang does not do: it grows, reads on, or goes from
+one computing program to the next.
 """
 
 from __future__ import annotations
 
-from typing import Iterator, NamedTuple, Sequence
+from collections import deque
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple, Sequence, Tuple
 
-# Shares of a core. A poll that starts Python each time takes about 0.2, all of it in short-lived children.
-_OWN_CPU = 0.05  # enough to feed a device
-_POOL_CPU, _POOL_MEMBER_CPU = 0.3, 0.03
-_CHILDREN_CPU = 0.45
+from ci_matrix.agent.guard.repeats import Recent
+from ci_matrix.agent.guard.signs import Activity, Sign
+
+WINDOW = 6  # samples over which CPU use is judged: a quarter of the shortest limit, or up to a minute
+
+_SPINNING = 0.05  # of a core, which is enough to feed a device
 _TICK = 0.01  # seconds, by which a count of CPU time may be off
-# Bytes a second. A poll reads a status file, or starts a program that answers in a few lines.
-_READS = 500_000
-_CHILDREN_WRITES = 100_000
+# A hang leaks a little and reads a little, so growth must outrun these bytes a second, by a whole step.
+_MEMORY_CREEP, _INPUT_CREEP, _STEP = 20_000, 60_000, 500_000
+# Seconds of CPU. One turn of a poll starts a program that answers at once.
+_COMPUTED, _COMPUTED_LONG = 0.1, 0.5
+_WITHOUT_REST = 0.75  # of the samples
+
+Key = Tuple[int, int]
 
 
 class Process(NamedTuple):
@@ -27,17 +36,21 @@ class Process(NamedTuple):
     cpu: float = 0.0  # seconds
     children_cpu: float = 0.0  # of those that it has waited for
     children_faults: int = 0  # rises with each such child, however brief
-    major_faults: int = 0
+    memory: int = 0  # resident bytes
     threads: int = 1
     is_fork: bool = False  # it still runs the program of the process that forked it
     is_runnable: bool = False  # a thread has a core, waits for one or for a disk, or ran during the look
     read: int = 0  # bytes, its ended children's included
+    new_input: int = 0  # bytes that it has not read before: from a disk or a connection, or further into a file
     written: int = 0
     written_itself: int = 0  # by its main thread
     stored: int = 0  # bytes of files that it has changed on a disk, its ended children's included
     is_opaque: bool = False  # those counters are not ours to read, as under `sudo`
     exit_status: int | None = None  # as `waitpid` gives it, while the process is a zombie
     executable: str = ""  # the name of a file that it is known to run
+    script: str = ""  # the name of the file that it interprets; like `name`, it is not for messages
+    command: int = 0  # a hash of its arguments, or 0 where they are unknown
+    ignores_interrupt: bool = False  # as what a shell puts in the background does
 
     @property
     def program(self) -> str:
@@ -45,87 +58,127 @@ class Process(NamedTuple):
         return self.executable or "a program"
 
     @property
-    def key(self) -> tuple[int, int]:
+    def names(self) -> set[str]:
+        """The names by which a table may know it, since many tools are scripts that `env` starts."""
+        return {self.name, self.script}
+
+    @property
+    def key(self) -> Key:
         return self.pid, self.born
-
-
-class Waker(NamedTuple):
-    """A Python that has woken since the last sample, and so may have printed into its buffer."""
-
-    pid: int | None  # None in a container that the step has started
-    name: str
-    is_main_thread: bool
 
 
 class Sample(NamedTuple):
     at: float
     processes: Sequence[Process] | None  # None where they could not be read
-    work: str | None = None  # any sign since the last sample, such as traffic, in words that complete "although ..."
-    wakers: Sequence[Waker] = ()
+    signs: Sequence[Sign] = ()  # seen since the last sample by other means than these counters
 
 
-class Work(NamedTuple):
-    what: str  # completes "although ..."
-    spinners: tuple[int, ...] = ()  # the pids, where CPU use is the only sign and a stack could tell more
+class _Gauge:
+    """Notices when a number has grown past its highest value by more than a slow creep explains."""
+
+    def __init__(self, creep: float) -> None:
+        self._creep = creep
+        self._mark: tuple[float, float] | None = None  # a time, and the highest value that was explained by then
+
+    def has_grown(self, at: float, value: float) -> bool:
+        then, high = self._mark or (at, value)
+        explained = min(high + self._creep * (at - then), max(high, value))
+        has_grown = value - explained >= _STEP
+        self._mark = at, value if has_grown else explained
+        return has_grown
 
 
-_BRIEF_WORK = Work("short-lived processes keep using the CPU")
+@dataclass
+class _Run:
+    """One process, for as long as it runs one command."""
+
+    process: Process  # as it was last seen
+    is_repeat: bool  # the same command has ended before, since the last progress
+    memory: _Gauge
+    input: _Gauge
 
 
-def find_work(window: Sequence[Sample]) -> Work | None:
-    """None if the processes were idle or only polling, from the first sample to the last."""
-    first, last = window[0], window[-1]
-    if first.processes is None or last.processes is None:
-        return Work("its processes cannot be read")
-    seconds = last.at - first.at
-    earlier = {process.key: process for process in first.processes}
-    lasting = [(earlier[now.key], now) for now in last.processes if now.key in earlier]
-    moving = last.work or next(_moving_data(lasting, seconds), None)
-    if moving:
-        return Work(moving)
+class Meter:
+    """Is given the samples of one tree of processes, in order."""
 
-    # On a crowded machine a computation gets little CPU, but it never sleeps.
-    runnable = [_runnable(sample) for sample in window]
-    shares = {now: (now.cpu - before.cpu) / seconds for before, now in lasting}
-    own = sum(shares.values())
-    children = (_cpu(last.processes) - _cpu(first.processes)) / seconds - own
-    brief = set.union(*runnable) - {now.key for now in shares}
-    between = runnable[1:-1] or runnable
-    if children >= _CHILDREN_CPU or all(keys & brief for keys in between):
-        return _BRIEF_WORK
-    least = _OWN_CPU + _TICK / seconds
-    busy = [now for now, share in shares.items() if share >= least or all(now.key in keys for keys in runnable)]
-    pool = [now for now, share in shares.items() if share >= _POOL_MEMBER_CPU]
-    if sum(shares[now] for now in pool) >= _POOL_CPU and not busy:
-        busy = pool
-    if not busy:
-        # A parent and its children may take turns, as `make` and a compiler do, so that none is always runnable.
-        has_reaped = any(now.children_faults != before.children_faults for before, now in lasting)
-        return _BRIEF_WORK if all(between) and (has_reaped or any(keys & brief for keys in between)) else None
-    doing = "waits for a disk or a driver" if busy[0].state == "D" else "keeps using the CPU"
-    return Work(f"{busy[0].program} {doing}", tuple(now.pid for now in busy))
+    def __init__(self, longest_turn: float) -> None:
+        """`longest_turn` is the age in seconds after which a command that is run again is no turn of a poll."""
+        self._longest_turn = longest_turn
+        self._window: deque[Sample] = deque(maxlen=WINDOW)
+        self._runnable: deque[tuple[float, set[Key]]] = deque()  # in each sample of the last `longest_turn`
+        self._runs: dict[tuple[Key, int], _Run] = {}
+        self._ended_commands: Recent[bool] = Recent()
+
+    @property
+    def has_just_woken(self) -> bool:
+        """Whether one process wanted a core in both of the last samples, as at the start of work or of its exit."""
+        return len(self._window) > 1 and bool(_runnable(self._window[-1]) & _runnable(self._window[-2]))
+
+    def start_again(self) -> None:
+        """Forgets the highest values and the commands that have run, since progress begins a new piece of work."""
+        self._runs, self._ended_commands = {}, Recent()
+
+    def signs(self, sample: Sample) -> list[Sign]:
+        """Returns all that a sample shows, with its own signs but for those that one turn of a poll explains."""
+        if sample.processes is None:
+            return [*sample.signs, Sign(Activity.POLL, "its processes cannot be read")]
+        self._window.append(sample)
+        self._runnable.append((sample.at, _runnable(sample)))
+        while self._runnable[0][0] < sample.at - self._longest_turn:
+            self._runnable.popleft()
+        signs = [*sample.signs, *self._follow_runs(sample.at, sample.processes), *self._polls(), *self._spins()]
+        turns = {run.process.pid for run in self._runs.values() if self._is_turn(run, sample.at)}
+        proofs = (Activity.WORK, Activity.OUTSIDE_WAIT)
+        return [sign for sign in signs if not (sign.activity in proofs and sign.pid in turns)]
+
+    def _is_turn(self, run: _Run, now: float) -> bool:
+        return run.is_repeat and now - run.process.started < self._longest_turn
+
+    def _follow_runs(self, at: float, processes: Sequence[Process]) -> Iterator[Sign]:
+        living = {process.key for process in processes}
+        ended = [run for run in self._runs.values() if run.process.key not in living]
+        if any(self._has_computed(run, living) for run in ended):
+            yield Sign(Activity.WORK, "its programs compute one after another")
+        for run in ended:
+            self._ended_commands.put(run.process.command, True)
+        earlier, self._runs = self._runs, {}
+        for process in processes:
+            is_repeat = bool(self._ended_commands.get(process.command))
+            new = _Run(process, is_repeat, _Gauge(_MEMORY_CREEP), _Gauge(_INPUT_CREEP))
+            run = self._runs[process.key, process.command] = earlier.get((process.key, process.command), new)
+            if process.children_faults != run.process.children_faults:  # it has inherited what a child read
+                run.input = new.input
+            run.process = process
+            if run.memory.has_grown(at, process.memory):
+                yield Sign(Activity.WORK, f"the memory of {process.program} keeps growing", process.pid)
+            if run.input.has_grown(at, process.new_input):
+                yield Sign(Activity.WORK, f"{process.program} keeps reading", process.pid)
+
+    def _has_computed(self, ended: _Run, living: set[Key]) -> bool:
+        """Tells a piece of work from one turn of a poll, which repeats its command and is either brief or rests."""
+        process = ended.process
+        is_new = bool(process.command) and not ended.is_repeat and not process.is_fork
+        # On a crowded machine a computation gets little CPU, but it never sleeps.
+        busy = sum(bool(keys - living) for _, keys in self._runnable)
+        if busy >= _WITHOUT_REST * (len(self._runnable) - 1):
+            return is_new or process.cpu >= _COMPUTED
+        return is_new and process.cpu >= _COMPUTED_LONG
+
+    def _polls(self) -> Iterator[Sign]:
+        marks = [{(p.key, p.children_faults) for p in sample.processes or ()} for sample in list(self._window)[-2:]]
+        if marks[0] != marks[-1]:
+            yield Sign(Activity.POLL, "it only polls, with short-lived programs")
+
+    def _spins(self) -> Iterator[Sign]:
+        first, last = self._window[0], self._window[-1]
+        earlier = {process.key: process for process in first.processes or ()} if last.at > first.at else {}
+        never_slept = set.intersection(*map(_runnable, self._window))
+        for process in (process for process in last.processes or () if process.key in earlier):
+            has_used_cpu = process.cpu - earlier[process.key].cpu >= _SPINNING * (last.at - first.at) + _TICK
+            if has_used_cpu or process.key in never_slept:
+                doing = "waits for a disk or a driver" if process.state == "D" else "keeps using the CPU"
+                yield Sign(Activity.SPIN, f"{process.program} {doing}", process.pid)
 
 
-def has_just_woken(window: Sequence[Sample]) -> bool:
-    """Whether a process wanted a core in both of the last samples, which may be the start of work or of its exit."""
-    return bool(_runnable(window[-1]) & _runnable(window[-2]))
-
-
-def _runnable(sample: Sample) -> set[tuple[int, int]]:
+def _runnable(sample: Sample) -> set[Key]:
     return {process.key for process in sample.processes or () if process.is_runnable}
-
-
-def _cpu(processes: Sequence[Process]) -> float:
-    return sum(process.cpu + process.children_cpu for process in processes)
-
-
-def _moving_data(lasting: list[tuple[Process, Process]], seconds: float) -> Iterator[str]:
-    for before, now in lasting:
-        if before.is_opaque and now.is_opaque:
-            yield f"{now.program} belongs to another user, so the guard cannot see what it writes"
-        elif now.children_faults != before.children_faults:
-            # Starting a program reads megabytes, so reads say nothing here.
-            if now.written - before.written >= _CHILDREN_WRITES * seconds:
-                yield "short-lived processes keep writing"
-        elif now.read - before.read >= _READS * seconds or now.major_faults - before.major_faults >= 10 * seconds:
-            yield f"{now.program} keeps reading"

@@ -7,13 +7,14 @@ import os
 import stat
 import time
 from dataclasses import dataclass, field
-from typing import Collection, NamedTuple, Sequence
+from typing import Collection, Iterator, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.activity import Process
 
 _EACH_SAMPLE = 1000  # descriptors
 _EACH_PROCESS = 4096
+_MOST_FILES = 64  # of one process, whose positions and locks are read
 _NO_FILES = ("/proc/", "/sys/")
 
 
@@ -22,6 +23,17 @@ class OpenFile(NamedTuple):
     name: str
     status: os.stat_result
     since: float  # when its process was last looked at, as time.time()
+    pid: int = 0
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.status.st_dev, self.status.st_ino
+
+
+class HeldFile(NamedTuple):
+    key: tuple[int, int]  # the device and the inode
+    position: int
+    is_locked: bool  # through this descriptor
 
 
 @dataclass
@@ -33,6 +45,7 @@ class Descriptors:
     read_pipes: set[int] = field(default_factory=set)
     written_pipes: set[int] = field(default_factory=set)
     sockets: set[int] = field(default_factory=set)
+    files: list[str] = field(default_factory=list)  # the numbers of those that may be regular files
     has_other_channels: bool = False  # such as an eventfd or a terminal
     discards_output: bool = False  # its stdout or stderr is /dev/null
 
@@ -40,6 +53,15 @@ class Descriptors:
     def can_talk(self) -> bool:
         """Whether its writes may have gone to another process, or to itself."""
         return bool(self.written_pipes or self.sockets or self.has_other_channels)
+
+
+def held_files(pid: int, held: Descriptors) -> Iterator[HeldFile]:
+    """Reads the state of the regular files that a process has opened last."""
+    for number in held.files[-_MOST_FILES:]:
+        with contextlib.suppress(OSError, IndexError):
+            status, info = os.stat(f"/proc/{pid}/fd/{number}"), procfs.read(pid, f"fdinfo/{number}")  # noqa: PTH116
+            if stat.S_ISREG(status.st_mode):
+                yield HeldFile((status.st_dev, status.st_ino), int(info.split()[1]), b"\nlock:" in info)
 
 
 class DescriptorTable:
@@ -69,6 +91,8 @@ class DescriptorTable:
 
     def _add(self, held: Descriptors, files: list[OpenFile], pid: int, name: str, since: float | None) -> None:
         path, target = f"/proc/{pid}/fd/{name}", procfs.link(pid, f"fd/{name}")
+        if target.startswith("/") and not target.startswith((*_NO_FILES, os.devnull)):
+            held.files.append(name)
         if target.startswith("socket:["):
             held.sockets.add(int(target[len("socket:[") : -1]))
         elif target.startswith("anon_inode:"):
@@ -83,7 +107,7 @@ class DescriptorTable:
             if stat.S_ISFIFO(status.st_mode):
                 self._add_pipe(held, name, status.st_ino, is_written)
             elif stat.S_ISREG(status.st_mode) and since:
-                files.append(OpenFile(path, target, status, since))
+                files.append(OpenFile(path, target, status, since, pid))
             else:
                 held.has_other_channels = True
 

@@ -1,13 +1,14 @@
-"""What the guard does about a hang or a cancel: it gathers evidence, may stop the command, and says what it found."""
+"""Acts on a hang, a cancel or a note: gathers evidence, may stop the command, and says what it found."""
 
 from __future__ import annotations
 
 import os
 import time
 from dataclasses import replace
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Collection, Iterator, Sequence
 
-from ci_matrix.agent.devices import held_devices, name_held
+from ci_matrix.agent import announce
+from ci_matrix.agent.devices import held_devices, is_without_devices, name_held
 from ci_matrix.agent.guard import disclosure
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.errors import ERRORS_FILE, Task
@@ -16,9 +17,9 @@ from ci_matrix.agent.guard.judge import Stop
 from ci_matrix.agent.guard.publish import EvidenceFolders, tell
 from ci_matrix.agent.guard.report import FIXES, Report, make_report
 from ci_matrix.agent.guard.stop import stop_all
-from ci_matrix.agent.guard.supervisor import Supervisor
+from ci_matrix.agent.guard.supervisor import Note, Supervisor
 from ci_matrix.agent.job import JobState, is_in_a_job, keeps_output
-from ci_matrix.agent.probe import probe
+from ci_matrix.agent.probe import read_usage
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line, strip_ansi
@@ -61,17 +62,31 @@ class Reporter:
         verdict = worst(stops) if stops else step.verdict
         return replace(step, verdict=verdict, findings=self._findings, lines=self._lines, evidence=self._folders.inside)
 
-    def stop(self, stop: Stop, at_start: Reading | None) -> None:
+    def stop(self, stop: Stop) -> None:
         limits = self._supervisor.limits
-        # It must fit into the margin before GitHub's limit.
         seconds = min(_EVIDENCE_SECONDS, max(limits.timeout / 6, 8))
         evidence = self._gather(seconds, may_harm=True)
         findings = [Finding.of(stop.limit, Verdict.HUNG, stop.reason, FIXES[stop.limit])]
         findings += self._stop_all(max(min(_GRACE_SECONDS, limits.stall / 2, limits.timeout / 10), 1))
         with self._supervisor.errors.caught("asking the devices"):
-            findings += _device_findings(evidence.devices, at_start, seconds / 3)
+            findings += _device_findings(evidence.devices, {process.pid for process in evidence.processes}, seconds / 3)
         self._supervisor.output.close(_DRAIN_SECONDS)
         self._publish(findings, evidence)
+
+    def stop_job(self, mismatch: Finding) -> None:
+        """Stops a command whose tests or training have started on a wheel that cannot run, and with it the job."""
+        self._findings += [mismatch, *self._stop_all(_CANCEL_GRACE)]
+        self._supervisor.output.close(_DRAIN_SECONDS)
+        if self._job:
+            self._job.stop(mismatch)
+        announce.show_after_step(self._findings)
+
+    def note(self, note: Note) -> None:
+        """Says where a command stands that is left to go on. It is no alarm, so there is no annotation."""
+        finding = Finding.of(note.rule, Verdict.OK, note.message)
+        report, where = self._save([finding], self._gather(_HARMLESS_SECONDS, may_harm=False), note.rule)
+        self._findings.append(finding)
+        self._supervisor.output.say(2, report.as_note(where), 1)
 
     def warn(self, stop: Stop) -> None:
         message = f"the command looks hung, and is left to go on since on-hang is warn: {stop.reason}"
@@ -121,9 +136,9 @@ class Reporter:
         supervisor.command.wait(0)
         return [*survivor_findings(survivors), *(outside.result or ())]
 
-    def _save(self, findings: Sequence[Finding], evidence: HangEvidence) -> tuple[Report, str | None]:
-        """Saves the evidence. Returns the report to announce, and where the files are."""
-        summary = self._supervisor.judge.summary
+    def _save(self, findings: Sequence[Finding], evidence: HangEvidence, note: str = "") -> tuple[Report, str | None]:
+        """Saves the evidence, a note's in a folder of its name. Returns the report, and where the files are."""
+        summary = self._supervisor.observer.summary
         subject = (
             findings,
             self._name,
@@ -132,9 +147,9 @@ class Reporter:
         )
         typed = make_report(*subject, disclosure.typed_facts(evidence))
         whole = make_report(*subject, disclosure.redacted(evidence, self._redactor(*evidence.environments)))
-        self._lines = typed.fact_lines
+        self._lines = self._lines if note else typed.fact_lines
         saved = whole if keeps_output(self._job) else typed
-        subfolder = f"report-{self._reports + 1}" if self._reports else ""
+        subfolder = note or (f"report-{self._reports + 1}" if self._reports else "")
         where = self._folders.save(saved.evidence_files, whole.evidence_files, subfolder)
         return typed if is_in_a_job(self._job) else whole, where
 
@@ -147,7 +162,7 @@ class Reporter:
 
 def _cancel_finding(quiet: float) -> Finding:
     message = f"the command was cancelled from outside, {format_duration(quiet)} after its last progress"
-    fix = "if GitHub's timeout-minutes did it, give the action job-timeout-minutes, so that the guard acts first"
+    fix = "if timeout-minutes did it, raise that, or lower the guard's limits if the command hung"
     return Finding.of("guard-cancelled", Verdict.CANCELLED, message, fix)
 
 
@@ -159,21 +174,31 @@ def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:
     return [Finding.of("unkillable-process", Verdict.RUNNER_FAULT, f"a process would not die: {listing}", fix)]
 
 
-def _device_findings(during: Reading | None, at_start: Reading | None, seconds: float) -> Iterator[Finding]:
-    """A tool that is slow during a hang proves nothing, and memory in use before the command is not its."""
-    if not during:
+def _device_findings(during: Reading | None, stopped: Collection[int], seconds: float) -> Iterator[Finding]:
+    """Yields the devices' faults, and tells of memory that stays held. A tool that is slow in a hang proves nothing."""
+    if not during or is_without_devices(during, os.environ):
         return
     for problem in during.problems:
         if problem.rule in ("device-missing", "device-error") and problem.verdict is Verdict.RUNNER_FAULT:
             yield Finding(problem.rule, Level.ERROR, problem.verdict, problem.message, problem.fix, problem.evidence)
-    held = held_devices(during, os.environ, at_start)
-    for pause in (0, _RELEASE_SECONDS):
-        if held:
-            time.sleep(pause)
-            after = probe(during.host.kind, seconds)
-            held = held_devices(after, os.environ, at_start) if after else []
-    if held:
-        verdict = Verdict.RUNNER_FAULT if at_start and at_start.devices else Verdict.WARN
-        message = f"after the command was stopped, memory is still held on {name_held(held)}"
-        fix = "end the container or process that holds it, or have the host's owner reset the device"
-        yield Finding.of("memory-held", verdict, message, fix)
+    finding = _memory_held(during, stopped, seconds) if held_devices(during, os.environ) else None
+    if finding:
+        time.sleep(_RELEASE_SECONDS)
+        yield from filter(None, [_memory_held(during, stopped, seconds)])
+
+
+def _memory_held(during: Reading, stopped: Collection[int], seconds: float) -> Finding | None:
+    """It is a fault only if the tool says that one of the command's processes holds it."""
+    _, usages = read_usage(during.host.kind, seconds) or ("", [])
+    held = held_devices(replace(during, devices=tuple(usage.device for usage in usages)), os.environ)
+    ours = [usage.device for usage in usages if usage.device in held and set(usage.holders or ()) & set(stopped)]
+    unknown = [usage.device for usage in usages if usage.device in held and not usage.holders]
+    if ours:
+        message = f"after the command was stopped, one of its processes still holds memory on {name_held(ours)}"
+        return Finding.of("memory-held", Verdict.RUNNER_FAULT, message, "have the host's owner reset the device")
+    if unknown:
+        message = f"memory is in use on {name_held(unknown)}, and the tool does not say whose it is"
+        return Finding.of(
+            "memory-held", Verdict.WARN, message, "unless it is another step's or job's, end what holds it"
+        )
+    return None

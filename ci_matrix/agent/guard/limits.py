@@ -14,6 +14,7 @@ from ci_matrix.core.errors import BadInputError, Problem
 T = TypeVar("T")
 
 _STALL = 15 * 60.0
+_LAST_LOOK = 60.0
 _STEP_MINUTES = "CI_MATRIX_STEP_MINUTES"
 
 
@@ -26,6 +27,17 @@ class Limits(NamedTuple):
     timeout: float = OFF
     progress: re.Pattern[str] | None = None
     on_hang: str = "stop"
+    github_timeout: float = OFF  # when GitHub will end the step or its job; the guard never stops it for that
+
+    @property
+    def longest_turn(self) -> float:
+        """How long one turn of a poll is taken to last at most."""
+        return min(self.stall, self.busy, _STALL)
+
+    @property
+    def last_look_at(self) -> float:
+        """When evidence is taken, shortly before GitHub's limit, which may leave no time for it."""
+        return self.github_timeout - min(_LAST_LOOK, self.github_timeout / 4)
 
 
 def resolve_limits(
@@ -53,18 +65,22 @@ def resolve_limits(
         stall,
         setting("busy-timeout", parse_duration, 4 * stall),
         setting("exit-timeout", parse_duration, usual.exit),
-        min(
-            setting("timeout", parse_duration, OFF), _less_margin(step_seconds, 90), _less_margin(job_seconds_left, 180)
-        ),
+        setting("timeout", parse_duration, OFF),
         setting("progress", _parse_pattern, None),
         setting("on-hang", parse_on_hang, usual.on_hang),
+        # Past the job's end, GitHub is running `always()` steps, which have a limit of its own.
+        min((seconds for seconds in (step_seconds, job_seconds_left) if seconds > 0), default=OFF),
     )
 
 
 def for_clean_up(limits: Limits, seconds: float) -> Limits:
-    """A step that runs after preflight has stopped its job is stopped after that long, whatever `on-hang` says."""
-    kept = limits if limits.on_hang == "stop" else Limits(OFF, OFF, OFF)
-    return kept._replace(timeout=min(kept.timeout, seconds))
+    """Returns the limits of a step that runs in a stopped job. It may stall that long, whatever `on-hang` says."""
+    kept = limits if limits.on_hang == "stop" else without_hang_limits(limits)._replace(timeout=OFF, on_hang="stop")
+    return kept._replace(stall=min(kept.stall, seconds))
+
+
+def without_hang_limits(limits: Limits) -> Limits:
+    return limits._replace(stall=OFF, busy=OFF, exit=OFF)
 
 
 def parse_on_hang(text: str) -> str:
@@ -73,14 +89,6 @@ def parse_on_hang(text: str) -> str:
     if choice not in ON_HANG:
         raise ValueError(f"{text!r} is not something to do on a hang; write {' or '.join(ON_HANG)}")
     return choice
-
-
-def _less_margin(seconds: float, margin: float) -> float:
-    """Time to collect evidence and stop, and for a job to upload it. A short limit keeps most of its length.
-
-    Past the job's end, GitHub is running `always()` steps, which have a limit of its own.
-    """
-    return seconds - min(margin, seconds / 4) if seconds > 0 else OFF
 
 
 def _parsed(source: str, text: str, parse: Callable[[str], T]) -> T:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import re
-from typing import Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ci_matrix.agent.guard.progress import Heard, Progress
+
+if TYPE_CHECKING:
+    from ci_matrix.agent.guard.files import FileChange
 
 _READ_WHOLE, _READ_WHOLE_IF_PRESSING = 1500, 6000  # bytes at a time
 _END = 800
 _SEARCHED_FOR_TESTS = 1 << 16
 _TEST_EDGES = rb"test session starts| in \d+\.\d+s"
+_FILES_READ = 16  # in each sample
 _MOST_SHAPES = 150
 _SHAPE_LENGTH = 60
 _DIGITS = b"0123456789abcdef"
@@ -39,6 +43,26 @@ class Listener:
         heard = self.progress.read(source, [_text(b"\n".join([*edges[-_MOST_SHAPES:], *sampled, end]))])
         heard.goes_on = True
         return heard
+
+    def hear_files(
+        self, changes: Sequence[FileChange], now: float, is_pressing: bool
+    ) -> Iterator[tuple[FileChange, Heard | None]]:
+        """Judges text in files as text on the screen. Yields None for a binary file, and for a file of a new name.
+
+        Of many files, a few are read, in turn. Once one has shown progress, no flood is worth reading.
+        """
+        has_progress = False
+        for index, change in enumerate(sorted(changes, key=lambda change: hash((change.key, now)))):
+            has_gap = change.size > len(change.text or b"")
+            is_skipped = index >= _FILES_READ or (has_gap and has_progress)
+            if change.is_rewritten or is_skipped:
+                self.progress.forget(change.key)
+            if change.text is None or (change.new_name and self.progress.is_new_name(change.new_name)):
+                yield change, None
+            if change.text is not None and not is_skipped:
+                heard = self.hear(change.key, [change.text], has_gap, is_pressing)
+                has_progress |= heard.is_progress
+                yield change, heard
 
 
 def _one_of_each_shape(lines: Sequence[bytes]) -> list[bytes]:

@@ -3,10 +3,10 @@
 ON_HANG = ("stop", "warn")
 
 OPTIONS = {
-    "stall-timeout": ("DURATION", "No progress while idle, polling or in a known wait. Default 15m; or off."),
-    "busy-timeout": ("DURATION", "No progress while it may be working. Default 4 x stall; or off."),
+    "stall-timeout": ("DURATION", "No progress while blocked or in a known wait. Default 15m; or off."),
+    "busy-timeout": ("DURATION", "No progress while it spins, polls or repeats. Default 4 x stall; or off."),
     "exit-timeout": ("DURATION", "No exit after a test summary. Default 2m; or off."),
-    "timeout": ("DURATION", "The overall limit. Default off, or in a job its remaining time."),
+    "timeout": ("DURATION", "The overall limit. Default off."),
     "progress": ("REGEX", "Only output that matches this is progress."),
     "on-hang": ("stop|warn", "With warn, a hang is reported and the command goes on. Default stop."),
     "evidence": ("DIR", "Where a hang's evidence goes. Default: the job's artifact, or a temporary folder."),

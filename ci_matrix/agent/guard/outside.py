@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Collection, Mapping, NamedTuple, Sequence
 
-from ci_matrix.agent.guard.activity import Process, Waker
+from ci_matrix.agent.guard.activity import Process
+from ci_matrix.agent.guard.signs import Sign
 from ci_matrix.agent.guard.stacks import Stack
 from ci_matrix.core.findings import Finding
 
@@ -12,10 +13,9 @@ from ci_matrix.core.findings import Finding
 class OutsideActivity(NamedTuple):
     """What happened out there since the last sample."""
 
-    clients: Collection[int] = ()  # the pids whose work this accounts for; any other client may be working
-    work: str | None = None  # why it may be working, in words that complete "although ..."
+    clients: Collection[int] = ()  # the pids whose work this accounts for; any other client waits for unseen work
+    signs: Sequence[Sign] = ()
     has_written: bool = False  # bytes that the guard cannot read, which are progress
-    wakers: Sequence[Waker] = ()
 
 
 class OutsideProcess(NamedTuple):
@@ -39,7 +39,7 @@ class Outside:
     other programs, each with a time limit.
     """
 
-    def sample(self, processes: Sequence[Process]) -> OutsideActivity:
+    def sample(self, processes: Sequence[Process], is_quiet: bool) -> OutsideActivity:
         """Is given the command's processes at each sample, which may be ten times a second."""
         return OutsideActivity()
 

@@ -144,33 +144,55 @@ EPILOGUES = r"""(?x)(?i:warn)|^Exception\ ignored|^Traceback\ |^\w+(?:Error|Exce
 
 SHELLS = frozenset(("sh", "bash", "dash", "ash", "zsh", "ksh", "ci-matrix-sh"))
 # Clients of work that runs elsewhere: under a daemon, in a container or on another machine.
-REMOTE_CLIENTS = r"""(?x)(?:docker(?:-compose|-buildx)?|podman(?:-remote)?|nerdctl|ctr|crictl|buildctl|kubectl|oc|helm
-    |ssh|pdsh|mosh|srun|salloc|sbatch|qsub|qrsh|bsub|jsrun|flux|ray|sky|modal|gcloud|systemd-run
-    |bazel|bazelisk|buck2|gradlew?|sccache|distcc|icecc|nix|nix-build|adb)"""
+REMOTE_CLIENTS = frozenset(
+    """docker docker-compose docker-buildx podman podman-remote nerdctl ctr crictl buildctl kubectl oc helm argo
+    ssh pdsh mosh srun salloc sbatch sattach qsub qrsh bsub bwait jsrun flux condor_wait ray sky modal dstack runai
+    torchx gcloud aws az gh systemd-run bazel bazelisk buck2 gradle gradlew sccache distcc icecc nix nix-build
+    adb""".split()  # noqa: SIM905
+)
+# With such an argument a client waits for no work. With one of the next, a poll beside it does not wait for it.
+TUNNELS = {"ssh": r"-[a-zA-Z]{0,5}N[a-zA-Z]{0,5}", **dict.fromkeys(("kubectl", "oc"), "port-forward|proxy")}
+FOLLOWERS = frozenset(("logs", "events", "stats"))
+# They print the machine's readings, whatever the job does.
+MONITORS = frozenset(
+    """nvidia-smi dcgmi tegrastats gpustat nvitop nvtop rocm-smi rocm_smi.py amd-smi amdsmi_cli.py hl-smi xpu-smi
+    intel_gpu_top npu-smi tpu-info neuron-monitor top htop atop vmstat iostat mpstat pidstat sar dstat dool free
+    uptime df ps""".split()  # noqa: SIM905
+)
 # Podman has no daemon, so these fall to the guard as orphans. They keep containers, which may be another step's.
 CONTAINER_KEEPERS = frozenset(("conmon", "catatonit", "podman pause"))
 FILTERS = frozenset(("tee", "cat", "ts"))  # they write what another process said
 READERS = frozenset(("grep", "sed", "awk", "gawk", "mawk", "tail", "head", "sort", "cut", "tr", "wc"))
+INITS = frozenset(("tini", "docker-init", "dumb-init"))
 POLLERS = frozenset(("sleep", "timeout", "curl", "wget", "nc"))  # what a script waits for a server with
 PYTHONS = r"(?:lib)?(?:python|pypy)[\d.]*[a-z]?(?:\.so[\d.]*)?"
+# A Python's script or module. `prepare_test_data.py` is none.
+TESTS_AND_TRAININGS = r"""(?x)pytest|py\.test|unittest|nose2|torchrun|torch\.distributed\.(?:run|launch)
+    |deepspeed(?:\.launcher\.\w+)?|accelerate(?:-launch|\.commands\.launch)|gaudi_spawn\.py|\w+_test\.py
+    |(?:\w+\.)*(?:run_?)?(?:tests?|(?:pre)?train(?:ing)?|fine_?tune)(?:[_-][\w-]+)?(?:\.py)?"""
+ONLY_ASKS = frozenset(("--version", "--help", "-h", "--collect-only", "--co"))
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-SOCKET_WAITS = rb"unix_stream|sk_wait_data|wait_for_more_packets|inet_csk_accept"  # functions of the kernel
+# Functions of the kernel in which a thread sleeps.
+THREAD_WAITS = rb"futex"  # for another thread, or a process that shares its memory
+DEAF_WAITS = rb"futex|nanosleep|do_wait|pipe_read"  # no connection ends these
+LOCK_WAITS = rb"lock_inode_wait|lock_file_wait|fcntl_setlk"
 EVENT_WAITS = rb"ep_poll|epoll_wait"
 
 # Stacks, matched against FILE:FUNCTION, where the function's name is without its class
 
 # Waits for a peer, which burn a core without working. A wait for the device is not one: the kernel may be long.
 KNOWN_WAITS = r"""(?x)/distributed_c10d\.py:|/distributed/rendezvous\.py:|/file_baton\.py:wait$
-    |/shm_broadcast\.py:acquire_(?:read|write)$|/filelock/\w+\.py:acquire$"""
+    |/shm_broadcast\.py:acquire_(?:read|write)$"""
 # A name proves less, so such a function is a wait only while it stands in a `while` loop.
 NAMED_WAITS = r":_?(?:\w*barrier|all_?reduce|all_?gather\w*|reduce_scatter\w*|all_?to_?all\w*|init_process_group)$"
 # These sleep until another process comes, so a process that stands there is seldom the culprit.
-PEER_WAITS = r"/multiprocessing/(?:synchronize|connection|queues)\.py:|/threading\.py:_wait$"
+PEER_WAITS = r"/multiprocessing/(?:synchronize|connection|queues)\.py:|/threading\.py:_wait$|/filelock/"
 CHILD_WAITS = r"/multiprocessing/(?:popen_\w+|process|pool)\.py:(?:join|wait|poll|get)$|/subprocess\.py:"
 EXIT_WAITS = r"/threading\.py:_shutdown$|/multiprocessing/util\.py:_exit_function$"
+ENDLESS_LOOPS = r"while\b|for\b.* in .*\b(?:count|cycle|repeat|iter)\("  # matched against a line of source
 TEST_RUNNERS = r"/_pytest/runner\.py:|/unittest/case\.py:run$"
 RANK_SPAWNERS = r"/torch/multiprocessing/spawn\.py:_wrap$"
 # Native calls that say no more than the Python frame above them does.

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shlex
+import signal
 import time
 from typing import Collection, Iterable, Iterator
 
@@ -13,6 +14,7 @@ from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.activity import Process
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 _MOST_THREADS = 64
 _FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags
 
@@ -20,20 +22,21 @@ _FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags
 class Tree:
     """Finds all that the command started, and nothing else. `helpers` are the guard's own children."""
 
-    def __init__(self, root: int, helpers: Collection[int] = ()) -> None:
-        first = _stat(root)
-        self._birth = (first.born, first.pid) if first else (0, root)
+    def __init__(self, root: int | None, helpers: Collection[int] = ()) -> None:
+        self.root = root
+        first = stat(root) if root else None
+        self._birth = (first.born, first.pid) if first else (0, root or 0)
         self._helpers = helpers
         self._known: dict[tuple[int, int], Process] = {}
         self._sampled: dict[tuple[int, int], Process] = {}
-        self._strangers: dict[int, int] = {}  # they need no second look; the inode tells when a pid is used again
+        self._strangers: dict[int, int] = {}  # they need no second look
 
     def members(self) -> list[Process]:
         """Lists the living ones, parents first."""
         children: dict[int, list[Process]] = {}
         found = []
         for process in self._candidates():
-            if process.key in self._known or process.parent == os.getpid():
+            if process.key in self._known or self._is_root(process):
                 found.append(process)
             else:
                 children.setdefault(process.parent, []).append(process)
@@ -52,7 +55,9 @@ class Tree:
         members = self.members()
         if not any(p.state in "RD" for p in members) and _marks(members) != _marks(self._sampled.values()):
             members = self._look_again(_marks(members))
-        self._sampled = {p.key: _with_counters(p, self._sampled.get(p.key)) for p in members}
+        self._sampled = {
+            p.key: _with_counters(_with_command(p, self._sampled.get(p.key)), self._sampled.get(p.key)) for p in members
+        }
         return list(self._sampled.values())
 
     def _executable(self, process: Process) -> str:
@@ -67,15 +72,17 @@ class Tree:
         Whatever has changed since the first look has run. Each process is read once more after the second,
         since a child that it listed may have ended after its parent was read.
         """
-        return [p._replace(is_runnable=not _marks([_stat(p.pid)]) <= first) for p in self.members()]
+        return [p._replace(is_runnable=not _marks([stat(p.pid)]) <= first) for p in self.members()]
+
+    def _is_root(self, process: Process) -> bool:
+        return process.parent == os.getpid()
 
     def _candidates(self) -> Iterator[Process]:
-        with os.scandir("/proc") as entries:
-            listed = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+        listed = list_processes()
         strangers = self._strangers = dict(self._strangers.items() & listed.items())
         guard, known = os.getpid(), {pid for pid, _ in self._known}
         for pid in sorted(listed.keys() - strangers.keys() - {guard, *self._helpers}):
-            process = _stat(pid)
+            process = stat(pid)
             if not process:
                 continue
             is_older = process.born < self._birth[0] or (process.parent == guard and (process.born, pid) < self._birth)
@@ -84,6 +91,12 @@ class Tree:
                 strangers[pid] = listed[pid]
             else:
                 yield process
+
+
+def list_processes() -> dict[int, int]:
+    """Returns the inode of each pid's folder, which tells when a pid has been used again."""
+    with os.scandir("/proc") as entries:
+        return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
 
 
 def _executable_name(pid: int, own_name: str) -> str:
@@ -105,6 +118,16 @@ def _marks(processes: Iterable[Process | None]) -> set[object]:
     return {process and (process.key, process.state, process.children_faults) for process in processes}
 
 
+def _with_command(process: Process, before: Process | None) -> Process:
+    """Adds what its arguments tell. They are in its memory, which may be locked while it is stuck in a driver."""
+    if before and before.command and (before.name, before.is_fork) == (process.name, process.is_fork):
+        return process._replace(script=before.script, command=before.command)
+    words = arguments(process.pid) if process.state in "RS" else []
+    is_interpreter = process.name in patterns.SHELLS or re.fullmatch(patterns.PYTHONS, process.name)
+    script = words[1].rpartition("/")[2] if is_interpreter and words[1:] else ""
+    return process._replace(script=script, command=hash(tuple(words)) if words else 0)
+
+
 def _with_counters(process: Process, before: Process | None) -> Process:
     pid, is_runnable = process.pid, process.is_runnable or process.state in "RD"
     whole = [int(count) for count in read(pid, "io").split()[1::2]]
@@ -118,6 +141,7 @@ def _with_counters(process: Process, before: Process | None) -> Process:
     return process._replace(
         is_runnable=is_runnable or (has_run and process.threads > 1 and _has_runnable_thread(pid)),
         read=whole[0],
+        new_input=whole[4],
         written=whole[1],
         written_itself=itself,
         stored=whole[5] - whole[6],
@@ -148,6 +172,10 @@ def entries(pid: int, folder: str) -> list[str]:
     return []
 
 
+def arguments(pid: int) -> list[str]:
+    return os.fsdecode(read(pid, "cmdline")).split("\0")[:-1]
+
+
 def first_argument(pid: int) -> str:
     return os.fsdecode(read(pid, "cmdline").partition(b"\0")[0])
 
@@ -167,7 +195,7 @@ def command_line(pid: int) -> str:
 
 
 def state(pid: int) -> str:
-    process = _stat(pid)
+    process = stat(pid)
     return process.state if process else "X"
 
 
@@ -177,7 +205,7 @@ def has_signal(pid: int, field: str, number: int) -> bool:
     return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
 
 
-def _stat(pid: int) -> Process | None:
+def stat(pid: int) -> Process | None:
     return parse_stat(read(pid, "stat"))
 
 
@@ -185,7 +213,7 @@ def parse_stat(text: bytes) -> Process | None:
     """Reads the text of /proc/PID/stat, which is empty for a process that has gone."""
     head, _, rest = text.rpartition(b") ")
     fields = rest.split()
-    if len(fields) < 20:
+    if len(fields) < 31:
         return None
     born = int(fields[19])
     return Process(
@@ -198,7 +226,8 @@ def parse_stat(text: bytes) -> Process | None:
         cpu=(int(fields[11]) + int(fields[12])) / _TICKS,
         children_cpu=(int(fields[13]) + int(fields[14])) / _TICKS,
         children_faults=int(fields[8]),
-        major_faults=int(fields[9]),
+        memory=int(fields[21]) * _PAGE,
+        ignores_interrupt=bool(int(fields[30]) >> (signal.SIGINT - 1) & 1),
         threads=int(fields[17]),
         is_fork=bool(int(fields[6]) & _FORKED_WITHOUT_EXEC),
         # A process whose main thread alone has ended also reads as a zombie.

@@ -56,6 +56,12 @@ class Roster:
         self._rank_of = rank_of_process
         self._living: dict[tuple[int, int], tuple[Process, Rank | None]] = {}
 
+    @property
+    def ranks(self) -> dict[int, Rank]:
+        """The living ranks, by pid."""
+        living = self._living.values()
+        return own_ranks([process for process, _ in living], {process.pid: rank for process, rank in living})
+
     def update(self, processes: Sequence[Process], zombies: Sequence[Process], at: float) -> None:
         before, self._living = self._living, {}
         for process in processes:

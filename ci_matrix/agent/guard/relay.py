@@ -166,12 +166,12 @@ class Output:
         for stream in self.streams:
             stream.thread.join(seconds)
 
-    def hand_over(self) -> None:
-        """A server left in the background would die of a closed pipe, so a detached process relays for it."""
+    def hand_over(self, listen: Callable[[bytes], object]) -> None:
+        """Leaves a detached process to relay for a server in the background, which would die of a closed pipe."""
         for stream in self.streams:
             with contextlib.suppress(OSError):
                 if stream.is_open and os.fork() == 0:
-                    _relay_detached(stream)
+                    _relay_detached(stream, listen)
 
 
 def write_out(descriptor: int, data: bytes) -> OSError | None:
@@ -196,7 +196,7 @@ def _refuses_writes(descriptor: int) -> bool:
     return False
 
 
-def _relay_detached(stream: Stream) -> None:
+def _relay_detached(stream: Stream, listen: Callable[[bytes], object]) -> None:
     try:
         os.setsid()
         os.chdir("/")
@@ -205,6 +205,8 @@ def _relay_detached(stream: Stream) -> None:
         os.closerange(2, 1 << 12)
         for data in iter(lambda: os.read(0, _CHUNK), b""):
             write_out(1, data)
+            with contextlib.suppress(Exception):  # there is nowhere left to report it, and the server must go on
+                listen(data)
     finally:
         os._exit(0)
 

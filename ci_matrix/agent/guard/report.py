@@ -11,13 +11,13 @@ from ci_matrix.agent.guard.evidence import HangEvidence
 from ci_matrix.agent.guard.lines import shorten
 from ci_matrix.agent.guard.stacks import TASK, Stack, Thread, group, name_group
 from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text
-from ci_matrix.core.findings import Finding
+from ci_matrix.core.findings import Finding, Verdict
 
 FIXES = {
     "stall-timeout": "look at where it waits; if it is healthy to be idle that long, raise stall-timeout",
-    "busy-timeout": "look at where it runs; if it is healthy to be silent that long, raise busy-timeout",
+    "busy-timeout": "look at where it runs; if it is healthy to poll or spin that long, raise busy-timeout",
     "exit-timeout": "end the thread or child that keeps it alive; if clean-up takes that long, raise exit-timeout",
-    "timeout": "if it was making progress, raise timeout, or the step's or the job's timeout-minutes",
+    "timeout": "if it was making progress or working, raise timeout",
 }
 
 _LASTING_SECONDS = 1.5
@@ -45,7 +45,8 @@ class Report:
 
     @property
     def evidence_files(self) -> dict[str, bytes]:
-        return {"report.txt": self.as_text(".").encode(errors="replace"), **self.files}
+        text = self.as_note(".") if self.findings[0].verdict is Verdict.OK else self.as_text(".")
+        return {"report.txt": text.encode(errors="replace"), **self.files}
 
     def as_text(self, where: str | None) -> str:
         hang, *faults = self.findings
@@ -54,6 +55,11 @@ class Report:
         lines += [f"  Fix: {hang.fix}", f"  Evidence: {where or 'could not be saved'}"]
         for fault in faults:
             lines += [f"ci-matrix guard: {fault.verdict}: {fault.message}", f"  Fix: {fault.fix}"]
+        return "".join(f"{log_line(line)}\n" for line in lines)
+
+    def as_note(self, where: str | None) -> str:
+        details = (*self.lines, *self.odd_stack.splitlines(), f"Evidence: {where or 'could not be saved'}")
+        lines = [f"ci-matrix guard: note: {self.findings[0].message}", *(f"  {line}" for line in details)]
         return "".join(f"{log_line(line)}\n" for line in lines)
 
     def as_summary(self, where: str | None) -> str:

@@ -8,33 +8,34 @@ import os
 import threading
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Collection, Mapping, Sequence
 
 from ci_matrix.agent.guard import heartbeat
 from ci_matrix.agent.guard.command import GuardedCommand, command_environment, end_like, hold_signals, release_signals
 from ci_matrix.agent.guard.containers import Containers
-from ci_matrix.agent.guard.errors import Errors, Task
+from ci_matrix.agent.guard.errors import Errors
+from ci_matrix.agent.guard.judge import Stop
 from ci_matrix.agent.guard.limits import Limits
+from ci_matrix.agent.guard.listener import Listener
 from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.stop import stop_all
-from ci_matrix.agent.guard.supervisor import Supervisor
+from ci_matrix.agent.guard.supervisor import Note, Supervisor
 from ci_matrix.agent.job import JobState, is_in_a_job
 from ci_matrix.agent.step_scripts import StepName
 from ci_matrix.agent.steps import after_step
 from ci_matrix.core.escape import log_line
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.records.record import Step, now
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.hang import Reporter
-    from ci_matrix.agent.guard.judge import Stop
     from ci_matrix.agent.profiling.step import TrainingStep
+    from ci_matrix.agent.pythons import PythonUse
     from ci_matrix.agent.redact import Redactor
-    from ci_matrix.vendors.reading import Reading
 
 STOPPED = 124  # as timeout(1)
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # as a shell
-_BASELINE_SECONDS = 2
+_LISTEN_EVERY = 0.2  # seconds, so that a flood from the background is not held up
 _SHORT_STEP = 1.0  # seconds, within which a step does not pay for the code that reports a hang
 
 
@@ -48,7 +49,7 @@ class GuardedRun:
         self._training = _training_step(argv, flags.get("profile"), job)
         self._output = Output(self._errors, self._training.keep_output if self._training else None)
         self._heartbeat = heartbeat.Heartbeat(job.home if job else None)
-        self._outside = Containers(self._output)
+        self._outside = Containers(self._output, limits.longest_turn)
         self._started_at = now()
         self.has_started = False  # the command, which must never run twice
         self._made_reporter: Reporter | None = None
@@ -63,8 +64,6 @@ class GuardedRun:
 
     def _run(self) -> int:
         mask = hold_signals()
-        baseline = Task(self._errors, "asking the devices", self._probe)
-        baseline.has_ended(0 if self._job else _BASELINE_SECONDS + 1)  # a job has many steps, which must not wait
         environ, inlets = self._environment(), self._output.inlets
         self.has_started = True
         try:
@@ -77,25 +76,25 @@ class GuardedRun:
         with self._errors.caught("following the training"):
             if self._training:
                 self._training.watch(command.pid)
-        self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, self._outside)
-        self._supervisor.wait_for(baseline)
+        self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, self._outside, self._job)
         with self._errors.caught("preparing to report a hang"):
             _load_reporter_soon()
         stop = self._watch()
         step = self._step()
         if stop:
-            self._stop(stop, baseline.result)
+            step = self._stop_hang(step, stop) if isinstance(stop, Stop) else self._stop_on_wheel(step, stop)
         command.witness.close()
         if not stop:
             release_signals()
             self._output.close()
-            self._output.hand_over()
-        code = STOPPED if stop else self._own_exit_code()
-        verdict = Verdict.HUNG if stop else Verdict.FAILED if code and not command.cancelled_by else step.verdict
-        return self._finish(replace(step, verdict=verdict, exit_code=code))
+            self._output.hand_over(self._background_listener())
+            code = self._own_exit_code()
+            has_failed = code and not command.cancelled_by
+            step = replace(step, verdict=Verdict.FAILED if has_failed else step.verdict, exit_code=code)
+        return self._finish(step, [*self._supervisor.wheels.uses.values()] if self._supervisor.wheels else ())
 
-    def _watch(self) -> Stop | None:
-        """Returns when the command has ended, or has hung and must be stopped."""
+    def _watch(self) -> Stop | Finding | None:
+        """Returns when the command has ended, or must be stopped for a hang or for a wheel that cannot run."""
         command = self._supervisor.command
         will_be_killed = is_in_a_job(self._job)
         awaits_cancel = will_be_killed or bool(self._evidence_folder)  # in a terminal, Ctrl-C needs no report
@@ -105,19 +104,42 @@ class GuardedRun:
                 awaits_cancel = False
                 with self._errors.caught("reporting a cancel"):
                     self._reporter.cancelled(will_be_killed, lambda: self._record(self._step()))
-            elif stop and self._limits.on_hang == "warn":
+            elif isinstance(stop, Note):
+                with self._errors.caught("taking a note's evidence"):
+                    self._reporter.note(stop)
+            elif isinstance(stop, Stop) and self._limits.on_hang == "warn":
                 with self._errors.caught("reporting a hang"):
                     self._reporter.warn(stop)
                     self._record(self._step())
             else:
                 return stop
 
-    def _stop(self, stop: Stop, at_start: Reading | None) -> None:
+    def _stop_hang(self, step: Step, stop: Stop) -> Step:
+        stopped = replace(step, verdict=Verdict.HUNG, exit_code=STOPPED)
         with self._errors.caught("reporting a hang"):
-            self._reporter.stop(stop, at_start)
-            return
+            self._reporter.stop(stop)
+            return stopped
         stop_all(self._supervisor.tree.members, self._supervisor.command.wait, grace=1)
         self._say(f"{Verdict.HUNG}: {stop.reason}")
+        return stopped
+
+    def _stop_on_wheel(self, step: Step, mismatch: Finding) -> Step:
+        with self._errors.caught("stopping the job for a wheel"):
+            self._reporter.stop_job(mismatch)
+        return replace(step, verdict=mismatch.verdict, exit_code=1)
+
+    def _background_listener(self) -> Callable[[bytes], None]:
+        """Returns what hears a process that the step leaves behind. A later step may wait for it while it gets on."""
+        listener, heard_at = Listener(None), -_LISTEN_EVERY
+
+        def listen(data: bytes) -> None:
+            nonlocal heard_at
+            if self._job and time.monotonic() >= heard_at + _LISTEN_EVERY:
+                heard_at = time.monotonic()
+                if listener.hear(None, [data], has_gap=False, is_pressing=False).is_progress:
+                    self._heartbeat.touch()
+
+        return listen
 
     def _own_exit_code(self) -> int:
         """Alone, the command would have been told that its output was lost, and most commands then fail."""
@@ -126,7 +148,7 @@ class GuardedRun:
             self._say(f"the command's output could not be written: {error.strerror}")
         return code or int(bool(error))
 
-    def _finish(self, step: Step) -> int:
+    def _finish(self, step: Step, uses: Collection[PythonUse] = ()) -> int:
         """Gives the exit code, which neither a full disk nor a fault of the guard's changes."""
         with self._errors.caught("keeping the step's record"):
             if self._job:
@@ -141,7 +163,7 @@ class GuardedRun:
                 self._record(step)
         if self._job:
             try:
-                step = after_step(self._job, self._reported(step))
+                step = after_step(self._job, self._reported(step), uses)
             except Exception as error:
                 self._say(f"guard-error: the guard failed after the step: {type(error).__name__}")
         return step.exit_code or 0
@@ -152,14 +174,6 @@ class GuardedRun:
         with self._errors.caught("preparing to watch containers"):
             return self._outside.prepare(environ, self._job)
         return environ
-
-    def _probe(self) -> Reading | None:
-        """This only serves to tell, after a hang, whose memory is still held."""
-        if self._job and not self._job.kind:
-            return None
-        from ci_matrix.agent.probe import probe
-
-        return probe(self._job.kind if self._job else None, _BASELINE_SECONDS)
 
     def _new_step(self) -> Step:
         return Step(self._name.name, Verdict.FAILED, self._started_at, number=self._name.number)

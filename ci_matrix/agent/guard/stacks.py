@@ -21,6 +21,7 @@ class Frame(NamedTuple):
     variables: int = 0  # a hash of its local ones, where they were read
     is_polling: bool = False  # it is named like a wait, and stands in a `while` loop
     may_have_moved: bool = False  # it stands in a module's loop, whose variables are globals, which are not read
+    may_loop_for_ever: bool = False  # it stands in a loop with no fixed end, or its source cannot be read
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} in {self.function}"
@@ -99,6 +100,18 @@ class Peek(NamedTuple):
     is_in_a_test: bool = False
 
 
+def has_moved_on(before: Stack | None, now: Stack | None) -> bool:
+    """Says whether a running thread has got further. A change shows that only outside any loop that may be a spin."""
+    earlier = {thread.name: thread.frames for thread in before.threads} if before else {}
+    for thread in (thread for thread in (now.threads if now else ()) if thread.is_running):
+        for old, new in zip(reversed(earlier.get(thread.name, ())), reversed(thread.frames)):
+            if old.may_loop_for_ever or new.may_loop_for_ever:
+                break
+            if old != new:
+                return True
+    return False
+
+
 def _wait(frames: tuple[Frame, ...]) -> tuple[Frame, ...] | None:
     if any(frame.may_have_moved for frame in frames):
         return None
@@ -114,7 +127,7 @@ def _test_frame(frames: tuple[Frame, ...]) -> Frame | None:
 
 
 def _loops_around(lines: Sequence[str], number: int) -> Iterator[str]:
-    """Gives `for` or `while` for each loop that a line of a source file begins, or lies in within its function."""
+    """Yields the first line of each loop that a line of a source file begins, or lies in within its function."""
     indent = float("inf")
     for line in reversed(lines[:number]):
         code = line.lstrip()
@@ -122,7 +135,7 @@ def _loops_around(lines: Sequence[str], number: int) -> Iterator[str]:
             indent = len(line) - len(code)
             if re.match(r"(?:async )?def\b", code):
                 return
-            yield from re.findall(r"^(?:for|while)\b", code)
+            yield from re.findall(r"^(?:for|while)\b.*", code)
 
 
 def parse_py_spy(pid: int, text: str, source_of: Callable[[str], Sequence[str]] = lambda file: ()) -> Stack | None:
@@ -132,8 +145,14 @@ def parse_py_spy(pid: int, text: str, source_of: Callable[[str], Sequence[str]] 
         variables = tuple((each["name"], each["repr"]) for each in found.get("locals") or ())
         frame = Frame(found["filename"], found["line"], found["name"], hash(variables) if variables else 0)
         is_named, is_module = frame.matches(patterns.NAMED_WAITS), frame.function == "<module>"
-        loops = set(_loops_around(source_of(frame.file), frame.line)) if is_named or is_module else set()
-        return frame._replace(is_polling=is_named and "while" in loops, may_have_moved=is_module and bool(loops))
+        source = source_of(frame.file)
+        loops = list(_loops_around(source, frame.line))
+        is_endless = any(re.match(patterns.ENDLESS_LOOPS, loop) for loop in loops)
+        return frame._replace(
+            is_polling=is_named and is_endless,
+            may_have_moved=is_module and bool(loops),
+            may_loop_for_ever=is_endless or not (source or frame.file.startswith("<frozen")),
+        )
 
     def thread_of(found: Mapping[str, Any]) -> Thread:
         native = itertools.takewhile(lambda frame: frame.get("module"), found["frames"])

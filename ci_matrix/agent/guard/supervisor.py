@@ -1,61 +1,97 @@
-"""Watches a running command, and tells the judge what it sees."""
+"""Watches a running command, and tells the observer what it sees."""
 
 from __future__ import annotations
 
 import functools
 import logging
+import os
 import time
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
+from ci_matrix.agent import steps
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.command import GuardedCommand
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.heartbeat import Heartbeat
-from ci_matrix.agent.guard.judge import Judge, Stop
-from ci_matrix.agent.guard.limits import Limits
+from ci_matrix.agent.guard.judge import Stop
+from ci_matrix.agent.guard.limits import Limits, without_hang_limits
 from ci_matrix.agent.guard.listener import Listener
+from ci_matrix.agent.guard.observer import Observer
 from ci_matrix.agent.guard.outside import Outside
 from ci_matrix.agent.guard.progress import Heard
 from ci_matrix.agent.guard.relay import Output
+from ci_matrix.agent.guard.signs import PROGRESS, REPEAT
+from ci_matrix.agent.job import JobState, job_identity
+from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line
+from ci_matrix.core.findings import Finding
 
 if TYPE_CHECKING:
-    from ci_matrix.agent.guard.files import FileChange
+    from ci_matrix.agent.guard.device_work import DeviceLook, DeviceWork
+    from ci_matrix.agent.guard.earlier_steps import EarlierSteps
     from ci_matrix.agent.guard.sampler import Look, Sampler
+    from ci_matrix.agent.guard.wheel_watch import WheelWatch
 
 _log = logging.getLogger(__name__)
 
 _TICK = 0.5  # seconds between looks at the output, unless the limits are short
 _PEEK_SECONDS = 10
+_LEAST_TOOL_SECONDS, _MOST_TOOL_SECONDS = 5, 60  # for a vendor's tool; between them, the stall limit
 _REST = 300  # times as long as a look took, where the limits allow it, so that looking takes 0.3% of a core
-_FILES_READ = 16  # in each sample
+_WHEELS_REST, _LONGEST_WHEELS_REST = 1000, 5  # likewise, and in seconds
+
+
+class Note(NamedTuple):
+    """An occasion for evidence that does no harm, in a command that is left to go on."""
+
+    rule: str
+    message: str
 
 
 class Supervisor:
     """Whatever could block runs in a task, one at a time, so that signals are forwarded and `timeout` holds."""
 
     def __init__(
-        self, command: GuardedCommand, output: Output, limits: Limits, heartbeat: Heartbeat, outside: Outside
+        self,
+        command: GuardedCommand,
+        output: Output,
+        limits: Limits,
+        heartbeat: Heartbeat,
+        outside: Outside,
+        job: JobState | None = None,
     ) -> None:
         self.command, self.output, self.limits, self.outside = command, output, limits, outside
         self.errors = output.errors
         self.started, self.started_on_the_clock = time.monotonic(), time.time()
-        self.judge = Judge(limits, self.started)
+        self.observer = Observer(limits, self.started)
+        self.judge = self.observer.judge
         self.tree = procfs.Tree(command.pid, command.witness.pids)
         self.sampler: Sampler | None = None
-        self._heartbeat = heartbeat
+        self.wheels: WheelWatch | None = None
+        self._heartbeat, self._job, self._step_began = heartbeat, job, steps.step_began()
         self._listener = Listener(limits.progress)
+        self._devices: DeviceWork | None = None
+        self._earlier_steps: EarlierSteps | None = None
         self._task: Task[Any] | None = None
-        self._use_result: Callable[[Any], None] | None = None
-        self._sample_at = self._sampled_at = self.started
+        self._use_result: Callable[[Any], None] = lambda result: None
+        self._sample_at = self._sampled_at = self._asked_devices_at = self.started
+        has_wheels = job and job.kind and not job.stopped_by and not job.image_on_host
+        self._check_wheels_at = self.started if has_wheels else float("inf")
         self._processes: Sequence[Process] = ()  # of the last sample
+        self._unconfirmed: list[float] | None = None  # beside a monitor, the times of new text that may be its own
+        self._mismatch: Finding | None = None
+        self._noted: set[str] = set()
 
-    def watch(self, until_cancelled: bool) -> Stop | None:
-        """Returns when the command has ended or has hung, or if asked to, when it is being cancelled."""
-        tick = min(self.judge.interval, _TICK)
+    def watch(self, until_cancelled: bool) -> Stop | Note | Finding | None:
+        """Returns a hang, a note, or the finding on a wheel that the command must not use.
+
+        Returns None when the command has ended, or if asked to, when it is being cancelled.
+        """
+        interval = self.observer.interval
+        tick = min(interval, _TICK)
         # A look that ends this many seconds late was held up by a pause, which must not use up a short limit.
-        too_late = min(max(self.judge.shortest_limit / 2, 1), 2)
+        too_late = min(max(self.observer.shortest_limit / 2, 1), 2)
         look_at = time.monotonic() + tick
         while self.command.code is None and not (until_cancelled and self.command.cancelled_by):
             self.command.wait(max(look_at - time.monotonic(), 0), reaps_all=self._task is None)
@@ -70,32 +106,50 @@ class Supervisor:
             if not has_looked or now - look_at > too_late:  # or it was suspended, and the command with it
                 self.judge.excuse(now)
             with self.errors.caught("judging the command"):
-                stop = self.judge.verdict(now)
-                if stop:
+                if self._mismatch:
+                    return self._mismatch
+                event = self._verdict(now) or self._note(now)
+                if event:
                     self.settle(1)
-                    self.command.wait(0)
-                    return stop if self.command.code is None else None
-                notice = self.judge.notice(now)
-                if notice:
-                    self.output.say(2, log_line(f"ci-matrix guard: note: {notice}") + "\n", 0.1)
-            rest = min((time.thread_time() - began) * _REST, self.judge.interval, self.limits.timeout / 50)
+                    self.command.wait(0, reaps_all=self._task is None)
+                    return event if self.command.code is None else None
+            rest = min((time.thread_time() - began) * _REST, interval, self.limits.timeout / 50)
             look_at = now + max(tick, rest)  # not from a new reading, which would hide a pause since the last
-        return None
-
-    def wait_for(self, task: Task[Any]) -> None:
-        """Takes no sample until the task has ended, since a program that it runs would look like the command's."""
-        self._task, self._use_result = task, None
+        self.settle(0)
+        return None if self.command.cancelled_by else self._mismatch
 
     def settle(self, seconds: float) -> None:
+        """Waits that long for the task, and uses its result."""
         if self._task and self._task.has_ended(seconds):
             task, self._task = self._task, None
-            if not self._use_result:
-                return
             with self.errors.caught("judging a sample"):
                 if task.result is not None:
                     self._use_result(task.result)
                     return
             self.judge.excuse(time.monotonic())
+
+    def _verdict(self, now: float) -> Stop | None:
+        observed = self.observer.observed(now)
+        stop = self.judge.verdict(now, observed)
+        notice = None if stop else self.judge.notice(now, observed)
+        if (notice or (stop and stop.limit != "timeout")) and steps.next_step_began(self._step_began):
+            self.judge.limits = without_hang_limits(self.limits)
+            stop, notice = None, "this step runs in the background, so it is not stopped for being quiet"
+        if notice:
+            self.output.say(2, log_line(f"ci-matrix guard: note: {notice}") + "\n", 0.1)
+        return stop
+
+    def _note(self, now: float) -> Note | None:
+        """Returns each kind of note once in a step."""
+        ran = now - self.started
+        is_near = ran >= self.limits.last_look_at and self.limits.github_timeout < self.limits.timeout
+        left = format_duration(max(self.limits.github_timeout - ran, 0)) if is_near else None
+        near = left and f"GitHub's timeout-minutes will end this step in about {left}, so this is where it stands"
+        for rule, message in (("long-silence", self.judge.long_silence(now)), ("near-timeout", near)):
+            if message and rule not in self._noted:
+                self._noted.add(rule)
+                return Note(rule, message)
+        return None
 
     def _look(self, now: float) -> None:
         self._heartbeat.touch_outer()
@@ -104,85 +158,134 @@ class Supervisor:
         for stream in self.output.streams:
             writes, has_gap = stream.take()
             if writes:
-                self._heard(self._listener.hear(stream, writes, has_gap, self._is_pressing(now)), stream.last_write_at)
+                self._heard_screen(
+                    self._listener.hear(stream, writes, has_gap, self._is_pressing(now)), stream.last_write_at
+                )
             if stream.is_blocked:
                 self.judge.excuse(now)
         sampled_at = self._sampled_at
         self.settle(0)
         if self._sampled_at != sampled_at:  # a slow sample is due again as it ends, and would take every turn
-            self._peek(now)
+            self._look_closer(now)
         if not self._task and now >= self._sample_at:
             self._start("sampling the processes", self._sample, self._saw)
-        self._peek(now)
+        self._look_closer(now)
 
-    def _peek(self, now: float) -> None:
-        pids = () if self._task else self.judge.wants_stacks(now)
+    def _look_closer(self, now: float) -> None:
+        if not self._task and now >= self._check_wheels_at:
+            self._check_wheels_at = float("inf")  # until this check has ended well
+            self._start("checking the wheels in use", self._check_wheels, self._saw_wheels)
+        if not self._task and self.observer.wants_devices(now):
+            self._start("asking the devices", self._ask_devices, functools.partial(self._saw_devices, now))
+        pids = () if self._task else self.observer.wants_stacks(now)
         if pids:
             from ci_matrix.agent.guard.dumps import peek_at
 
-            peek = functools.partial(peek_at, pids, _PEEK_SECONDS, self._processes if self.judge.summary else ())
-            self._start("reading stacks", peek, functools.partial(self.judge.saw_stacks, now))
+            peek = functools.partial(peek_at, pids, _PEEK_SECONDS, self._processes if self.observer.summary else ())
+            self._start("reading stacks", peek, functools.partial(self.observer.saw_stacks, now))
 
     def _start(self, doing: str, function: Callable[[], object], use_result: Callable[[Any], None]) -> None:
         self._task, self._use_result = Task(self.errors, doing, function), use_result
         self.settle(0.1)
 
     def _is_pressing(self, now: float) -> bool:
-        return self.judge.quiet_for(now) >= self.judge.interval * 2
+        return self.judge.quiet_for(now) >= self.observer.interval * 2
 
     def _sample(self) -> Look:
-        if not self.sampler:
-            from ci_matrix.agent.guard.sampler import Sampler  # a short step does not pay for it
+        # A short step pays for neither import.
+        from ci_matrix.agent.guard.earlier_steps import EarlierSteps
+        from ci_matrix.agent.guard.sampler import Sampler, Screen
 
-            self.sampler = Sampler(self.tree, self.output, self.outside, self.started_on_the_clock)
-        return self.sampler.look(self.judge.quiet_for(time.monotonic()) >= self.judge.interval)
+        now, turn = time.monotonic(), self.limits.longest_turn
+        if not self.sampler:
+            screen = Screen(self.output.inodes, lambda: self.output.size)
+            self.sampler = Sampler(self.tree, screen, self.outside, self.started_on_the_clock, turn)
+        look = self.sampler.look(self.judge.quiet_for(now) >= self.observer.interval, not self.limits.progress)
+        if look.is_deadlocked or not job_identity(os.environ) or not self.observer.has_been_quiet(now):
+            return look
+        began = time.thread_time()
+        self._earlier_steps = self._earlier_steps or EarlierSteps(self._heartbeat if self._job else None, turn)
+        sample = look.sample._replace(signs=[*look.sample.signs, *self._earlier_steps.look()])
+        return look._replace(sample=sample, cost=look.cost + time.thread_time() - began)
 
     def _saw(self, look: Look) -> None:
-        began, at = time.thread_time(), look.sample.at
-        self._read(look.changes, at)
+        began, at, offset = time.thread_time(), look.sample.at, time.time() - time.monotonic()
+        self._confirm_screen(look)
+        for change, heard in self._listener.hear_files(look.changes, at, self._is_pressing(at)):
+            written_at = min(max(change.at - offset, self._sampled_at), time.monotonic())
+            if heard:
+                self._heard(heard, written_at)
+            else:
+                self._saw_unread_progress(written_at, is_asked_for=False)
         if look.has_unread_output and not self.limits.progress:
-            self.judge.saw_progress(at)
-            self.judge.saw_it_go_on(self._sampled_at)
-        self.judge.saw_sample(look.sample)
+            self.judge.saw(PROGRESS, at)
+            self.observer.saw_it_go_on(self._sampled_at)
+        self.observer.saw_sample(look.sample)
         self._processes = look.sample.processes or ()
         _log.debug(
-            "%d processes, %d files written, unread output: %s, no progress for %.1f s, other signs of work: %s",
-            *(len(self._processes), len(look.changes), look.has_unread_output),
-            *(self.judge.quiet_for(at), look.sample.work),
+            "%d processes, %d files written, unread output: %s, no progress for %.1f s, spared %.1f s ago, signs: %s",
+            *(len(self._processes), len(look.changes), look.has_unread_output, self.judge.quiet_for(at)),
+            *(at - self.judge.spared_at, [sign.what for sign in look.sample.signs]),
         )
-        rest = min((look.cost + time.thread_time() - began) * _REST, self.judge.shortest_limit / 8, 30)
-        self._sampled_at, self._sample_at = at, at + max(self.judge.interval * 0.95, rest)
+        rest = min((look.cost + time.thread_time() - began) * _REST, self.observer.shortest_limit / 8, 30)
+        self._sampled_at, self._sample_at = at, at + max(self.observer.interval * 0.95, rest)
 
-    def _read(self, changes: Sequence[FileChange], now: float) -> None:
-        """Text in a file gets the same judgement as text on the screen.
+    def _ask_devices(self) -> DeviceLook:
+        from ci_matrix.agent.guard.device_work import DeviceWork
 
-        Of many files, a few are read, in turn. Once one has shown progress, no flood is worth reading.
-        """
-        progress, offset, has_progress = self._listener.progress, time.time() - time.monotonic(), False
-        for index, change in enumerate(sorted(changes, key=lambda change: hash((change.key, now)))):
-            at = min(max(change.at - offset, self._sampled_at), time.monotonic())
-            has_gap = change.size > len(change.text or b"")
-            is_skipped = index >= _FILES_READ or (has_gap and has_progress)
-            if change.is_rewritten or is_skipped:
-                progress.forget(change.key)
-            if change.text is None or (change.new_name and progress.is_new_name(change.new_name)):
-                self._saw_unread_progress(at, is_asked_for=False)
-            if change.text is not None and not is_skipped:
-                heard = self._listener.hear(change.key, [change.text], has_gap, self._is_pressing(now))
-                self._heard(heard, at)
-                has_progress |= heard.is_progress
+        seconds = min(max(self.limits.stall, _LEAST_TOOL_SECONDS), _MOST_TOOL_SECONDS)
+        self._devices = self._devices or DeviceWork(self._job.kind if self._job else None, seconds)
+        return self._devices.look(self._processes, continues=self._asked_devices_at > self.judge.spared_at)
+
+    def _saw_devices(self, began: float, look: DeviceLook) -> None:
+        _log.debug("the devices: %s", look)
+        self._asked_devices_at = began
+        if look.has_tool:
+            self.observer.saw_devices(began, time.monotonic(), look.signs, look.has_answered)
+        else:
+            self.observer.saw_no_devices()
+
+    def _check_wheels(self) -> tuple[Finding | None, float]:
+        """Returns what must stop the command, and the seconds until the next check."""
+        from ci_matrix.agent.baseline import load_baseline
+        from ci_matrix.agent.guard.wheel_watch import WheelWatch
+
+        if not self.wheels:
+            baseline = load_baseline(self._job) if self._job else None
+            if not baseline:
+                return None, float("inf")
+            self.wheels = WheelWatch(baseline)
+        began = time.thread_time()
+        found = self.wheels.look(self.tree.members())
+        return found, min((time.thread_time() - began) * _WHEELS_REST, _LONGEST_WHEELS_REST)
+
+    def _saw_wheels(self, result: tuple[Finding | None, float]) -> None:
+        mismatch, rest = result
+        self._mismatch = mismatch if self._job and self._job.preflight == "enforce" else None
+        self._check_wheels_at = time.monotonic() + max(rest, _TICK / 2)
 
     def _saw_unread_progress(self, at: float, is_asked_for: bool = True) -> None:
         """Where the user has said what progress looks like, other bytes only earn the busy limit."""
-        (self.judge.saw_progress if is_asked_for or not self.limits.progress else self.judge.saw_repeat)(at)
-        self.judge.saw_it_go_on(at)
+        self.judge.saw(PROGRESS if is_asked_for or not self.limits.progress else REPEAT, at)
+        self.observer.saw_it_go_on(at)
+
+    def _heard_screen(self, heard: Heard, at: float) -> None:
+        """Beside a monitor, new text is progress only once a sample shows that the job has written too."""
+        if heard.is_progress and self._unconfirmed is not None and not self.limits.progress:
+            self._unconfirmed.append(at)
+            heard.is_progress = False
+        self._heard(heard, at)
+
+    def _confirm_screen(self, look: Look) -> None:
+        times = self._unconfirmed or []
+        if times and look.has_job_written:
+            self.judge.saw(PROGRESS, max(times))
+        self._unconfirmed = [at for at in times if at > look.sample.at] if look.has_monitors else None
 
     def _heard(self, heard: Heard, at: float) -> None:
-        if heard.is_progress:
-            self.judge.saw_progress(at)
-        elif not self.limits.progress:
-            self.judge.saw_repeat(at)
+        if heard.is_progress or not self.limits.progress:
+            self.judge.saw(PROGRESS if heard.is_progress else REPEAT, at)
         if heard.goes_on:
-            self.judge.saw_it_go_on(at)
+            self.observer.saw_it_go_on(at)
         if heard.summary and not self._listener.progress.are_tests_running:
-            self.judge.saw_summary(heard.summary, at)
+            self.observer.saw_summary(heard.summary, at)

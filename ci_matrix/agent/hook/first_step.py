@@ -12,6 +12,7 @@ from ci_matrix.agent.job import HOME_VARIABLE, STOP_JOB, current_job
 from ci_matrix.agent.preflight import PreflightResult
 from ci_matrix.agent.start import run_preflight
 from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.vendors.registry import VENDORS
 
 
 def main(argv: list[str]) -> int:
@@ -24,7 +25,9 @@ def main(argv: list[str]) -> int:
     image = docker.container_image(container_id)[0] if container_id else None
     inputs = read_inputs({"CI_MATRIX_IN_CONTAINER": "1" if in_container else ""}, facts.runner_name(os.environ), image)
     outcome = run_preflight(inputs.request, job.preflight)
-    outcome_here = replace(outcome, findings=of_the_software(outcome))
+    is_hidden = bool(job.kind and VENDORS[job.kind].rules.hiding_variable(os.environ))
+    faults = [job.stops_unless_hidden] if job.stops_unless_hidden and not is_hidden else []
+    outcome_here = replace(outcome, findings=[*faults, *([] if is_hidden else of_the_software(outcome))])
     announce.show_findings(outcome_here.findings)
     # A job that was given no devices must not be told, after a failed step, that they are missing.
     kind = outcome.host.kind if outcome.host and outcome.verdict is not Verdict.RUNNER_FAULT else None

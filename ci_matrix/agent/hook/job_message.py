@@ -11,7 +11,7 @@ _SIZE_LIMIT = 20_000_000  # characters
 
 class JobMessage(NamedTuple):
     has_container: bool
-    names_bash_env: bool  # the hook's would replace the job's own, whose value it cannot learn
+    names: frozenset[str]  # of the variables that it may set, whose values the hook cannot learn
 
 
 def read_job_message(runner: Path) -> JobMessage:
@@ -23,5 +23,5 @@ def read_job_message(runner: Path) -> JobMessage:
     return JobMessage(
         has_container=bool(re.search(r'"jobContainer": *(?!null)\S', text)),
         # A whole JSON string, as a key of `env:` is, or one within JSON that `fromJSON` may turn into `env:`.
-        names_bash_env=bool(re.search(r'"BASH_ENV\\*"', text)),
+        names=frozenset(re.findall(r'"([A-Z][A-Z_]{1,60})\\*"', text)),
     )

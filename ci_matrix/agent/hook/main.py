@@ -20,15 +20,16 @@ from ci_matrix.agent.hook.job_message import read_job_message
 from ci_matrix.agent.hook.settings import HookSettings, read_settings
 from ci_matrix.agent.hook.way_in import get_in
 from ci_matrix.agent.job import STOP_JOB, WHOLE_EVIDENCE, JobState, hook_home, read_job, runner_temp
-from ci_matrix.agent.preflight import Request
+from ci_matrix.agent.preflight import PreflightResult, Request
 from ci_matrix.agent.programs import add_program
 from ci_matrix.agent.start import run_preflight
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Level, Verdict
 from ci_matrix.core.formats import as_text
 from ci_matrix.records.record import now
+from ci_matrix.vendors.registry import VENDORS
 
-_TIME_LIMIT = 300  # seconds; the runner puts none on a hook
+_TIME_LIMIT = 900  # seconds; the runner puts none on a hook
 
 
 def main(argv: list[str]) -> int:
@@ -41,27 +42,39 @@ def main(argv: list[str]) -> int:
 def _job_started(folder: Path, settings: HookSettings) -> int:
     request = Request(facts.runner_name(os.environ), image_on_host=True)
     outcome = run_preflight(request, settings.preflight)
+    fault = on_fault.first_fault(outcome.findings)
+    deferred = outcome.stopped_by if _may_hide_devices(outcome, folder.parent) else None
+    if deferred:
+        outcome = replace(outcome, findings=[finding.as_warning() for finding in outcome.findings])
     announce.show_findings(_of_the_machine(outcome.findings))
     if outcome.host and outcome.host.devices:
         host = outcome.host
         _say(f"this machine has {host.devices} x {host.model or host.kind}, on driver {host.driver or 'unknown'}")
-    _tell_owner(settings, on_fault.first_fault(outcome.findings), folder)
+    _tell_owner(settings, fault, folder)
     try:
         job = JobState(
             home=str(_make_home(folder)),
             limits=settings.limits,
             stopped_by=outcome.stopped_by,
+            stops_unless_hidden=deferred,
             preflight=settings.preflight,
             kind=outcome.host.kind if outcome.host else None,
             kept_by_hook=str(folder / evidence.STORE / _name_of_job()),
         )
         job.save()
-        if on_fault.first_fault(outcome.findings):
+        if fault:
             Path(job.home, "owner-told").touch()
         _guard_steps(job, folder.parent)
     except Exception as error:  # preflight's decision holds all the same
         _say(f"this job is not guarded, since the runner's hook could not prepare its folder: {error}")
     return STOP_JOB if outcome.stopped_by else 0
+
+
+def _may_hide_devices(outcome: PreflightResult, runner: Path) -> bool:
+    """Says whether a job to be stopped names a variable that can hide its devices. Only a step sees the value."""
+    if not outcome.stopped_by or not outcome.host:
+        return False
+    return not read_job_message(runner).names.isdisjoint(VENDORS[outcome.host.kind].rules.hidden_by)
 
 
 def _of_the_machine(findings: Sequence[Finding]) -> list[Finding]:
@@ -105,7 +118,7 @@ def _remove_homes() -> None:
 def _guard_steps(job: JobState, runner: Path) -> None:
     obstacle = get_in(Path(job.home), read_job_message(runner))
     if obstacle:
-        _say(f"the runner's hook does not guard this job, since {obstacle}. The action can, with `guard-steps: all`.")
+        _say(f"the runner's hook does not guard this job, since {obstacle}. The action can.")
         Path(job.home, "guards-all").unlink()
         return
     action = "stopped" if job.limits.get("on-hang") == "stop" else "reported"

@@ -50,7 +50,7 @@ def get_in(home: Path, message: JobMessage) -> str | None:
         return "it cannot reach the Docker socket, and has no other way into a container that leaves PATH as it is"
     _leave_behind(home, earlier)
     # No link stands in for bash, so this reaches it. It must not replace a value that we cannot give back.
-    if not message.names_bash_env and "BASH_ENV" not in os.environ:
+    if "BASH_ENV" not in message.names and "BASH_ENV" not in os.environ:
         file_commands.set_variable("BASH_ENV", add_bash_env(home))  # the runner translates the path for a container
     return None
 

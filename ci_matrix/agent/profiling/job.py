@@ -68,7 +68,9 @@ def _warn_if_empty(record: Record, job: JobState) -> None:
         or any(path.name != METRICS_FILE for path in job.profile_folder.glob("run-*/*"))
     ):
         return
-    unguarded = "no step ran under the guard; set `guard-steps: all`, or give the training step the guard's `shell:`"
+    unguarded = (
+        "no step ran under the guard; leave `guard-steps` at `all`, or give the training step the guard's `shell:`"
+    )
     reason = f"{NO_TRACE}. Also, {NO_COMPILE_LOG}" if record.steps else unguarded
     message = f"The profile has no trace or compile log: {reason}."
     announce.warn(message)

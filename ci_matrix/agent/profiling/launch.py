@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 import threading
 from pathlib import Path
 from typing import Iterable, Sequence
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.environment import initial_variables
+from ci_matrix.agent.pythons import interpreter_path
 
 # Each launcher's variable for the world size, with one that it gives only to a rank.
 _WORLD_SIZES = {
@@ -96,7 +96,7 @@ class Launch:
         self.working_folders.add(folder)
         environ = initial_variables(pid)
         self.output_variables |= _output_variables(environ)
-        python = _python(words[0], folder, environ)
+        python = interpreter_path(words[0], folder, environ)
         if python:
             self._pythons[any(rank in environ for rank in _WORLD_SIZES.values())] = python
         for name, rank in _WORLD_SIZES.items():
@@ -113,13 +113,6 @@ class Launch:
         paths = [Path(folder, given[flag]) for flag in flags if flag in given for folder in folders]
         missing = (path for path in paths if path.suffix in (".json", ".toml"))  # not the word after a switch
         return next(filter(os.path.isfile, paths), None) or next(missing, None)
-
-
-def _python(program: str, folder: str, environ: dict[str, str]) -> str | None:
-    """Finds an interpreter as its own process did, since a step may activate an environment first."""
-    if not re.fullmatch(r"python[0-9.]*", Path(program).name):
-        return None
-    return shutil.which(str(Path(folder, program)) if "/" in program else program, path=environ.get("PATH"))
 
 
 def _output_variables(environ: dict[str, str]) -> set[str]:

@@ -26,24 +26,24 @@ _STARTING_VERBS = frozenset(("run", "exec", "up"))
 class Containers(Outside):
     """Costs a step nothing more than the shim, until the step calls an engine."""
 
-    def __init__(self, output: Output) -> None:
-        self._output = output
+    def __init__(self, output: Output, longest_turn: float) -> None:
+        self._output, self._longest_turn = output, longest_turn
         self._shim: Shim | None = None
         self._watch: ContainerWatch | None = None
         self._clients: list[Process] = []
 
     def prepare(self, environ: Mapping[str, str], job: JobState | None) -> dict[str, str]:
         """Is called before the command starts, and gives the environment that the command gets."""
-        with contextlib.suppress(OSError):  # without the shim, an engine's client counts as possibly working
+        with contextlib.suppress(OSError):  # without the shim, an engine's client counts as a remote one
             installed = install_shim(environ, job)
             if installed:
                 self._shim, variables = installed
                 return {**environ, **variables}
         return dict(environ)
 
-    def sample(self, processes: Sequence[Process]) -> OutsideActivity:
+    def sample(self, processes: Sequence[Process], is_quiet: bool) -> OutsideActivity:
         self._clients = [process for process in processes if process.name in ENGINES]
-        return self._current().sample(processes)
+        return self._current().sample(processes, is_quiet)
 
     def evidence(self, seconds: float, may_harm: bool) -> OutsideEvidence:
         return self._current().evidence(seconds, may_harm)
@@ -56,7 +56,7 @@ class Containers(Outside):
         if self._shim and calls:
             from ci_matrix.agent.guard.containers.watch import ContainerWatch
 
-            self._watch = self._watch or ContainerWatch(self._shim, self._output)
+            self._watch = self._watch or ContainerWatch(self._shim, self._output, self._longest_turn)
             self._watch.note(calls)
         return self._watch or Outside()
 

@@ -13,20 +13,23 @@ from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.procfs import parse_stat
-from ci_matrix.agent.guard.wakeups import Python
+from ci_matrix.agent.guard.ranks import own_ranks, rank_of
+from ci_matrix.agent.guard.wakeups import Threads
 
 # Takes the step's mark, or nothing where every process is the step's. Each line is `PID/WHAT:VALUE`.
+# Under `--pid=host` /proc lists the whole machine, and only its mounts tell that a process is the container's.
 LOOK = r"""cd /proc || exit
 grep -s '' [0-9]*/stat [0-9]*/io
 grep -s SigCgt [0-9]*/status
+grep -s -m 1 '' [0-9]*/mountinfo
 for pid in $(grep -ls "$1" [0-9]*/environ); do
-  pid=${pid%/*}; echo "$pid/marked:"
+  pid=${pid%/*}; [ -n "$1" ] || [ "$pid/ns/mnt" -ef $$/ns/mnt ] || continue
+  echo "$pid/marked:"
   stat -L -c "$pid/fd:%n %A %i %s" "$pid"/fd/* 2>/dev/null
   ls -l "$pid/fd" 2>/dev/null | sed -n "s|^l.w.* \([0-9][0-9]*\) -> .*|$pid/writes:\1|p"
   program=$(readlink "$pid/exe"); echo "$pid/program:${program##*/}"
-  case ${program##*/} in *python* | pypy*) ;; *) continue ;; esac
-  { tr '\0' '\n' <"$pid/cmdline" | sed -n "2,9s|^|$pid/argument:|p"
-    tr '\0' '\n' <"$pid/environ" | sed -nE "s,^(PYTHONUNBUFFERED|[A-Z_]*RANK)=,$pid/variable:&,p"
+  { echo "$pid/command:$(cksum <"$pid/cmdline")"
+    tr '\0' '\n' <"$pid/environ" | sed -nE "s,^[A-Z_]*RANK=,$pid/variable:&,p"
     sed -nE "s,^(Name|Pid|voluntary_ctxt_switches):,$pid/thread:&,p" "$pid"/task/*/status; } 2>/dev/null
 done; echo "$$/done:"
 """
@@ -52,11 +55,13 @@ _Facts = Mapping[int, Mapping[str, Sequence[str]]]
 class View(NamedTuple):
     """A container at one moment."""
 
-    processes: Sequence[Process]  # all of them, since a step's client may be waiting for a server there
+    processes: Sequence[Process]  # all of the container's, since a step's client may be waiting for a server there
     own: Sequence[Process]  # those that this step started
     catch_abort: Collection[int]
     written: Mapping[str, int]  # counters of the step's output that does not reach the screen
-    pythons: Mapping[int, Python]
+    captured: Mapping[str, int]  # counters of that which a parent reads
+    threads: Mapping[int, Threads]
+    ranks: Collection[int]
 
 
 class Description(NamedTuple):
@@ -72,17 +77,33 @@ def read_view(text: str) -> View | None:
     everyone = [process for pid in facts for process in _process(facts[pid]) if process.state not in "ZX"]
     if not probe or not everyone:
         return None
-    probe = _with_descendants(probe, everyone)
-    processes = [process for process in everyone if process.pid not in probe]
+    mounts = {pid: said.get("mountinfo") for pid, said in facts.items()}
+    within = {pid for pid in facts if mounts[pid] == mounts[min(probe)] or "marked" in facts[pid]}
+    within = _with_descendants(within, everyone) - _with_descendants(probe, everyone)
+    processes = [process for process in everyone if process.pid in within]
     own = _with_descendants({process.pid for process in processes if "marked" in facts[process.pid]}, processes)
     masks = ((pid, int(line.split()[-1], 16)) for pid in own for line in facts[pid].get("status", ()))
+    of_step = [process for process in processes if process.pid in own]
+    of_job = {process.pid: facts[process.pid] for process in without_monitors(of_step)}
+    threaded = {pid: said for pid, said in of_job.items() if "thread" in said}
     return View(
         processes,
-        [process for process in processes if process.pid in own],
+        of_step,
         {pid for pid, mask in masks if mask >> (signal.SIGABRT - 1) & 1},
-        dict(_output_counters({pid: facts[pid] for pid in own})),
-        {pid: _python(facts[pid]) for pid in own if "thread" in facts[pid]},
+        dict(_output_counters(of_job)),
+        dict(_captured_counters(of_job)),
+        {pid: Threads(said["program"][0], "\n".join(said["thread"])) for pid, said in threaded.items()},
+        own_ranks(of_step, {pid: rank_of(_variables(facts[pid])) for pid in own}),
     )
+
+
+def without_monitors(processes: Sequence[Process]) -> list[Process]:
+    monitors = _with_descendants({process.pid for process in processes if process.names & patterns.MONITORS}, processes)
+    return [process for process in processes if process.pid not in monitors]
+
+
+def has_captured(before: View, after: View) -> bool:
+    return any(count > before.captured.get(name, count) for name, count in after.captured.items())
 
 
 def has_written(before: View, after: View) -> bool:
@@ -97,10 +118,6 @@ def read_descriptions(text: str) -> dict[int, Description]:
         name = (program or command).partition(" ")[0].rpartition("/")[2]
         described[pid] = Description(command, bool(re.fullmatch(patterns.PYTHONS, name)), _variables(said))
     return described
-
-
-def _python(said: Mapping[str, Sequence[str]]) -> Python:
-    return Python(said["program"][0], said.get("argument", ()), _variables(said), "\n".join(said.get("thread", ())))
 
 
 def _variables(said: Mapping[str, Sequence[str]]) -> dict[str, str]:
@@ -121,8 +138,12 @@ def _counters(said: Mapping[str, Sequence[str]]) -> dict[str, int]:
 def _process(said: Mapping[str, Sequence[str]]) -> Iterable[Process]:
     process, io = parse_stat("".join(said.get("stat", ())).encode()), _counters(said)
     if process:
-        process = process._replace(executable="".join(said.get("program", ())))
-        yield process._replace(is_runnable=process.state in "RD", read=io.get("rchar", 0), written=io.get("wchar", 0))
+        yield process._replace(
+            executable="".join(said.get("program", ())),
+            command=hash(tuple(said.get("command") or [process.name])),
+            is_runnable=process.state in "RD",
+            new_input=io.get("rchar", 0),  # where it reads cannot be seen from here, and doubt spares
+        )
 
 
 def _with_descendants(pids: set[int], processes: Sequence[Process]) -> set[int]:
@@ -130,13 +151,28 @@ def _with_descendants(pids: set[int], processes: Sequence[Process]) -> set[int]:
     return _with_descendants(pids | children, processes) if children else pids
 
 
-def _output_counters(facts: _Facts) -> Iterable[tuple[str, int]]:
-    """The size of each file being written, the bytes sent to disks, and those fed into a shell's pipeline."""
-    opened = {
+def _opened(facts: _Facts) -> dict[tuple[int, str], tuple[str, str, int]]:
+    """Returns the kind, the inode and the size of what each process holds, by its pid and descriptor."""
+    return {
         (pid, number): (kind, inode, int(size))
         for pid, said in facts.items()
         for number, kind, inode, size in re.findall(r"/(\d+) (.)\S* (\d+) (\d+)", " ".join(said.get("fd", ())))
     }
+
+
+def _captured_counters(facts: _Facts) -> Iterable[tuple[str, int]]:
+    """Yields, for each process whose output another reads, what it has written and that one has not passed on."""
+    pipes = {place: inode for place, (kind, inode, _) in _opened(facts).items() if kind == "p"}
+    readers = {inode: pid for (pid, fd), inode in pipes.items() if fd not in ("0", *facts[pid].get("writes", ()))}
+    for (pid, fd), inode in pipes.items():
+        if fd in ("1", "2") and inode in readers:
+            writer, reader = (_counters(facts[each]) for each in (pid, readers[inode]))
+            yield f"{pid} {inode}", min(writer.get("wchar", 0) - reader.get("wchar", 0), reader.get("rchar", 0))
+
+
+def _output_counters(facts: _Facts) -> Iterable[tuple[str, int]]:
+    """The size of each file being written, the bytes sent to disks, and those fed into a shell's pipeline."""
+    opened = _opened(facts)
     read_pipes = {inode for (_, number), (kind, inode, _) in opened.items() if (number, kind) == ("0", "p")}
     for (pid, number), (kind, inode, size) in opened.items():
         if kind == "-" and number in facts[pid].get("writes", ()):

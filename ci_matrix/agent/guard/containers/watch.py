@@ -7,13 +7,14 @@ import re
 import time
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
-from ci_matrix.agent.guard.activity import Process, Sample, Waker, find_work
+from ci_matrix.agent.guard.activity import Meter, Process, Sample
 from ci_matrix.agent.guard.containers import inside
 from ci_matrix.agent.guard.containers.shim import Call, Shim
 from ci_matrix.agent.guard.dumps import catch_dump, in_order_of_ending
 from ci_matrix.agent.guard.outside import OutsideActivity, OutsideEvidence, OutsideProcess
 from ci_matrix.agent.guard.ranks import Rank, absences, own_ranks, rank_of
 from ci_matrix.agent.guard.relay import Output
+from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.agent.guard.stacks import Stack, parse_faulthandler, parse_py_spy, parse_traceback, with_ranks
 from ci_matrix.agent.guard.wakeups import Wakeups
 from ci_matrix.agent.probe import run_bounded
@@ -45,19 +46,21 @@ class WatchedContainer(NamedTuple):
 
 
 class ContainerWatch:
-    def __init__(self, shim: Shim, output: Output) -> None:
-        self._shim, self._output = shim, output
+    def __init__(self, shim: Shim, output: Output, longest_turn: float) -> None:
+        self._shim, self._output, self._longest_turn = shim, output, longest_turn
         self._calls: dict[int, Call] = {}  # by the client's pid
         self._clients: list[int] = []  # those that lived at the last look
         self._started_by: dict[Call, WatchedContainer] = {}
         self._views: dict[WatchedContainer, tuple[float, inside.View]] = {}
-        self._wakeups: dict[WatchedContainer, Wakeups] = {}
+        self._meters: dict[WatchedContainer, tuple[Meter, Wakeups]] = {}
         self._activity, self._look_at = OutsideActivity(), 0.0
 
     def note(self, calls: Sequence[Call]) -> None:
         self._calls.update((call.client, call) for call in calls)
 
-    def sample(self, processes: Sequence[Process]) -> OutsideActivity:
+    def sample(self, processes: Sequence[Process], is_quiet: bool) -> OutsideActivity:
+        for meter, _ in () if is_quiet else self._meters.values():
+            meter.start_again()
         if time.monotonic() < self._look_at:
             return self._activity._replace(has_written=False)
         alive = {process.pid for process in processes}
@@ -65,14 +68,13 @@ class ContainerWatch:
         self._clients = list(clients)
         earlier, self._views = self._views, dict(self._look())
         self._forget_finished(alive)
-        # A client whose container cannot be seen, as while its image is pulled, is left out and so may be working.
+        # A client whose container cannot be seen, as while its image is pulled, is left out as a remote one.
         compared = [container for container in self._views if container in earlier]
         seen = {pid for pid, container in clients.items() if container in compared}
         self._activity = OutsideActivity(
             clients=seen | {process.pid for process in processes if process.parent in seen},
-            work=next(filter(None, (self._work_in(each, earlier[each]) for each in compared)), None),
+            signs=list(self._signs(earlier)),
             has_written=any(inside.has_written(earlier[each][1], self._views[each][1]) for each in compared),
-            wakers=list(self._wakers()),
         )
         _log.debug("in %s: %s", ", ".join(map(str, self._views)) or "no container", self._activity)
         self._look_at = time.monotonic() + _SHORTEST_INTERVAL
@@ -140,14 +142,15 @@ class ContainerWatch:
                 self._started_by[call] = container
         return self._started_by.get(call)
 
-    def _work_in(self, container: WatchedContainer, earlier: tuple[float, inside.View]) -> str | None:
-        work = find_work([Sample(at, view.processes) for at, view in (earlier, self._views[container])])
-        return f"{work.what}, in {container}" if work else None
-
-    def _wakers(self) -> Iterator[Waker]:
-        self._wakeups = {container: self._wakeups.get(container) or Wakeups() for container in self._views}
-        for container, (_, view) in self._views.items():
-            yield from (waker._replace(pid=None) for waker in self._wakeups[container].wakers(view.own, view.pythons))
+    def _signs(self, earlier: Mapping[WatchedContainer, tuple[float, inside.View]]) -> Iterator[Sign]:
+        self._meters = {each: self._meters.get(each) or (Meter(self._longest_turn), Wakeups()) for each in self._views}
+        for container, (at, view) in self._views.items():
+            meter, wakeups = self._meters[container]
+            signs = wakeups.signs(view.own, view.threads, view.ranks)
+            if container in earlier and inside.has_captured(earlier[container][1], view):
+                signs.append(Sign(Activity.WORK, "output that a program captures keeps growing"))
+            for sign in meter.signs(Sample(at, inside.without_monitors(view.processes), signs)):
+                yield Sign(sign.activity, f"{sign.what}, in {container}")  # its pid means another process out here
 
     def _signal_processes(self, *names: str) -> list[WatchedContainer]:
         """Returns the containers that still had processes of the step's."""
