@@ -86,8 +86,9 @@ def test_upload_output_adds_the_jobs_words_to_the_evidence_without_the_secrets_t
     assert "visible" not in job.read("GITHUB_STEP_SUMMARY") + str(record)  # which the watchdog and the page show
 
 
-def test_a_step_ends_before_githubs_limit(tmp_path):
+def test_a_step_gets_a_last_look_before_githubs_limit_and_runs_on(tmp_path):
     job = Job(tmp_path, gaudi("1.19.1"))
     job.preflight(image=NEXT)
-    done = job.step("i=0; while sleep 0.1; do echo step $((i+=1)); done", CI_MATRIX_STEP_MINUTES="0.04")
-    assert done.returncode == 124 and "the overall limit" in done.stdout
+    done = job.step("for i in $(seq 40); do echo step $i; sleep 0.1; done", CI_MATRIX_STEP_MINUTES="0.04")
+    assert done.returncode == 0 and "timeout-minutes will end this step" in done.stdout and "::" not in done.stdout
+    assert job.finish().verdict == "passed" and "near-timeout/processes.txt" in job.uploaded()

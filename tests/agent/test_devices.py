@@ -68,12 +68,9 @@ def test_a_container_can_be_given_a_part_of_the_machine(text, is_a_part):
     assert sees_a_part({"NVIDIA_VISIBLE_DEVICES": text}) == is_a_part
 
 
-@pytest.mark.parametrize(
-    ("total", "before", "most"), [(None, None, 1024), (8000, 0, 1024), (80_000, None, 4000), (8000, 3000, 4024)]
-)
-def test_memory_is_held_only_well_above_what_was_in_use_before(total, before, most):
+@pytest.mark.parametrize(("total", "most"), [(None, 1024), (8000, 1024), (80_000, 4000)])
+def test_memory_is_held_only_well_above_an_idle_devices(total, most):
     def using(amount):
         return Reading(HOST, (Device("0", memory_used=amount, memory_total=total),))
 
-    assert not held_devices(using(most), {}, using(before))
-    assert held_devices(using(most + 1), {}, using(before))
+    assert not held_devices(using(most), {}) and held_devices(using(most + 1), {})

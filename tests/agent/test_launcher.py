@@ -14,7 +14,7 @@ from tests.support.programs import CHECKOUT
 IMAGE = GAUDI_IMAGE.format("1.20.0")
 
 
-def started(folder, guard_steps="all", variables=None, **inputs):
+def started(folder, guard_steps="", variables=None, **inputs):
     job = Job(folder, gaudi("1.19.1"), **(variables or {}))
     done = job.preflight(image=IMAGE, guard_steps=guard_steps, **inputs)
     assert done.returncode == 0 and job.record().verdict == "ok", done.stdout
@@ -207,23 +207,29 @@ def test_each_step_that_ran_unguarded_is_named_once_with_the_cause(tmp_path):
 
 
 @pytest.mark.parametrize("container", ["", "1"])
-def test_by_default_only_named_steps_are_guarded(tmp_path, container):
-    job = started(tmp_path, "", {"CI_MATRIX_CONTAINER_ID": container, "DOCKER_HOST": f"unix://{tmp_path}/none"})
+def test_under_named_only_named_steps_are_guarded(tmp_path, container):
+    job = started(tmp_path, "named", {"CI_MATRIX_CONTAINER_ID": container, "DOCKER_HOST": f"unix://{tmp_path}/none"})
     job.plain_step("echo plain")
     job.plain_step("echo named", "ci-matrix guard -- bash -e {0}")
     record = job.finish()
-    assert len(record.steps) == 1
+    assert (len(record.steps), record.guarded) == (1, False)
     assert causes(record) == ["run step 1 ran unguarded, since its shell does not name the guard"]
+
+
+@pytest.mark.parametrize(("on_hang", "guarded"), [("", True), ("warn", False)])
+def test_the_record_says_whether_a_hang_would_be_stopped(tmp_path, on_hang, guarded):
+    assert started(tmp_path, on_hang=on_hang).record().guarded is guarded
 
 
 @pytest.mark.parametrize(
     ("driver", "on_hang", "code"), [("1.18.0", "stop", 124), ("1.18.0", "warn", 124), ("1.19.1", "stop", 0)]
 )
-def test_a_step_has_the_short_limit_only_once_preflight_has_stopped_the_job(tmp_path, driver, on_hang, code):
+def test_a_step_has_the_short_stall_limit_only_once_preflight_has_stopped_the_job(tmp_path, driver, on_hang, code):
     job = Job(tmp_path, gaudi(driver))
     job.preflight(image=IMAGE, guard_steps="all", on_hang=on_hang)
     with (tmp_path / "temp-ci-matrix/lib/ci_matrix/agent/job.py").open("a") as agent:
         agent.write("CLEAN_UP_SECONDS /= 240\n")
+    assert job.plain_step("for i in $(seq 15); do echo removed $i; sleep 0.1; done").returncode == 0
     assert job.plain_step(f"sleep {600 if code else 1.5}").returncode == code
 
 

@@ -33,10 +33,10 @@ def wheel(name, version, **details):
     return Wheel(name, version, software_of_wheel(name, version), **details)
 
 
-def judged(output, environ=None, *, wheels=(), is_chosen=True, toolkit=None, driver=None, **request):
-    environments = [Environment(tuple(wheels), is_chosen=is_chosen)]
+def judged(output, environ=None, *, wheels=(), steps_follow=False, toolkit=None, driver=None, **request):
+    environments = [Environment(tuple(wheels))]
     observed = Observed(parse_output(output, "cuda"), driver or DriverAnswer(), toolkit, environments)
-    return judge(Request("runner-x", **request), observed, environ or {})
+    return judge(Request("runner-x", steps_follow=steps_follow, **request), observed, environ or {})
 
 
 def problems(result):
@@ -156,9 +156,9 @@ NEW_CUPY, OLD_CUPY = wheel("cupy-cuda13x", "14.0.0"), wheel("cupy-cuda12x", "14.
     [
         ({"wheels": [OLD_TORCH]}, "ok", "cuda 12.4"),
         ({"wheels": [NEW_TORCH]}, "mismatch", "cuda 13.0"),
-        ({"wheels": [NEW_TORCH], "is_chosen": False}, "warn", "cuda 13.0"),
-        ({"wheels": [NEW_TORCH], "is_chosen": False, "steps_follow": False}, "mismatch", "cuda 13.0"),
-        ({"wheels": [NEW_TORCH], "is_chosen": False, "in_image": True, "toolkit": CUDA_12}, "mismatch", "cuda 12.4"),
+        ({"wheels": [NEW_TORCH], "steps_follow": True}, "warn", "cuda 13.0"),
+        ({"wheels": [NEW_TORCH], "steps_follow": False}, "mismatch", "cuda 13.0"),
+        ({"wheels": [NEW_TORCH], "steps_follow": True, "in_image": True, "toolkit": CUDA_12}, "mismatch", "cuda 12.4"),
         ({"wheels": [NEW_TORCH], "needs": Needs(CUDA_12)}, "mismatch", "cuda 12.4"),
         ({"wheels": [NEW_TORCH, OLD_CUPY]}, "mismatch", "cuda 13.0"),
         ({"wheels": [OLD_TORCH, NEW_CUPY]}, "warn", "cuda 12.4"),
@@ -171,7 +171,7 @@ NEW_CUPY, OLD_CUPY = wheel("cupy-cuda13x", "14.0.0"), wheel("cupy-cuda12x", "14.
         ({"wheels": [OLD_TORCH], "needs": Needs(CUDA_13)}, "mismatch", "cuda 13.0"),
         ({"wheels": [OLD_TORCH], "needs": Needs(parse_software("rocm"))}, "mismatch", "rocm"),
         ({"wheels": [OLD_TORCH], "needs": Needs(parse_software("cuda")), "in_image": True}, "ok", "cuda 12.4"),
-        ({"wheels": [NEW_TORCH], "needs": Needs(CUDA_13), "is_chosen": False}, "mismatch", "cuda 13.0"),
+        ({"wheels": [NEW_TORCH], "needs": Needs(CUDA_13), "steps_follow": True}, "mismatch", "cuda 13.0"),
         ({"toolkit": CUDA_13}, "warn", "cuda 13.0"),
         ({"toolkit": CUDA_13, "needs": Needs(parse_software("cuda"))}, "warn", "cuda 13.0"),
         ({"toolkit": CUDA_13, "in_image": True}, "mismatch", "cuda 13.0"),
@@ -275,6 +275,38 @@ NAMED, POOL = {"names": ("runner-x",)}, {"globs": ("spare-*", "Runner-*")}
 def test_only_its_own_runner_file_can_stop_a_machine(fleet, environ, rule):
     stop = judged(nvidia_csv("550.120"), environ, fleet=tuple(fleet)).stopped_by
     assert (stop and stop.rule) == rule
+
+
+@pytest.mark.parametrize(
+    ("environ", "details", "found"),
+    [
+        ({}, {}, "runner-fault"),
+        ({"NVIDIA_VISIBLE_DEVICES": "all"}, {"in_image": True}, "runner-fault"),
+        ({}, {"needs": Needs(devices=1)}, "runner-fault"),
+        ({"NVIDIA_VISIBLE_DEVICES": "void"}, {"needs": Needs(devices=8)}, None),
+        ({"NVIDIA_VISIBLE_DEVICES": "void"}, {}, "warn"),
+        ({}, {"in_image": True}, "warn"),
+        ({"SLURM_JOB_ID": "7"}, {}, "warn"),
+    ],
+)
+def test_fewer_devices_than_the_host_has_are_a_fault_only_for_a_job_that_was_given_all(environ, details, found):
+    result = judged(nvidia_csv("550.120"), environ, fleet=(tracked(16, **NAMED),), **details)
+    assert problems(result) == [("device-missing", found)] * bool(found)
+
+
+@pytest.mark.parametrize("output", [RESET_ON_1, "Failed to initialize NVML: Driver/library version mismatch\n"])
+@pytest.mark.parametrize(
+    ("visible", "details", "is_stopped"),
+    [
+        ("", {}, False),
+        ("-1", {"needs": Needs(CUDA_13), "in_image": True, "wheels": [NEW_TORCH]}, False),
+        ("1", {}, True),
+        ("", {"needs": Needs(devices=1)}, True),
+        ("", {"fleet": (tracked(maintenance="fans", **NAMED),)}, True),
+    ],
+)
+def test_a_job_that_hides_every_device_is_stopped_for_nothing_about_them(output, visible, details, is_stopped):
+    assert bool(judged(output, {CUDA: visible}, **details).stopped_by) == is_stopped
 
 
 def test_the_gravest_finding_is_the_one_that_stops_the_job():

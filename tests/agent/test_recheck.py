@@ -9,6 +9,7 @@ import pytest
 from ci_matrix.agent import pythons, recheck
 from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.preflight import Request, TrackedHost, check
+from ci_matrix.agent.pythons import PythonUse
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound
 from ci_matrix.records.record import Step
@@ -51,8 +52,8 @@ class Machine:
         recheck.remember(job, request, result)
         return result
 
-    def after(self, step):
-        return recheck.after_step(current_job(), step)
+    def after(self, step, *uses):
+        return recheck.after_step(current_job(), step, uses)
 
     def file_for_next_steps(self, variable, text):
         (self.folder / variable).write_text(text)
@@ -68,23 +69,48 @@ def summary(step):
     return step.verdict, [(finding.rule, finding.level) for finding in step.findings]
 
 
-def test_a_step_that_installs_a_wheel_that_cannot_run_stops_the_job(machine):
+def is_told(step):
+    return summary(step) == ("passed", [("cuda-driver", "warning")])
+
+
+def is_blamed(step):
+    return (step.verdict, [(f.verdict, f.level) for f in step.findings]) == ("failed", [("mismatch", "warning")])
+
+
+def test_a_wheel_that_is_only_found_warns_and_is_blamed_for_a_failure_while_it_is_there(machine):
     machine.preflight()
-    install(virtual_environment(machine.folder / "any-name"), TOO_NEW)
+    folder = install(virtual_environment(machine.folder / "any-name"), TOO_NEW)
     step = machine.after(PASSED)
-    assert (*summary(step), step.exit_code) == ("mismatch", [("cuda-driver", "error")], 1)
-    assert current_job().stopped_by == step.findings[0] and current_job().steps() == [step]
-    machine.set_tool(smi(devices=1))
+    assert is_told(step) and not current_job().stopped_by and current_job().steps() == [step]
+    assert is_blamed(machine.after(FAILED)) and not current_job().stopped_by
+    (folder / f"{TOO_NEW}.dist-info").rmdir()
     assert machine.after(FAILED) is FAILED
 
 
-@pytest.mark.parametrize(("mode", "level", "verdict"), [("enforce", "error", "mismatch"), ("warn", "warning", None)])
-def test_of_two_environments_the_one_that_cannot_run_stops_the_job(machine, mode, level, verdict):
-    machine.preflight({"preflight": mode})
-    install(virtual_environment(machine.folder / "a"), FITTING)
-    install(virtual_environment(machine.folder / "b"), TOO_NEW)
-    assert [finding.level for finding in machine.after(PASSED).findings] == ["note", level]
-    assert getattr(current_job().stopped_by, "verdict", None) == verdict
+def use_of(machine, name, is_tests=False, **variables):
+    return PythonUse(str(machine.folder / name / "bin/python"), "/", {**os.environ, **variables}, is_tests)
+
+
+def test_of_several_environments_a_failure_is_put_down_to_the_one_that_was_used(machine):
+    machine.preflight()
+    install(virtual_environment(machine.folder / "docs"), TOO_NEW)
+    virtual_environment(machine.folder / "bare")
+    machine.after(PASSED)
+    assert is_blamed(machine.after(FAILED, use_of(machine, "bare")))
+    assert machine.after(FAILED, use_of(machine, "bare", is_tests=True)) is FAILED
+    install(virtual_environment(machine.folder / "tests"), FITTING)
+    machine.after(PASSED)
+    assert machine.after(FAILED) is machine.after(FAILED, use_of(machine, "tests")) is FAILED
+    assert is_blamed(machine.after(FAILED, use_of(machine, "docs")))
+    assert machine.after(FAILED, use_of(machine, "docs", CUDA_VISIBLE_DEVICES="")) is FAILED
+
+
+def test_a_step_that_hides_every_device_is_told_of_neither_wheels_nor_faults(machine):
+    machine.preflight()
+    machine.setenv("CUDA_VISIBLE_DEVICES", "")
+    install(virtual_environment(machine.folder / ".venv"), TOO_NEW)
+    machine.set_tool(script("No devices were found\n", 6))
+    assert machine.after(PASSED) is PASSED and machine.after(FAILED) is FAILED
 
 
 def test_a_new_python_is_asked_for_its_folders_only_once(machine, monkeypatch):
@@ -94,13 +120,6 @@ def test_a_new_python_is_asked_for_its_folders_only_once(machine, monkeypatch):
     machine.after(PASSED)
     monkeypatch.delattr("subprocess.Popen")
     assert machine.after(PASSED) is PASSED
-
-
-def test_a_failed_step_keeps_its_own_exit_code(machine):
-    machine.preflight()
-    install(virtual_environment(machine.folder / ".venv"), TOO_NEW)
-    step = machine.after(FAILED)
-    assert (step.verdict, step.exit_code) == ("mismatch", 3)
 
 
 def test_preflight_warn_tells_once_and_stops_nothing(machine, capsys):
@@ -142,9 +161,9 @@ def test_the_teams_line_wins_after_a_step_too(machine):
 
 def test_an_environment_that_an_earlier_job_left_counts_only_once_it_is_on_path(machine):
     install(virtual_environment(machine.folder / ".venv"), TOO_NEW)
-    assert not machine.preflight().stopped_by and machine.after(PASSED) is PASSED
+    assert not machine.preflight().stopped_by and machine.after(PASSED) is PASSED and machine.after(FAILED) is FAILED
     machine.file_for_next_steps("GITHUB_PATH", f"{machine.folder}/.venv/bin\n")
-    assert machine.after(PASSED).verdict == "mismatch"
+    assert is_told(machine.after(PASSED))
 
 
 def test_a_step_that_takes_ownership_of_a_left_over_environment_has_not_installed_it(machine):
@@ -170,7 +189,7 @@ def test_an_environment_that_is_not_on_path_is_found_in_the_usual_places(machine
         machine.setenv(*variable)
     assert machine.after(PASSED) is PASSED
     (machine.folder / home / mark).touch()
-    assert machine.after(PASSED).verdict == "mismatch"
+    assert is_told(machine.after(PASSED))
 
 
 def machine_wide_python(machine):
@@ -180,38 +199,36 @@ def machine_wide_python(machine):
     return machine.folder / "user/lib/python{}.{}/site-packages".format(*sys.version_info)
 
 
-def test_the_machines_own_python_only_warns_until_the_job_installs_into_it(machine):
+def test_the_machines_own_python_is_not_blamed_until_the_job_installs_into_it(machine):
     folder = install(machine_wide_python(machine), TOO_NEW, "cupy_cuda12x-14.0.0")
-    assert machine.preflight().verdict == "warn" and machine.after(PASSED) is PASSED
+    assert machine.preflight().verdict == "warn" and machine.after(FAILED) is FAILED
     (folder / f"{TOO_NEW}.dist-info").rmdir()
     install(folder, "torch-2.12.0+cu130")
-    assert machine.after(PASSED).verdict == "mismatch"
+    assert is_blamed(machine.after(FAILED))
 
 
 def test_an_install_for_the_user_is_seen(machine):
     folder = machine_wide_python(machine)
     machine.preflight()
     install(folder, TOO_NEW)
-    assert machine.after(PASSED).verdict == "mismatch"
+    assert is_told(machine.after(PASSED))
 
 
-@pytest.mark.parametrize(("in_image", "verdict"), [(True, "mismatch"), (False, "passed")])
-def test_a_python_that_a_step_only_switches_to_is_the_jobs_in_an_image(machine, in_image, verdict):
+def test_a_python_that_a_step_switches_to_is_read(machine):
     install(machine_wide_python(machine), TOO_NEW)
     machine.setenv("PYTHONUSERBASE", "/nowhere")
-    machine.preflight(in_image=in_image)
+    machine.preflight()
     (machine.folder / "conda").mkdir()
     (machine.folder / "conda/python").symlink_to(os.path.realpath(sys.executable))
     machine.file_for_next_steps("GITHUB_PATH", f"{machine.folder}/conda\n")
     machine.file_for_next_steps("GITHUB_ENV", f"PYTHONUSERBASE={machine.folder}/user\n")
-    step = machine.after(PASSED)
-    assert step.verdict == verdict and step.findings
+    assert is_told(machine.after(PASSED))
 
 
-def test_preflight_stops_a_job_whose_own_packages_cannot_run(machine):
+def test_preflight_stops_a_job_only_for_the_packages_of_its_image(machine):
     machine.setenv("PYTHONPATH", str(install(machine.folder / "packages", TOO_NEW)))
-    assert machine.preflight().stopped_by.rule == "cuda-driver"
-    assert not machine.preflight(image="acme/ci").stopped_by
+    assert machine.preflight(in_image=True).stopped_by.rule == "cuda-driver"
+    assert (machine.preflight().verdict, machine.preflight(image="acme/ci").verdict) == ("warn", "unknown")
 
 
 @pytest.mark.parametrize(
@@ -369,16 +386,44 @@ def test_a_build_step_with_the_toolkits_stubs_on_its_path_is_no_runner_fault(mac
     assert summary(machine.after(FAILED)) == ("failed", [("cuda-init", "warning")])
 
 
+def job_with_a_wrong_wheel(folder, **inputs):
+    job = Job(folder, {"nvidia-smi": smi()}, LD_LIBRARY_PATH=libcuda(folder / "lib", devices=2))
+    install_torch(folder / "download", "2.11.0+cu130", from_pypi=True, cuda="13.0")
+    (folder / "test_a.py").write_text("import time; time.sleep(4); print('ran on the CPU')")
+    assert job.preflight(**inputs).returncode == 0
+    return job
+
+
+INSTALL = f"{sys.executable} -m venv --without-pip .cache/a/b; cp -R download/* .cache/a/b/lib/python*/site-packages"
+
+
 @pytest.mark.parametrize(
-    ("mode", "code", "verdict"), [("enforce", 1, "mismatch"), ("warn", 0, "passed"), ("off", 0, "passed")]
+    ("mode", "command", "code"),
+    [
+        ("enforce", ". .cache/a/b/bin/activate; python -u test_a.py", 1),
+        ("warn", ".cache/a/b/bin/python test_a.py", 0),
+        ("enforce", "CUDA_VISIBLE_DEVICES= .cache/a/b/bin/python test_a.py", 0),
+        ("enforce", ".cache/a/b/bin/python -c 'import test_a'", 0),
+    ],
 )
-def test_in_a_job_the_step_that_installs_the_wheel_fails(tmp_path, mode, code, verdict):
-    job = Job(tmp_path, {"nvidia-smi": smi()}, LD_LIBRARY_PATH=libcuda(tmp_path / "lib", devices=2))
-    install_torch(tmp_path / "download", "2.11.0+cu130", from_pypi=True, cuda="13.0")
-    assert job.preflight(preflight=mode).returncode == 0
-    step = job.step(f"{sys.executable} -m venv --without-pip env; cp -R download/* env/lib/python*/site-packages")
-    assert (step.returncode, "torch 2.11.0+cu130 is installed" in step.stdout) == (code, mode != "off"), step.stdout
-    assert job.finish("failure" if code else "success").verdict == verdict
+def test_in_a_job_tests_that_start_on_the_wheel_stop_it_wherever_it_lies(tmp_path, mode, command, code):
+    job = job_with_a_wrong_wheel(tmp_path, preflight=mode)
+    step = job.step(f"{INSTALL}; {command}")
+    said = ["ran on the CPU" in step.stdout, "::error" in step.stdout and "torch 2.11.0+cu130" in step.stdout]
+    assert (step.returncode, said) == (code, [not code, bool(code)]), step.stdout
+    assert job.finish("failure" if code else "success").verdict == ("mismatch" if code else "passed")
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "verdict"),
+    [("exit 3", "failure", "mismatch"), ("exit 3", "success", "passed"), ("true", "failure", "mismatch")],
+)
+def test_in_a_job_the_wheel_is_the_verdict_only_if_the_job_fails(tmp_path, script, status, verdict):
+    job = job_with_a_wrong_wheel(tmp_path)
+    step = job.step(INSTALL.replace(".cache/a/b", "env"))
+    assert step.returncode == 0 and "::warning" in step.stdout
+    assert job.step(script).returncode == (3 if "exit" in script else 0)
+    assert job.finish(status).verdict == verdict
 
 
 def test_in_a_job_a_step_that_loses_a_gpu_is_recorded_as_a_runner_fault(tmp_path):

@@ -7,7 +7,7 @@ from tests.support.machines import GAUDI_IMAGE
 from tests.support.projects import runner, workflow
 
 FILE, FITS = ".github/workflows/nightly.yml", GAUDI_IMAGE.format("1.18.0")
-ACTION = "{uses: acme/ci-matrix@v1, with: {guard-steps: all}}"
+ACTION = "{uses: acme/ci-matrix@v1}"
 
 
 def audit(folder, text, *flags, machine=runner()):  # noqa: B008
@@ -62,7 +62,7 @@ def test_a_runner_with_no_versions_is_no_comparison(tmp_path):
     ("steps", "guarded", "rules"),
     [
         ("{run: a}", 0, ["no-hang-protection"]),
-        ("{uses: acme/ci-matrix@v1}, {run: a}", 0, ["no-hang-protection"]),
+        ("{uses: acme/ci-matrix@v1, with: {guard-steps: named}}, {run: a}", 0, ["no-hang-protection"]),
         ("{run: a, shell: 'ci-matrix guard -- bash {0}'}", 1, []),
         (ACTION + ", {run: a}", 1, []),
         (ACTION + ", {run: a, shell: python}", 1, ["unguarded-step"]),

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from ci_matrix.agent.hook import evidence, on_fault
-from ci_matrix.agent.hook.job_message import JobMessage, read_job_message
+from ci_matrix.agent.hook.job_message import read_job_message
 from ci_matrix.core.findings import Finding, Verdict
 from tests.support.action import Job
 from tests.support.cli import ci_matrix, write_files
@@ -241,17 +241,28 @@ def log_job(runner, *steps, container="image", **message):
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({"container": None}, JobMessage(has_container=False, names_bash_env=False)),
-        ({}, JobMessage(has_container=True, names_bash_env=False)),
-        ({"environmentVariables": [{"key": "BASH_ENV"}]}, JobMessage(has_container=True, names_bash_env=True)),
-        ({"outputs": '{"BASH_ENV": "/etc/mine"}'}, JobMessage(has_container=True, names_bash_env=True)),
-        ({"script": 'echo "$BASH_ENV"'}, JobMessage(has_container=True, names_bash_env=False)),
+        ({"container": None}, (False, False)),
+        ({}, (True, False)),
+        ({"environmentVariables": [{"key": "BASH_ENV"}]}, (True, True)),
+        ({"outputs": '{"BASH_ENV": "/etc/mine"}'}, (True, True)),
+        ({"script": 'echo "$BASH_ENV"'}, (True, False)),
     ],
 )
 def test_the_newest_log_tells_of_the_job_though_masking_has_broken_its_json(runner, keys, expected):
     log = log_job(runner, **keys)
     log.write_text(log.read_text().replace("{", "***"))
-    assert read_job_message(runner) == expected
+    message = read_job_message(runner)
+    assert (message.has_container, "BASH_ENV" in message.names) == expected
+
+
+@pytest.mark.parametrize(("visible", "code"), [("", 0), ("0", 1)])
+def test_a_job_that_may_hide_its_devices_is_stopped_for_a_fault_only_once_a_step_shows_otherwise(runner, visible, code):
+    broken = {"nvidia-smi": script("Failed to initialize NVML: Driver/library version mismatch\n", 18)}
+    job = HookedJob(runner, "--preflight", "enforce", tools=broken)
+    log_job(runner, container=None, environmentVariables=[{"key": "CUDA_VISIBLE_DEVICES"}])
+    assert job.call(STARTED).returncode == 0
+    step = job.plain_step("echo ran", CUDA_VISIBLE_DEVICES=visible)
+    assert (step.returncode, "::error" in step.stdout) == (code, bool(code)), step.stdout
 
 
 def test_the_hook_stays_out_of_a_container_that_it_cannot_reach_and_says_so(runner):

@@ -20,7 +20,7 @@ on_the_host_and_in_a_container = pytest.mark.parametrize("container", [None, IMA
 
 
 def action(**inputs):
-    inputs = {"guard-steps": "all", **{name.replace("_", "-"): text for name, text in inputs.items()}}
+    inputs = {name.replace("_", "-"): text for name, text in inputs.items()}
     return {"name": "ci-matrix", "uses": ACTION, "with": inputs}
 
 
@@ -99,6 +99,22 @@ def test_a_cancel_leaves_evidence(container):
     assert (run.left_running, run.left_in_temp) == ([], [])
 
 
+@on_the_host_and_in_a_container
+def test_a_guard_that_outlives_its_step_is_in_the_background_and_a_later_step_may_wait_for_its_work(container):
+    """This runner has no `background:`. A newer one, too, goes on to the next step while the guard still runs."""
+    server = "until [ -e stop ]; do sleep 0.5; done; echo served > result"
+    training = "for i in $(seq 40); do echo step $i; sleep 0.3; done; touch trained"
+    steps = [
+        {"run": f"ci-matrix guard -- sh -c '{server}' >server.log 2>&1 &\nsleep 1; ({training}) &"},
+        {"name": "wait", "run": "until [ -e trained ]; do sleep 0.5; done"},
+        FINISH,
+        {"name": "after", "run": "touch stop; sleep 1; cat result server.log"},
+    ]
+    run = run_job(workflow(container, action(stall_timeout="2s", busy_timeout="5s"), *steps), tools=gaudi("1.19.1"))
+    assert run.conclusion == "success" and "\nserved" in run.log, run.log
+    assert "this step runs in the background" in run.log and "it is left alone" in run.log
+
+
 def test_preflight_and_the_guard_start_once_a_step_has_installed_python():
     steps = [{"run": "echo before"}, {"run": INSTALL_PYTHON}, {"run": "python3 hang.py"}]
     job = workflow(IMAGE, action(stall_timeout="2s"), CHECKOUT, *steps, FINISH)
@@ -153,13 +169,15 @@ def test_a_workflow_that_the_first_release_rendered_still_works():
     record = run.record()
     assert (run.conclusion, record.preflight, record.job.target) == ("success", "ok", "gaudi-stable"), run.log
     limits = [(step.name, step.stall_timeout_seconds) for step in record.steps]
-    assert limits == [("pip install .", 2400), ("pytest tests/unit", 900)] and "\nnotified" in run.log
+    assert (
+        limits == [("pip install .", 2400), ("pytest tests/unit", 900), ("run step 3", 900)] and "\nnotified" in run.log
+    )
     assert (run.annotations, run.left_in_temp) == ([], [])
 
 
-def test_a_workflow_that_was_written_by_hand_for_the_first_release_still_works():
+def test_a_workflow_that_was_written_by_hand_for_the_first_release_works_as_before_under_named():
     steps = [
-        {"uses": ACTION, "with": {"software": "gaudi 1.20.0", "stall-timeout": "2s", "job-timeout-minutes": 120}},
+        {"uses": ACTION, "with": {"software": "gaudi 1.20.0", "stall-timeout": "2s", "guard-steps": "named"}},
         CHECKOUT,
         {"name": "not named", "run": "sleep 4"},
         {"name": "named", "shell": "ci-matrix guard -- bash -e {0}", "run": "python3 hang.py"},

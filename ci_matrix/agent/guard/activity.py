@@ -88,13 +88,29 @@ class _Gauge:
         return has_grown
 
 
+class _MemoryGauge:
+    """Also notices growth below an earlier peak, once the memory has not fallen for longer than a loop's turn."""
+
+    def __init__(self, longest_turn: float) -> None:
+        self._longest_turn = longest_turn
+        self._overall = _Gauge(_MEMORY_CREEP)
+        self._since_fall, self._fell_at, self._high = _Gauge(_MEMORY_CREEP), 0.0, 0.0
+
+    def has_grown(self, at: float, value: float) -> bool:
+        if value <= self._high - _STEP:
+            self._since_fall, self._fell_at, self._high = _Gauge(_MEMORY_CREEP), at, value
+        self._high = max(self._high, value)
+        has_grown_again = self._since_fall.has_grown(at, value) and at - self._fell_at >= self._longest_turn
+        return self._overall.has_grown(at, value) or has_grown_again
+
+
 @dataclass
 class _Run:
     """One process, for as long as it runs one command."""
 
     process: Process  # as it was last seen
     is_repeat: bool  # the same command has ended before, since the last progress
-    memory: _Gauge
+    memory: _MemoryGauge
     input: _Gauge
 
 
@@ -144,7 +160,7 @@ class Meter:
         earlier, self._runs = self._runs, {}
         for process in processes:
             is_repeat = bool(self._ended_commands.get(process.command))
-            new = _Run(process, is_repeat, _Gauge(_MEMORY_CREEP), _Gauge(_INPUT_CREEP))
+            new = _Run(process, is_repeat, _MemoryGauge(self._longest_turn), _Gauge(_INPUT_CREEP))
             run = self._runs[process.key, process.command] = earlier.get((process.key, process.command), new)
             if process.children_faults != run.process.children_faults:  # it has inherited what a child read
                 run.input = new.input

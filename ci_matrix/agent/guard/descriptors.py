@@ -42,6 +42,7 @@ class Descriptors:
 
     stdin: int | None = None  # if that is a pipe
     standard_outputs: set[int] = field(default_factory=set)  # the pipes among stdout and stderr
+    other_outputs: set[str] = field(default_factory=set)  # the sockets and terminals among them, by name
     read_pipes: set[int] = field(default_factory=set)
     written_pipes: set[int] = field(default_factory=set)
     sockets: set[int] = field(default_factory=set)
@@ -55,9 +56,9 @@ class Descriptors:
         return bool(self.written_pipes or self.sockets or self.has_other_channels)
 
 
-def held_files(pid: int, held: Descriptors) -> Iterator[HeldFile]:
-    """Reads the state of the regular files that a process has opened last."""
-    for number in held.files[-_MOST_FILES:]:
+def held_files(pid: int, numbers: Sequence[str]) -> Iterator[HeldFile]:
+    """Reads the state of the regular files among the last of these descriptors."""
+    for number in numbers[-_MOST_FILES:]:
         with contextlib.suppress(OSError, IndexError):
             status, info = os.stat(f"/proc/{pid}/fd/{number}"), procfs.read(pid, f"fdinfo/{number}")  # noqa: PTH116
             if stat.S_ISREG(status.st_mode):
@@ -93,6 +94,8 @@ class DescriptorTable:
         path, target = f"/proc/{pid}/fd/{name}", procfs.link(pid, f"fd/{name}")
         if target.startswith("/") and not target.startswith((*_NO_FILES, os.devnull)):
             held.files.append(name)
+        if name in ("1", "2") and target.startswith(("socket:[", "/dev/pts/")):
+            held.other_outputs.add(target)
         if target.startswith("socket:["):
             held.sockets.add(int(target[len("socket:[") : -1]))
         elif target.startswith("anon_inode:"):

@@ -124,8 +124,9 @@ class Judge:
         if wait:
             reason = f"{quiet}, and the stacks stay in a known wait"
             yield _Countdown("stall-timeout", limits.stall, self._after(_ENDS_A_KNOWN_WAIT, wait), reason)
+        lately = max(self.spared_at, observed.busy_until - limits.longest_turn)
         seen = (self._last[activity] for activity in _ENDS_A_STALL if activity in self._last)
-        doing = next((what for at, what in seen if at > self.spared_at), None)
+        doing = next((what for at, what in seen if at > lately), None)
         reason = f"{quiet}, and {doing}" if doing else quiet
         yield _Countdown("busy-timeout", limits.busy, Period(self.spared_at, observed.busy_until), reason)
 

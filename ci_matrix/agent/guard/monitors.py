@@ -35,15 +35,14 @@ class Monitors:
         processes = [each.process for each in moved]
         loops = self._loops(processes)
         in_loops = loops | {process.pid for process in processes if process.parent in loops and _is_part(process)}
+        monitors = monitors_among(processes)
         writers: dict[int | None, set[int]] = {}
         for pid, holds in held.items():
             for pipe in holds.written_pipes:
                 writers.setdefault(pipe, set()).add(pid)
-        monitors: set[int] = set()
-        for process in processes:  # parents and a pipeline's writers come first
+        for process in processes if monitors or loops else ():  # a pipeline comes in its order
             feeders = writers.get(held[process.pid].stdin) if process.pid in held else None
-            is_fed = feeders and feeders <= monitors | in_loops
-            if process.names & patterns.MONITORS or process.parent in monitors or is_fed:
+            if process.parent in monitors or (feeders and feeders <= monitors | in_loops):
                 monitors.add(process.pid)
         job = [
             each._replace(written=each.written_itself, stored=0) if each.process.pid in loops else each
@@ -66,6 +65,15 @@ class Monitors:
             elif not _is_part(child):
                 runs.clear()
         return {pid for (pid, _), runs in self._runs.items() if max(runs.values(), default=0) >= _TURNS}
+
+
+def monitors_among(processes: Sequence[Process]) -> set[int]:
+    """Returns the pids of the monitors' own programs, and of their children."""
+    found: set[int] = set()
+    for process in sorted(processes, key=lambda process: (process.born, process.pid)):
+        if process.names & patterns.MONITORS or process.parent in found:
+            found.add(process.pid)
+    return found
 
 
 def _is_part(process: Process) -> bool:

@@ -146,9 +146,9 @@ SHELLS = frozenset(("sh", "bash", "dash", "ash", "zsh", "ksh", "ci-matrix-sh"))
 # Clients of work that runs elsewhere: under a daemon, in a container or on another machine.
 REMOTE_CLIENTS = frozenset(
     """docker docker-compose docker-buildx podman podman-remote nerdctl ctr crictl buildctl kubectl oc helm argo
-    ssh pdsh mosh srun salloc sbatch sattach qsub qrsh bsub bwait jsrun flux condor_wait ray sky modal dstack runai
-    torchx gcloud aws az gh systemd-run bazel bazelisk buck2 gradle gradlew sccache distcc icecc nix nix-build
-    adb""".split()  # noqa: SIM905
+    ssh scp sftp pdsh mosh srun salloc sbatch sattach qsub qrsh bsub bwait jsrun flux condor_wait
+    ray sky modal dstack runai torchx gcloud aws az gh systemd-run
+    bazel bazelisk buck2 gradle gradlew sccache distcc icecc nix nix-build adb""".split()  # noqa: SIM905
 )
 # With such an argument a client waits for no work. With one of the next, a poll beside it does not wait for it.
 TUNNELS = {"ssh": r"-[a-zA-Z]{0,5}N[a-zA-Z]{0,5}", **dict.fromkeys(("kubectl", "oc"), "port-forward|proxy")}

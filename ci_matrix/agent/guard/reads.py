@@ -2,43 +2,71 @@
 
 from __future__ import annotations
 
+import time
+from dataclasses import dataclass, field
 from typing import Mapping, Sequence
 
+from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.activity import Key, Process
-from ci_matrix.agent.guard.descriptors import Descriptors, held_files
+from ci_matrix.agent.guard.descriptors import Descriptors, HeldFile, held_files
 from ci_matrix.agent.guard.repeats import Recent
 from ci_matrix.agent.guard.writes import Moved
 
 _MOST_READERS = 8  # in each sample
+_POLLS_READS = 400_000  # bytes a second, which a poll's status files and a tracker's look at /proc stay under
+_WATCH_SECONDS = 0.02  # for a file that is open only for a moment
+
+
+@dataclass
+class _Reader:
+    counted: int = 0
+    reads_again: bool = False  # it has gone back to a file that it had read, and to no new one since
+    positions: Mapping[tuple[int, int], int] = field(default_factory=dict)  # in the files that it last held
+    furthest: Recent[int] = field(default_factory=Recent)  # by file
+
+    def advance(self, files: Sequence[HeldFile], read: int) -> int:
+        """Returns how many of the bytes are known to be new. All are, where it has gone on to another file."""
+        earlier, self.positions, advance = self.positions, {file.key: file.position for file in files}, 0
+        for key, position in self.positions.items():
+            furthest = self.furthest.get(key)
+            if furthest is None or key not in earlier or position < earlier[key]:
+                self.reads_again = furthest is not None
+            advance += read if furthest is None else max(position - furthest, 0)
+            self.furthest.put(key, max(position, furthest or 0))
+        return min(advance, read)
 
 
 class Reads:
     def __init__(self) -> None:
-        self._counted: dict[Key, int] = {}
-        self._furthest: Recent[int] = Recent()  # by process and file
+        self._readers: dict[Key, _Reader] = {}
         self._moved_by_socket: Mapping[int, int] = {}
+        self._at = time.monotonic()
 
     def with_new_input(
         self, moved: Sequence[Moved], held: Mapping[int, Descriptors], moved_by_socket: Mapping[int, int]
     ) -> list[Process]:
         """Returns the processes, with what came from the page cache or went over TCP added to what disks gave them."""
         earlier, self._moved_by_socket = self._moved_by_socket, moved_by_socket
-        self._counted = {each.process.key: self._counted.get(each.process.key, 0) for each in moved}
-        known = [each for each in moved if each.process.pid in held]
-        for process in (each.process for each in known):
-            sockets = held[process.pid].sockets & moved_by_socket.keys() & earlier.keys()
-            self._counted[process.key] += sum(moved_by_socket[inode] - earlier[inode] for inode in sockets)
-        for reader in sorted((each for each in known if each.read), key=lambda each: -each.read)[:_MOST_READERS]:
-            self._counted[reader.process.key] += min(self._advance(reader, held[reader.process.pid]), reader.read)
-        return [
-            each.process._replace(new_input=each.process.new_input + self._counted[each.process.key]) for each in moved
-        ]
+        then, self._at = self._at, time.monotonic()
+        readers = self._readers = {m.process.key: self._readers.get(m.process.key) or _Reader() for m in moved}
+        known = sorted((each for each in moved if each.process.pid in held), key=lambda each: -each.read)
+        for place, (process, read, *_) in enumerate(known):
+            reader, holds = readers[process.key], held[process.pid]
+            sockets = holds.sockets & moved_by_socket.keys() & earlier.keys()
+            reader.counted += sum(moved_by_socket[inode] - earlier[inode] for inode in sockets)
+            if read and place < _MOST_READERS:
+                # Doubt spares one that reads much, until it is seen to read the same again.
+                beyond_a_poll = max(int(read - _POLLS_READS * (self._at - then)), 0)
+                brief = _briefly_held(process.pid) if beyond_a_poll and not place else []
+                advance = reader.advance([*held_files(process.pid, holds.files), *brief], read)
+                reader.counted += advance if reader.reads_again else max(advance, beyond_a_poll)
+        return [p._replace(new_input=p.new_input + readers[p.key].counted) for p, *_ in moved]
 
-    def _advance(self, reader: Moved, holds: Descriptors) -> int:
-        """A process that has gone on to another file may have read many between two samples, so all of it counts."""
-        advance = 0
-        for file in held_files(reader.process.pid, holds):
-            furthest = self._furthest.get((reader.process.key, file.key))
-            advance += reader.read if furthest is None else max(file.position - furthest, 0)
-            self._furthest.put((reader.process.key, file.key), max(file.position, furthest or 0))
-        return advance
+
+def _briefly_held(pid: int) -> list[HeldFile]:
+    """Watches a process for a moment, for a file that it opens."""
+    before, until = set(procfs.entries(pid, "fd")), time.monotonic() + _WATCH_SECONDS
+    files: list[HeldFile] = []
+    while not files and time.monotonic() < until:
+        files = list(held_files(pid, sorted(set(procfs.entries(pid, "fd")) - before)))
+    return files

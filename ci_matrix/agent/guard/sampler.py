@@ -86,7 +86,7 @@ class Sampler:
         outside = self._outside.sample(everyone, is_quiet)
         self._clients = outside.clients
         sample = Sample(at, processes if everyone else None, [*signs, *outside.signs])
-        has_unread_output = unread.is_progress or outside.has_written
+        has_unread_output = unread.is_output or outside.has_written
         return Look(sample, changes, has_unread_output, cost, split.has_monitors, has_job_written, is_deadlocked)
 
     def _file_changes(self, moved: Sequence[Moved], printed: int) -> tuple[list[OpenFile], list[FileChange]]:

@@ -105,7 +105,8 @@ def has_moved_on(before: Stack | None, now: Stack | None) -> bool:
     earlier = {thread.name: thread.frames for thread in before.threads} if before else {}
     for thread in (thread for thread in (now.threads if now else ()) if thread.is_running):
         for old, new in zip(reversed(earlier.get(thread.name, ())), reversed(thread.frames)):
-            if old.may_loop_for_ever or new.may_loop_for_ever:
+            is_same_call = (old.file, old.function) == (new.file, new.function)
+            if is_same_call and (old.may_loop_for_ever or new.may_loop_for_ever):
                 break
             if old != new:
                 return True

@@ -21,7 +21,7 @@ from ci_matrix.agent.guard.observer import Observer
 from ci_matrix.agent.guard.outside import Outside
 from ci_matrix.agent.guard.progress import Heard
 from ci_matrix.agent.guard.relay import Output
-from ci_matrix.agent.guard.signs import PROGRESS, REPEAT
+from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sign
 from ci_matrix.agent.job import JobState, job_identity
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line
@@ -218,7 +218,7 @@ class Supervisor:
             else:
                 self._saw_unread_progress(written_at, is_asked_for=False)
         if look.has_unread_output and not self.limits.progress:
-            self.judge.saw(PROGRESS, at)
+            self.judge.saw(Sign(Activity.WORK, "output that the guard cannot read keeps growing"), at)
             self.observer.saw_it_go_on(self._sampled_at)
         self.observer.saw_sample(look.sample)
         self._processes = look.sample.processes or ()

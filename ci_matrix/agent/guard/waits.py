@@ -52,7 +52,7 @@ class Waits:
         """Yields a sign for each process that waits for a lock that none of them holds, so another does."""
         blocked = {pid for pid, waits in self.sleeping_in.items() if re.search(patterns.LOCK_WAITS, b" ".join(waits))}
         locked = _exclusively_locked()  # it lacks the locks of other containers, which only a blocked process shows
-        files = {pid: list(held_files(pid, held)) for pid, held in self.held.items()} if blocked or locked else {}
+        files = {pid: list(held_files(pid, held.files)) for pid, held in self.held.items()} if blocked or locked else {}
         ours = {file.key for each in files.values() for file in each if file.is_locked}
         for pid, its_files in files.items():
             wanted = {file.key for file in its_files} - {file.key for file in its_files if file.is_locked}
@@ -73,7 +73,8 @@ class Waits:
             is_later = sibling.parent == parent.pid and (sibling.born, sibling.pid) > (child.born, child.pid)
             is_in_background = sibling.ignores_interrupt and not parent.ignores_interrupt
             is_in_a_pipeline = self._holds(sibling.pid).stdin not in (None, self._holds(parent.pid).stdin)
-            if is_later and not (is_in_background or is_in_a_pipeline) and sibling.started < turns_since:
+            shows_output = is_in_a_pipeline or sibling.name in patterns.FILTERS | patterns.READERS
+            if is_later and not (is_in_background or shows_output) and sibling.started < turns_since:
                 return False
         return True
 

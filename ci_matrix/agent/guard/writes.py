@@ -1,8 +1,8 @@
 """Accounts for the bytes that the processes wrote and the guard could not read. This module is pure.
 
-Those that a shell's pipeline holds back, or that went to a file that was not found, are progress. Output that a parent
-captures is work. The rest went through inner pipes or sockets. Counters, pipes and files are not read at one instant,
-so one sample proves nothing.
+Those that a shell's pipeline holds back, that a parent captures, or that went to a file that was not found, are output.
+The rest went through inner pipes or sockets. Counters, pipes and files are not read at one instant, so one sample
+proves nothing.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Moved(NamedTuple):
 
 
 class Unread(NamedTuple):
-    is_progress: bool
+    is_output: bool  # in a pipeline or a file
     talker: Process | None  # the process that wrote most, if some bytes are not explained
     captured: Process | None = None  # one whose output its parent keeps
 
@@ -56,7 +56,9 @@ def moved_between(before: Sequence[Process], now: Sequence[Process]) -> list[Mov
 class Writes:
     def __init__(self) -> None:
         self._held_back: dict[int, int] = {}  # for each pipe, the samples in a row in which its reader did so
-        self._captured: dict[int, int] = {}  # for each pipe, the samples in which output went through it
+        self._captured: dict[
+            object, int
+        ] = {}  # for each pipe, socket or terminal, the samples in which output went through it
         self._unexplained = 0  # samples in a row
         self._had_changes = False
 
@@ -87,15 +89,18 @@ class Writes:
         """Finds a process whose standard output an ancestor reads. What is passed on is judged where it arrives."""
         by_pid = {each.process.pid: each for each in moved if each.process.pid in held}
         parents = {pid: each.process.parent for pid, each in by_pid.items()}
-        pipes = {pipe for pid in by_pid for pipe in held[pid].standard_outputs}
-        self._captured, found = {pipe: self._captured.get(pipe, 0) for pipe in pipes}, None
+        outputs = {output for pid in by_pid for output in (*held[pid].standard_outputs, *held[pid].other_outputs)}
+        self._captured, found = {output: self._captured.get(output, 0) for output in outputs}, None
         for pid, writer in by_pid.items():
-            readers = (by_pid[each] for each in _ancestors(pid, parents) if each in by_pid) if writer.written else ()
-            for reader in readers:
-                for pipe in held[pid].standard_outputs & held[reader.process.pid].read_pipes:
-                    is_kept = min(writer.written, reader.read) > max(seen, reader.written_itself)
-                    self._captured[pipe] = self._captured[pipe] + 1 if is_kept else 0 if seen else self._captured[pipe]
-                    found = writer.process if is_kept and self._captured[pipe] >= _IN_A_ROW else found
+            readers = [by_pid[each] for each in _ancestors(pid, parents) if each in by_pid] if writer.written else []
+            for output in (*held[pid].standard_outputs, *held[pid].other_outputs) if readers else ():
+                # Only a pipe has one name at both of its ends.
+                ends = (r for r in readers if isinstance(output, str) or output in held[r.process.pid].read_pipes)
+                is_kept = any(min(writer.written, end.read) > max(seen, end.written_itself) for end in ends)
+                self._captured[output] = (
+                    self._captured[output] + 1 if is_kept else 0 if seen else self._captured[output]
+                )
+                found = writer.process if is_kept and self._captured[output] >= _IN_A_ROW else found
         return found
 
     def _feeds_a_pipeline(self, moved: Sequence[Moved], held: Mapping[int, Descriptors]) -> bool:

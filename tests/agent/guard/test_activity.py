@@ -1,97 +1,110 @@
-"""Whether counters show work. Each case gives the processes at a time; the figures are from real programs."""
+"""What counters show. Each case gives the processes at a time, for an hour."""
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process, Sample, Work, find_work, has_just_woken
+from ci_matrix.agent.guard.activity import Meter, Process, Sample
+from ci_matrix.agent.guard.signs import Activity, Sign
+
+LONGEST_TURN = 900
+WORK, POLL, SPIN = Activity.WORK, Activity.POLL, Activity.SPIN
 
 
-def work_in(processes_at, sign=None):
-    return find_work([Sample(now, processes_at(now), sign) for now in range(100, 112, 2)])
+def lasting_signs(processes_at, signs_at=lambda now: ()):
+    """Returns those of the second half hour, when nothing is seen for the first time."""
+    meter = Meter(LONGEST_TURN)
+    found = [(now, meter.signs(Sample(now, processes_at(now), signs_at(now)))) for now in range(0, 3600, 6)]
+    return [sign for now, signs in found if now >= 1800 for sign in signs]
 
 
-def parent(now, **rates):
-    """A process whose children keep ending."""
-    return [Process(1, children_faults=now, **{name: rate * now for name, rate in rates.items()})]
+def activities(processes_at):
+    return {sign.activity for sign in lasting_signs(processes_at)}
 
 
-def taking_turns(now, parents_turns, rests=()):
-    """On a crowded machine a parent waits for a core between one child and the next."""
-    if now in (*parents_turns, *rests):
-        return [Process(1, is_runnable=now in parents_turns)]
-    return [Process(1), Process(now, is_runnable=True)]
+def turns(seconds, rest=0, cpu=0.0, has_new_commands=False, **rates):
+    """Returns a shell that runs one program after another."""
 
+    def processes_at(now):
+        turn, age = divmod(now, seconds + rest)
+        counters = {name: int(rate * age) for name, rate in rates.items()}
+        command = 7 + turn * has_new_commands
+        child = Process(2 + turn, started=now - age, cpu=cpu, is_runnable=bool(cpu), command=command, **counters)
+        return [Process(1, children_faults=turn), *[child] * (age < seconds)]
 
-def pool(now, count, share):
-    return [Process(pid, cpu=share * now) for pid in range(count)]
-
-
-@pytest.mark.parametrize(
-    "processes_at",
-    [
-        lambda now: [],
-        lambda now: [Process(1, cpu=0.04 * now, read=400_000 * now, major_faults=8 * now)],
-        lambda now: parent(now, children_cpu=0.4, read=6_000_000, written=80_000),
-        lambda now: [*parent(now, children_cpu=0.4), Process(2, cpu=0.04 * now)],
-        lambda now: pool(now, 64, 0.02),
-        lambda now: pool(now, 7, 0.04),
-        lambda now: [Process(1, is_runnable=now != 104)],
-        lambda now: [Process(1, children_faults=now, is_runnable=now != 104)],
-        lambda now: [Process(now, is_runnable=now != 102)],
-        lambda now: [Process(now, is_runnable=now != 108)],
-        lambda now: taking_turns(now, [104], rests=[106]),
-        lambda now: taking_turns(now, [102, 104, 106, 108]),
-        lambda now: [Process(1, is_opaque=now == 100)],
-        lambda now: [Process(1, is_opaque=now == 110)],
-        lambda now: [Process(1, born=now, read=1_000_000 * now)],
-    ],
-)
-def test_what_is_idle_or_only_polling(processes_at):
-    assert work_in(processes_at) is None
+    return processes_at
 
 
 @pytest.mark.parametrize(
-    ("processes_at", "words", "spinners"),
+    ("processes_at", "expected"),
     [
-        (lambda now: [Process(1, cpu=0.06 * now), Process(2)], "keeps using the CPU", (1,)),
-        (lambda now: [Process(9, cpu=now), *pool(now, 8, 0.04)], "keeps using the CPU", (9,)),
-        (lambda now: pool(now, 8, 0.04), "keeps using the CPU", tuple(range(8))),
-        (lambda now: [Process(1, is_runnable=True)], "keeps using the CPU", (1,)),
-        (lambda now: [Process(1, state="D", is_runnable=True), Process(2, cpu=now)], "waits for a disk", (1, 2)),
-        (lambda now: parent(now, children_cpu=0.5), "short-lived processes keep using", ()),
-        (lambda now: [Process(now, is_runnable=100 < now < 110)], "short-lived processes keep using", ()),
-        (lambda now: taking_turns(now, [104]), "short-lived processes keep using", ()),
-        (lambda now: taking_turns(now, [102, 106, 108]), "short-lived processes keep using", ()),
-        (lambda now: [Process(1, children_faults=now, is_runnable=now != 110)], "short-lived processes keep using", ()),
-        (lambda now: [Process(1, is_runnable=True), Process(now, is_runnable=now == 104)], "keeps using", (1,)),
-        (lambda now: parent(now, written=100_000), "short-lived processes keep writing", ()),
-        (lambda now: [Process(1, read=500_000 * now)], "keeps reading", ()),
-        (lambda now: [Process(1, major_faults=10 * now)], "keeps reading", ()),
-        (lambda now: [Process(1, is_opaque=True)], "another user", ()),
-        (lambda now: None if now == 100 else [], "cannot be read", ()),
-        (lambda now: None if now == 110 else [], "cannot be read", ()),
+        (lambda now: [], set()),
+        (lambda now: [Process(1, cpu=0.04 * now, read=10**7 * now)], set()),
+        (lambda now: [Process(1, is_runnable=now % 30 != 0)], set()),
+        (lambda now: [Process(1, cpu=0.06 * now), Process(2)], {SPIN}),
+        (lambda now: [Process(1, is_runnable=True)], {SPIN}),
+        (lambda now: [Process(1, children_faults=now)], {POLL}),
+        (lambda now: [Process(1 + now)], {POLL}),
+        (lambda now: None, {POLL}),
+        (lambda now: [Process(1, memory=30_000 * now)], {WORK}),
+        (lambda now: [Process(1, memory=10**6 * (now // 600))], {WORK}),  # in bursts
+        (lambda now: [Process(1, memory=10**5 * now if now else 10**10)], {WORK}),  # below an earlier peak
+        (lambda now: [Process(1, memory=4096 * (4 * now))], set()),  # a leak
+        (lambda now: [Process(1, memory=10**8 * (now % 60))], set()),  # it frees what it takes
+        (lambda now: [Process(1, new_input=100_000 * now)], {WORK}),
+        (lambda now: [Process(1, new_input=50_000 * now)], set()),
+        (lambda now: [Process(1, new_input=10**7 * now, children_faults=now)], {POLL}),  # it is its children's
     ],
 )
-def test_what_may_be_work(processes_at, words, spinners):
-    work = work_in(processes_at)
-    assert words in work.what and work.spinners == spinners
+def test_what_one_process_shows(processes_at, expected):
+    assert activities(processes_at) == expected
 
 
-def test_a_sample_that_failed_in_between_changes_nothing():
-    assert work_in(lambda now: None if now == 104 else [Process(1)]) is None
+@pytest.mark.parametrize(
+    ("processes_at", "is_work"),
+    [
+        (turns(12, cpu=1), True),
+        (turns(6, cpu=0.01, has_new_commands=True), True),
+        (turns(12, rest=12, cpu=1, has_new_commands=True), True),
+        (turns(60, rest=60, has_new_commands=True, new_input=10**6), True),
+        (turns(1000, rest=600, memory=10**6), True),  # too long for a poll's turn
+        (turns(6, cpu=0.01), False),  # a poll with no rest
+        (turns(12, rest=12, cpu=1), False),  # a poll that imports torch
+        (turns(12, rest=12, cpu=0.1, has_new_commands=True), False),  # a poll that counts its attempts
+        (turns(60, rest=60, memory=10**6, new_input=10**6), False),
+    ],
+)
+def test_programs_that_compute_one_after_another_are_told_from_a_poll(processes_at, is_work):
+    assert (WORK in activities(processes_at)) == is_work
 
 
-def test_any_other_sign_outweighs_a_stack():
-    assert work_in(lambda now: [Process(1, cpu=now)], "data keeps moving") == Work("data keeps moving")
+def test_a_spinner_does_not_make_a_poll_beside_it_look_restless():
+    poll = turns(12, rest=12, cpu=1)
+    assert activities(lambda now: [*poll(now), Process(10**6, is_runnable=True)]) == {POLL, SPIN}
 
 
-def test_two_samples_of_idle_processes_show_no_work():
-    assert find_work([Sample(now, [Process(1)]) for now in (100, 102)]) is None
+@pytest.mark.parametrize(("has_new_commands", "is_kept"), [(True, True), (False, False)])
+def test_a_client_that_a_poll_starts_again_and_again_is_no_outside_wait(has_new_commands, is_kept):
+    def signs_at(now):
+        return [Sign(Activity.OUTSIDE_WAIT, pid=2 + now // 60)]
+
+    found = lasting_signs(turns(60, has_new_commands=has_new_commands), signs_at)
+    assert any(sign.activity is Activity.OUTSIDE_WAIT for sign in found) == is_kept
 
 
-def test_one_tick_too_many_does_not_turn_a_poll_into_work():
-    assert find_work([Sample(0, [Process(1)]), Sample(0.5, [Process(1, cpu=0.03)])]) is None
+@pytest.mark.parametrize("has_made_progress", [False, True])
+def test_memory_that_grows_below_an_earlier_peak_counts_once_there_has_been_progress(has_made_progress):
+    meter = Meter(LONGEST_TURN)
+    meter.signs(Sample(0, [Process(1, memory=10**10)]))
+    if has_made_progress:
+        meter.start_again()
+    meter.signs(Sample(6, [Process(1, memory=10**8)]))
+    assert bool(meter.signs(Sample(12, [Process(1, memory=10**9)]))) == has_made_progress
 
 
-@pytest.mark.parametrize(("runnable", "has_woken"), [((4, 5), True), ((4,), False), ((2, 5), False)])
-def test_a_process_has_woken_if_it_wanted_a_core_in_both_of_the_last_samples(runnable, has_woken):
-    assert has_just_woken([Sample(now, [Process(1, is_runnable=now in runnable)]) for now in range(6)]) == has_woken
+def test_a_process_that_is_stuck_in_a_driver_is_said_to_be():
+    signs = lasting_signs(lambda now: [Process(1, state="D", is_runnable=True, executable="python")])
+    assert set(signs) == {Sign(SPIN, "python waits for a disk or a driver", 1)}
+
+
+def test_one_tick_too_many_does_not_turn_a_poll_into_a_spin():
+    meter = Meter(LONGEST_TURN)
+    assert meter.signs(Sample(0, [Process(1)])) == meter.signs(Sample(0.5, [Process(1, cpu=0.03)])) == []

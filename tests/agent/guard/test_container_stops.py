@@ -70,7 +70,7 @@ def engines(tmp_path, monkeypatch):
     engines = Engines(shim.mark)
     monkeypatch.setattr(watch, "run_bounded", engines.answer)
     monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: engines.now))
-    engines.watch = watch.ContainerWatch(shim, None)
+    engines.watch = watch.ContainerWatch(shim, None, 900)
     return engines
 
 
@@ -98,16 +98,16 @@ def test_in_an_earlier_steps_container_only_this_steps_processes_are_ended_as_th
 
 def test_a_container_in_which_the_step_has_nothing_left_is_not_signalled_or_entered_again(engines):
     engines.watch.note([entered(OTHERS)])
-    engines.watch.sample([Process(200)])
+    engines.watch.sample([Process(200)], is_quiet=True)
     assert engines.watch.stop(GRACE) == [] and engines.signals == []
-    engines.watch.sample([])
+    engines.watch.sample([], is_quiet=True)
     engines.asked.clear()
     assert engines.watch.stop(GRACE) == [] and engines.asked == []
 
 
 def test_work_that_outlives_its_client_is_still_ended(engines):
     engines.watch.note([entered(), started()])
-    engines.watch.sample([])
+    engines.watch.sample([], is_quiet=True)
     engines.watch.stop(GRACE)
     assert (list(engines.containers["shared"][2]), OWN in engines.containers) == ([1, 7], False)
 
@@ -151,7 +151,7 @@ def test_a_client_is_accounted_for_only_once_its_container_was_seen_twice(engine
     seen = []
     for _ in range(2):
         engines.now += 1
-        seen.append(engines.watch.sample(processes).clients)
+        seen.append(engines.watch.sample(processes, is_quiet=True).clients)
     assert seen == [set(), {100, 110}]
 
 
@@ -160,7 +160,7 @@ def test_output_in_any_container_is_progress_once(engines):
 
     def has_written(after):
         engines.now += after
-        return engines.watch.sample([Process(100), Process(200)]).has_written
+        return engines.watch.sample([Process(100), Process(200)], is_quiet=True).has_written
 
     assert [has_written(1), has_written(1)] == [False, False]
     engines.stored = 4096
@@ -172,22 +172,23 @@ def test_output_in_any_container_is_progress_once(engines):
 @pytest.mark.parametrize(("calls", "is_missed"), [([entered()], True), ([entered(), started()], False)])
 def test_a_rank_is_missing_only_where_no_other_container_could_hold_it(engines, calls, is_missed):
     engines.watch.note(calls)
-    engines.watch.sample([Process(100), Process(200)])
+    engines.watch.sample([Process(100), Process(200)], is_quiet=True)
     evidence = engines.watch.evidence(30, may_harm=False)
     assert any("rank 1" in absence for absence in evidence.absences) is is_missed
     assert 5 in [process.pid for process in evidence.processes]
 
 
-def test_work_in_a_container_is_named_and_one_that_cannot_be_seen_into_may_be_working(engines, monkeypatch):
+def test_work_in_a_container_is_named_and_one_that_cannot_be_seen_into_is_not_accounted_for(engines, monkeypatch):
     engines.watch.note([entered()])
 
     def look():
         engines.now += 1
-        return engines.watch.sample([Process(200)])
+        return engines.watch.sample([Process(200)], is_quiet=True)
 
-    assert [look().work, look().work] == [None, None]
+    assert [look().signs, look().signs] == [[], []]
     engines.cpu = 500
-    assert look().work.endswith("keeps using the CPU, in a container that the step entered")
+    (sign, *_) = look().signs
+    assert sign.what.endswith("keeps using the CPU, in a container that the step entered") and sign.pid is None
     monkeypatch.setattr(inside, "read_view", lambda text: None)
     assert look().clients == set()
 
@@ -197,7 +198,7 @@ def test_work_that_a_look_missed_is_still_ended(engines, monkeypatch, call, aliv
     engines.watch.note([call])
     with monkeypatch.context() as unseen:
         unseen.setattr(inside, "read_view", lambda text: None)
-        engines.watch.sample(alive)
+        engines.watch.sample(alive, is_quiet=True)
     engines.watch.stop(GRACE)
     assert "TERM" in [signal[1] for signal in engines.signals]
 

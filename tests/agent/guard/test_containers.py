@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -141,9 +143,9 @@ def test_a_container_that_was_started_past_the_shim_is_left_alone_and_named(tmp_
     client = tmp_path / "elsewhere" / "docker"
     client.parent.mkdir()
     client.symlink_to("/bin/sh")
-    done = guarded(tmp_path, [str(client), "-c", "sleep 99; true", "run"], "--busy-timeout", "3s")
+    done = guarded(tmp_path, [str(client), "-c", "sleep 99; true", "run"], "--busy-timeout", "2s", "--timeout", "6s")
     assert done.code == 124
-    assert "may be running work that the guard cannot see" in done.err
+    assert "it waits for docker, whose work runs elsewhere" in done.err and "the overall limit" in done.err
     assert "cannot tell which container is this step's" in done.err
 
 
@@ -167,6 +169,27 @@ def test_only_marked_processes_and_their_children_are_the_steps_and_their_files_
     assert (inside.has_written(before, idle), inside.has_written(idle, after)) == (False, True)
     description = inside.read_descriptions(described.stdout)[step.pid]
     assert (description.command, description.is_python, description.variables[mark]) == (f"sh -c {script}", False, "1")
+
+
+def test_under_pid_host_the_machines_other_processes_are_neither_the_containers_nor_the_steps():
+    script = ["sh", "-c", inside.LOOK, "sh", ""]
+    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'sleep 99 >&- 2>&- & "$@"; kill $!', "sh"]
+    view = inside.read_view(subprocess.run([*container, *script], capture_output=True).stdout.decode(errors="replace"))
+    assert [process.name for process in view.own] == [process.name for process in view.processes]
+    assert sorted(process.name for process in view.own) == ["sh", "sleep"]
+
+
+def test_in_a_container_captured_output_counts_and_a_monitors_file_does_not(tmp_path):
+    mark = f"MARK_{os.getpid()}"
+    shutil.copy("/bin/sh", tmp_path / "nvidia-smi")
+    ticks = "while :; do echo tick; sleep 0.05; done"
+    script = f"./nvidia-smi -c '{ticks}' >gpu.csv & echo; kept=$({ticks})"
+    options = {"cwd": tmp_path, "env": {**os.environ, mark: "1"}, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(["sh", "-c", script], **options) as step:
+        step.stdout.readline()
+        views = [time.sleep(0.5) or look(mark) for _ in range(2)]
+        os.killpg(step.pid, signal.SIGKILL)
+    assert (inside.has_captured(*views), inside.has_written(*views)) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from ci_matrix.agent.guard.evidence import HangEvidence
 from ci_matrix.agent.guard.judge import Stop
 from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.stacks import Frame, Stack, Thread
+from ci_matrix.agent.guard.supervisor import Note
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.findings import Verdict
 from ci_matrix.records.record import Step
@@ -25,7 +26,7 @@ def act(monkeypatch, tmp_path):
         """Gives what was done to the command, in order, and the verdict of a step that had passed otherwise."""
         done = []
         supervisor = MagicMock(limits=Limits(on_hang=on_hang), errors=Errors())
-        supervisor.judge.summary, supervisor.command.code = None, None
+        supervisor.observer.summary, supervisor.command.code = None, None
         supervisor.judge.quiet_for.return_value, supervisor.output.tail.return_value = 1, ""
         supervisor.outside.stop = lambda grace: done.append("stop containers") or outside
 
@@ -38,7 +39,7 @@ def act(monkeypatch, tmp_path):
         monkeypatch.setattr(hang, "_CANCEL_PATIENCE", 0)
         reporter = hang.Reporter(supervisor, "tests", None, str(tmp_path), lambda: Redactor({}))
         action(reporter)
-        assert not supervisor.errors.text() and (tmp_path / "report.txt").exists()
+        assert not supervisor.errors.text() and list(tmp_path.rglob("report.txt"))
         return done, reporter.added_to(Step("tests", Verdict.PASSED)).verdict
 
     return acts
@@ -47,16 +48,20 @@ def act(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("survivors", "verdict"), [((), "hung"), ([Process(1, state="D")], "runner-fault")])
 def test_a_hang_is_stopped_after_its_evidence_is_taken(act, survivors, verdict):
     done = ["dump", "stop containers", "stop"]
-    assert act(lambda reporter: reporter.stop(STALLED, None), survivors=survivors) == (done, verdict)
+    assert act(lambda reporter: reporter.stop(STALLED), survivors=survivors) == (done, verdict)
 
 
 def test_what_would_not_end_in_a_container_is_the_runners_fault_too(act):
     stuck = hang.survivor_findings([Process(1, state="D")])
-    assert act(lambda reporter: reporter.stop(STALLED, None), outside=stuck)[1] == "runner-fault"
+    assert act(lambda reporter: reporter.stop(STALLED), outside=stuck)[1] == "runner-fault"
 
 
 def test_a_warning_only_looks(act):
     assert act(lambda reporter: reporter.warn(STALLED), "warn") == (["look"], "passed")
+
+
+def test_a_note_only_looks(act):
+    assert act(lambda reporter: reporter.note(Note("near-timeout", "soon"))) == (["look"], "passed")
 
 
 @pytest.mark.parametrize(

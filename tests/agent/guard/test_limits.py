@@ -9,7 +9,7 @@ from ci_matrix.core.errors import BadInputError
 
 def test_the_defaults_hold_where_a_setting_is_empty():
     limits = resolve_limits({}, {"CI_MATRIX_STALL_TIMEOUT": "", "CI_MATRIX_STEP_MINUTES": ""}, {"exit-timeout": ""})
-    assert limits == Limits() == (900, 3600, 120, OFF, None, "stop")
+    assert limits == Limits() == (900, 3600, 120, OFF, None, "stop", OFF)
 
 
 def test_a_flag_wins_over_the_step_which_wins_over_the_job():
@@ -22,10 +22,11 @@ def test_a_flag_wins_over_the_step_which_wins_over_the_job():
 
 @pytest.mark.parametrize(
     ("minutes", "job_left", "expected"),
-    [("10", OFF, 510), ("", 3600, 3420), ("1", 3600, 45), ("0", OFF, OFF), ("", -5, OFF), ("", 0.4, 0.3)],
+    [("10", OFF, 540), ("", 3600, 3540), ("1", 3600, 45), ("0", OFF, OFF), ("", -5, OFF), ("", 0.4, 0.3)],
 )
-def test_the_guard_acts_before_githubs_own_limits(minutes, job_left, expected):
-    assert resolve_limits({}, {"CI_MATRIX_STEP_MINUTES": minutes}, {}, job_left).timeout == pytest.approx(expected)
+def test_githubs_own_limits_bring_a_last_look_and_no_stop(minutes, job_left, expected):
+    limits = resolve_limits({}, {"CI_MATRIX_STEP_MINUTES": minutes}, {}, job_left)
+    assert (limits.timeout, limits.last_look_at) == (OFF, pytest.approx(expected))
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,7 @@ def test_a_bad_setting_is_named(variable, text):
         resolve_limits({}, {f"CI_MATRIX_{variable}": text}, {})
 
 
-def test_clean_up_is_cut_short_and_no_limit_that_only_warned_starts_to_stop():
+def test_clean_up_may_stall_only_briefly_and_no_limit_that_only_warned_starts_to_stop():
+    assert for_clean_up(Limits(), 120) == Limits(stall=120)
     assert for_clean_up(Limits(stall=5, timeout=60), 120) == Limits(stall=5, timeout=60)
-    assert for_clean_up(Limits(stall=5, timeout=60, on_hang="warn"), 120) == Limits(OFF, OFF, OFF, 120)
+    assert for_clean_up(Limits(stall=5, timeout=60, on_hang="warn"), 120) == Limits(120, OFF, OFF)

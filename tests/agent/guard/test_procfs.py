@@ -25,8 +25,8 @@ def table(monkeypatch):
         names = {"self": 0, **{str(pid): process.born for pid, process in processes.items()}, "7": 0}
         return contextlib.nullcontext([SimpleNamespace(name=n, inode=lambda i=i: i) for n, i in names.items()])
 
-    monkeypatch.setattr(procfs, "os", SimpleNamespace(scandir=scandir, getpid=os.getpid))
-    monkeypatch.setattr(procfs, "_stat", processes.get)
+    monkeypatch.setattr(procfs, "os", SimpleNamespace(scandir=scandir, getpid=os.getpid, fsdecode=os.fsdecode))
+    monkeypatch.setattr(procfs, "stat", processes.get)
     monkeypatch.setattr(procfs, "_executable_name", lambda pid, name: name)
     return processes
 
@@ -70,7 +70,7 @@ def at_read(table, monkeypatch, changes):
             changes.get(next(reads), lambda: None)()
         return process
 
-    monkeypatch.setattr(procfs, "_stat", stat)
+    monkeypatch.setattr(procfs, "stat", stat)
     monkeypatch.setattr(procfs, "read", lambda pid, name: b"count: 0\n" * 7)
     return tree, reads
 

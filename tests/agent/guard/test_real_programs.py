@@ -1,6 +1,7 @@
 """The guard around real processes. Mostly they wait, so several run at once."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.machines import hl_table, path_with
+from tests.support.machines import path_with
 from tests.support.programs import (
     HEALTHY,
     HUNG,
@@ -48,11 +49,12 @@ def test_every_hang_is_stopped_by_the_right_limit(tmp_path):
         "spin": "keeps using the CPU",
         "no exit after the summary": "hang at exit",
         "polling for a file": "keeps waking",
+        "polling in a shell": "only polls",
     }
     chatty = ("wait notice", "barrier notice", "resource monitor", "health polling", "a bar that stands")
     reasons.update(dict.fromkeys([*chatty, "a heartbeat in a log file"], "only repeats itself"))
     for name, run in run_all(tmp_path, HUNG).items():
-        assert run.code == 124 and reasons.get(name, "idle or only polling") in run.err, (name, run.err)
+        assert run.code == 124 and reasons.get(name, "the processes are idle") in run.err, (name, run.err)
 
 
 def test_no_healthy_run_is_killed(tmp_path):
@@ -158,13 +160,15 @@ def test_a_worker_that_dies_with_its_parent_gives_its_stack_first(tmp_path):
     assert run.code == 124 and "in work" in evidence_text(tmp_path) and "in launch" in evidence_text(tmp_path)
 
 
-@pytest.mark.parametrize(("before", "is_fault"), [(768, True), (90000, False)])
-def test_memory_still_held_is_a_fault_unless_it_was_held_before(tmp_path, before, is_fault):
-    (tmp_path / "table").write_text(hl_table("1.19.1", used=before))
-    (tmp_path / "later").write_text(hl_table("1.19.1", used=90000))
-    env = {"PATH": path_with(tmp_path, {"hl-smi": "#!/bin/sh\ncat table\n"})}
-    run = guarded(tmp_path, ["sh", "-c", "cp later table; sleep 1000"], env=env)
-    assert (run.code, "runner-fault: after the command was stopped, memory" in run.err) == (124, is_fault)
+@pytest.mark.parametrize(("holder", "verdict"), [("$$", "runner-fault"), ("1", None), ("", "warn")])
+def test_memory_that_stays_held_is_a_fault_only_if_the_commands_own_process_holds_it(tmp_path, holder, verdict):
+    tool = """#!/bin/sh
+        case $1 in --query-compute-apps*) echo "gpu_uuid, pid"; sed -n 's/^./GPU-0, &/p' holders ;;
+        *) printf 'index, uuid, name, memory.used [MiB]\\n0, GPU-0, NVIDIA H100, 18000 MiB\\n' ;; esac"""
+    env = {"PATH": path_with(tmp_path, {"nvidia-smi": tool})}
+    run = guarded(tmp_path, ["sh", "-c", f"echo {holder} >holders; exec sleep 1000"], env=env)
+    said = re.findall(r"ci-matrix guard: ([\w-]+): .*memory", run.err)
+    assert (run.code, said) == (124, [verdict] if verdict else []), run.err
 
 
 def test_a_vendors_tool_that_hangs_does_not_hold_up_the_stop(tmp_path):

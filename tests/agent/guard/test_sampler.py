@@ -1,4 +1,4 @@
-"""The signs of work that earn the busy limit."""
+"""What one look makes of real and made-up processes."""
 
 import itertools
 import os
@@ -9,33 +9,38 @@ import pytest
 
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.outside import OutsideActivity
-from ci_matrix.agent.guard.sampler import Sampler
+from ci_matrix.agent.guard.sampler import Sampler, Screen
+from ci_matrix.agent.guard.signs import Activity
 
 PID = 2**22 + 1  # above any real pid
 
 
-def sampler_of(processes, outside=None):
-    tree = SimpleNamespace(sample=processes, zombies=list)
-    elsewhere = SimpleNamespace(sample=lambda processes: outside or OutsideActivity())
-    return Sampler(tree, SimpleNamespace(inodes=(), size=0), elsewhere, 1)
+def sampler_of(processes, clients=()):
+    tree = SimpleNamespace(sample=processes, zombies=list, root=PID)
+    elsewhere = SimpleNamespace(sample=lambda processes, is_quiet: OutsideActivity(clients))
+    return Sampler(tree, Screen(), elsewhere, 1, 900)
+
+
+def seen_by(sampler, activity):
+    return [sign.what for sign in sampler.look(is_quiet=True).sample.signs if sign.activity is activity]
 
 
 @pytest.mark.parametrize(
-    ("name", "outside", "work"),
+    ("names", "clients", "waits"),
     [
-        ("python", None, None),
-        ("ssh", None, "ssh may be running work that the guard cannot see"),
-        ("docker", OutsideActivity(clients=[PID]), None),
-        ("docker", OutsideActivity(clients=[PID], work="it computes"), "it computes"),
+        ({"name": "python"}, (), []),
+        ({"name": "ssh"}, (), ["it waits for ssh, whose work runs elsewhere"]),
+        ({"name": "python3", "script": "sky"}, (), ["it waits for sky, whose work runs elsewhere"]),
+        ({"name": "docker"}, [PID], []),
     ],
 )
-def test_a_client_may_be_working_unless_the_guard_sees_its_work(name, outside, work):
-    look = sampler_of(lambda: [Process(PID, name=name, executable=name)], outside).look(is_quiet=True)
-    assert look.sample.work == work and not look.has_unread_output
+def test_a_client_that_is_seen_twice_is_waited_for_unless_the_guard_sees_its_work(names, clients, waits):
+    sampler = sampler_of(lambda: [Process(PID, **names)], clients)
+    assert [seen_by(sampler, Activity.OUTSIDE_WAIT) for _ in range(2)] == [[], waits]
 
 
-@pytest.mark.parametrize(("rate", "work"), [(0, None), (1, "python keeps writing to a pipe or a socket")])
-def test_a_clients_polling_of_its_engine_is_no_work_and_hides_no_other_talk(rate, work, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("rate", "talk"), [(0, []), (1, ["python keeps writing to a pipe or a socket"])])
+def test_a_clients_polling_of_its_engine_is_no_sign_and_hides_no_other_talk(rate, talk, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where no file explains the bytes
     turns = itertools.count()
 
@@ -46,15 +51,16 @@ def test_a_clients_polling_of_its_engine_is_no_work_and_hides_no_other_talk(rate
             Process(PID + 1, name="python", executable="python", written=turn * rate),
         ]
 
-    sampler = sampler_of(processes, OutsideActivity(clients=[PID]))
+    sampler = sampler_of(processes, clients=[PID])
     sampler.look(is_quiet=True)
-    assert sampler.look(is_quiet=True).sample.work == work
+    assert seen_by(sampler, Activity.POLL) == talk
 
 
-def test_traffic_on_a_socket_is_work_but_no_progress():
+def test_traffic_on_a_socket_is_a_poll_and_counts_as_input():
     sampler = sampler_of(lambda: [Process(os.getpid())])
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
         sampler.look(is_quiet=True)
         client.send(b"weights")
         look = sampler.look(is_quiet=True)
-    assert look.sample.work == "data keeps moving over a socket" and not look.has_unread_output
+    assert "data keeps moving over a socket" in [sign.what for sign in look.sample.signs]
+    assert look.sample.processes[0].new_input >= len(b"weights") and not look.has_unread_output

@@ -7,7 +7,7 @@ import pytest
 
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.ranks import Rank, Roster, absences, rank_of
-from ci_matrix.agent.guard.stacks import Frame, Stack, Thread, group, name_group, parse_py_spy
+from ci_matrix.agent.guard.stacks import Frame, Stack, Thread, group, has_moved_on, name_group, parse_py_spy
 
 C10D = "/site-packages/torch/distributed/distributed_c10d.py"
 MAIN = Frame("t.py", 5, "main")
@@ -72,6 +72,25 @@ def test_a_wait_in_a_modules_loop_may_be_another_one_each_time(line, caller, is_
 @pytest.mark.parametrize("is_running", [False, True])
 def test_a_wait_is_none_while_another_thread_runs(is_running):
     assert bool(spied((is_running, ("a.py", 1, "train")), (True, (C10D, 1, "barrier"))).wait) != is_running
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "expected"),
+    [
+        ([("a.py", 1, "add"), ("a.py", 11, "<module>")], [("a.py", 12, "<module>")], True),
+        (
+            [("a.py", 9, "main", [{"name": "i", "repr": "1"}])],
+            [("a.py", 9, "main", [{"name": "i", "repr": "2"}])],
+            True,
+        ),
+        ([("a.py", 9, "main")], [("a.py", 9, "main")], False),
+        ([("a.py", 4, "wait")], [("a.py", 7, "wait")], False),  # in a `while` loop
+        ([("a.py", 9, "check"), ("a.py", 4, "wait")], [("a.py", 8, "check"), ("a.py", 4, "wait")], False),
+    ],
+)
+def test_a_stack_has_moved_on_only_outside_any_loop_that_may_be_a_spin(before, now, expected):
+    assert has_moved_on(spied((True, *before)), spied((True, *now))) == expected
+    assert not has_moved_on(spied((True, *before)), spied((False, *now)))
 
 
 def test_a_wait_is_the_same_on_any_of_its_lines_until_a_caller_or_a_variable_moves():

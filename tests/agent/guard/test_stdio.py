@@ -68,7 +68,7 @@ def test_an_idle_program_is_judged_by_the_lines_that_it_has_not_flushed(tmp_path
         shown, logged, repeating, silent = pool.map(run, scripts)
     assert (shown.code, logged.code) == (0, 0), shown.err + logged.err
     assert repeating.code == 124 and "only repeats itself" in repeating.err
-    assert silent.code == 124 and "idle or only polling" in silent.err
+    assert silent.code == 124 and "solver keeps waking" in silent.err
 
 
 def test_each_look_gives_what_python_has_printed_since():

@@ -11,7 +11,9 @@ from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.files import FileChange
 from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.sampler import Look
+from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.agent.guard.stacks import Peek
+from ci_matrix.core.durations import OFF
 
 EPOCH, ENDS_AT = 5000, 60
 SUMMARY, SESSION = b"=== 3 passed in 0.12s ===\n", b"=== test session starts ===\n"
@@ -46,7 +48,7 @@ class World:
     def __init__(self, **behaviours):
         self.now = self.last_write_at = 0.0
         self.errors, self.streams, self.said, self.written = Errors(), [self], [], 0
-        self._behaviours = behaviours
+        self._behaviours, self.notes = behaviours, []
 
     def _does(self, name):
         return self._behaviours.get(name, lambda now: None)(self.now)
@@ -61,9 +63,9 @@ class World:
             self.last_write_at, self.written = self.now, self.written + len(text)
         return [text] if text else [], False
 
-    def look(self, is_quiet):
-        sample = Sample(self.now, [Process(1, written_itself=self.written)])
-        return Look(sample, self._does("files") or [], bool(self._does("unread")), 0)
+    def look(self, is_quiet, counts_captured_output):
+        sample = Sample(self.now, [Process(1, written_itself=self.written)], self._does("signs") or ())
+        return Look(sample, self._does("files") or [], bool(self._does("unread")), 0, *self._does("monitors") or ())
 
     def was_touched(self):
         return self._does("heartbeat")
@@ -77,17 +79,17 @@ class World:
 
 @pytest.fixture
 def ending(monkeypatch):
-    def watch(world, progress=None, first_task=None, until_cancelled=True, task=FinishedTask, stall=20):
+    def watch(world, progress=None, until_cancelled=True, task=FinishedTask, stall=20, **limits):
         clock = SimpleNamespace(monotonic=lambda: world.now, time=lambda: EPOCH + world.now, thread_time=lambda: 0)
         monkeypatch.setattr(supervisor, "time", clock)
         monkeypatch.setattr(supervisor, "Task", task)
         monkeypatch.setattr(dumps, "peek_at", lambda *args: Peek({1: None}, args[2] and world._does("testing")))
-        limits = Limits(stall, 40, 10, progress=progress and re.compile(progress))
+        limits = Limits(stall, 40, 10, progress=progress and re.compile(progress), **limits)
         watcher = supervisor.Supervisor(world, world, limits, world, None)
         watcher.sampler = world
-        if first_task:
-            watcher.wait_for(first_task)
-        stop = watcher.watch(until_cancelled)
+        watcher.observer.saw_no_devices()
+        while isinstance(stop := watcher.watch(until_cancelled), supervisor.Note):
+            world.notes.append((stop.rule, round(world.now)))
         return stop and stop.limit
 
     return watch
@@ -131,6 +133,8 @@ def always(now):
         ({"files": file(lambda now: None)}, None),
         ({"files": lambda now: [file(beats if key else steps, key=key)(now)[0] for key in range(20)]}, None),
         ({"unread": always}, None),
+        ({"screen": steps, "monitors": lambda now: (True, True)}, None),
+        ({"screen": steps, "monitors": lambda now: (True, False)}, "busy-timeout"),
         ({"heartbeat": always}, None),
         ({"blocked": always}, None),
         ({"suspension": lambda now: 30 * (now == 15)}, None),
@@ -228,11 +232,24 @@ def test_a_cancel_ends_the_watch(ending):
     assert ending(world, until_cancelled=False) == "stall-timeout"
 
 
-@pytest.mark.parametrize(("has_ended", "expected"), [(True, ("stall-timeout", 21)), (False, ("busy-timeout", 55))])
-def test_nothing_counts_as_idle_while_a_task_keeps_the_guard_from_looking(ending, has_ended, expected):
+def test_nothing_counts_as_idle_while_a_task_keeps_the_guard_from_looking(ending):
     world = World()
-    limit = ending(world, first_task=SimpleNamespace(has_ended=lambda seconds: has_ended, result="a reading"))
-    assert (limit, round(world.now + 0.1)) == expected and not world.errors.text()
+    limit = ending(world, task=lambda *_: SimpleNamespace(has_ended=lambda seconds: False))
+    assert (limit, round(world.now + 0.1)) == ("busy-timeout", 55) and not world.errors.text()
+
+
+def test_each_note_comes_once_and_stops_nothing(ending):
+    world = World(signs=lambda now: [Sign(Activity.WORK, "it reads")])
+    assert ending(world, github_timeout=60) is None
+    assert [(rule, at // 5 * 5) for rule, at in world.notes] == [("long-silence", 40), ("near-timeout", 45)]
+
+
+@pytest.mark.parametrize(("timeout", "expected"), [(OFF, None), (50, "timeout")])
+def test_a_step_in_the_background_is_stopped_only_by_the_overall_limit(ending, monkeypatch, timeout, expected):
+    monkeypatch.setattr(supervisor.steps, "next_step_began", lambda began: 1)
+    world = World()
+    assert ending(world, timeout=timeout) == expected
+    assert len(world.said) == 1 and "runs in the background" in world.said[0]
 
 
 def test_a_guard_around_this_one_is_told_to_stand_down(ending):
@@ -261,12 +278,12 @@ def test_tests_that_began_in_a_file_go_on_until_it_is_written_anew(ending, is_re
 
 def test_processes_that_cannot_be_read_get_the_busy_limit(ending):
     world = World()
-    world.look = lambda is_quiet: Look(Sample(world.now, None), [], False, 0)
+    world.look = lambda *_: Look(Sample(world.now, None), [], False, 0)
     assert ending(world) == "busy-timeout" and not world.errors.text()
 
 
 @pytest.mark.parametrize(("cost", "samples"), [(0, 40), (1, 14)])
 def test_samples_that_cost_much_are_taken_less_often(ending, cost, samples):
     world, taken = World(screen=steps), []
-    world.look = lambda is_quiet: taken.append(world.now) or Look(Sample(world.now, [Process(1)]), [], False, cost)
+    world.look = lambda *_: taken.append(world.now) or Look(Sample(world.now, [Process(1)]), [], False, cost)
     assert ending(world) is None and sum(now <= 20 for now in taken) == samples

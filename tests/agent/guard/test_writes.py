@@ -25,10 +25,10 @@ def progress(held, *samples):
     """Each sample holds what moved, then the bytes on the screen, then the changes of files."""
     writes = Writes()
     filled = ((*sample, *(0, ())[len(sample) - 1 :]) for sample in samples)
-    return [int(writes.account(each, held, screen, changes).is_progress) for each, screen, changes in filled]
+    return [int(writes.account(each, held, screen, changes).is_output) for each, screen, changes in filled]
 
 
-def test_what_a_pipeline_holds_back_is_progress_and_what_it_passes_on_is_judged_where_it_arrives():
+def test_what_a_pipeline_holds_back_is_output_and_what_it_passes_on_is_judged_where_it_arrives():
     held = {1: INTO_THE_PIPE, 2: FROM_STDIN}
     kept = ([moved(1, written=40), moved(2, read=40)],)
     passed = ([moved(1, written=40), moved(2, read=40, written=40)], 40)
@@ -52,6 +52,22 @@ def test_what_a_pipeline_holds_back_is_progress_and_what_it_passes_on_is_judged_
 def test_a_shells_pipes_count_and_a_programs_inner_ones_do_not(writer, reader, reader_name, parents, expected):
     sample = ([moved(1, parents[0], written=40), moved(2, parents[1], reader_name, read=40), moved(3)],)
     assert progress({1: writer, 2: reader}, sample, sample) == [0, expected]
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader", "passed_on", "is_captured"),
+    [
+        (INTO_THE_PIPE, Descriptors(read_pipes={PIPE}), 0, True),
+        (Descriptors(other_outputs={"socket:[5]"}), TALKS, 0, True),
+        (INTO_THE_PIPE, Descriptors(read_pipes={PIPE}), 40, False),
+        (INTO_THE_PIPE, TALKS, 0, False),
+        (Descriptors(written_pipes={PIPE}), Descriptors(read_pipes={PIPE}), 0, False),  # a worker's replies
+    ],
+)
+def test_standard_output_that_an_ancestor_reads_and_keeps_is_captured(writer, reader, passed_on, is_captured):
+    writes, sample = Writes(), [moved(1, 2, written=40), moved(2, read=40, written=passed_on)]
+    found = [writes.account(sample, {1: writer, 2: reader}, passed_on, ()).captured for _ in range(2)]
+    assert list(map(bool, found)) == [False, is_captured]
 
 
 def test_a_pipe_whose_writer_is_the_readers_own_process_is_an_inner_one():
@@ -95,7 +111,7 @@ def test_bytes_that_turn_up_a_sample_later_were_not_hidden():
         (0, 3_100_000, 0, in_a_file(1_000_000), 1),
     ],
 )
-def test_bytes_that_reach_a_disk_in_no_known_file_are_progress(written, stored, screen, changes, expected):
+def test_bytes_that_reach_a_disk_in_no_known_file_are_output(written, stored, screen, changes, expected):
     assert progress({1: TALKS}, ([moved(1, written=written, stored=stored)], screen, changes)) == [expected]
 
 
@@ -107,7 +123,7 @@ def test_a_known_files_pages_may_be_counted_a_sample_late():
 @pytest.mark.parametrize(("screen", "talker"), [(0, 2), (50, None)])
 def test_other_bytes_are_talk(screen, talker):
     unread = Writes().account([moved(1, written=10), moved(2, written=40)], {}, screen, ())
-    assert not unread.is_progress and (unread.talker and unread.talker.pid) == talker
+    assert not unread.is_output and (unread.talker and unread.talker.pid) == talker
 
 
 def test_the_bytes_of_processes_that_have_ended_are_counted_once():

@@ -12,6 +12,7 @@ from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.activity import Process
+from ci_matrix.agent.guard.monitors import monitors_among
 from ci_matrix.agent.guard.procfs import parse_stat
 from ci_matrix.agent.guard.ranks import own_ranks, rank_of
 from ci_matrix.agent.guard.wakeups import Threads
@@ -98,7 +99,7 @@ def read_view(text: str) -> View | None:
 
 
 def without_monitors(processes: Sequence[Process]) -> list[Process]:
-    monitors = _with_descendants({process.pid for process in processes if process.names & patterns.MONITORS}, processes)
+    monitors = monitors_among(processes)
     return [process for process in processes if process.pid not in monitors]
 
 
