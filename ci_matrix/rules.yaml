@@ -79,20 +79,26 @@ Preflight and devices:
     fix: report it to ci-matrix, with the step's log
 The guard:
   stall-timeout:
-    means: the command made no progress, and its processes were idle, only polling, or in a known wait
+    means: the command made no progress, and its processes were blocked or in a known wait
     fix: look at where it waits; if it is healthy to be idle that long, raise the limit
   busy-timeout:
-    means: the command made no progress, although its processes may have been working
-    fix: look at where it runs; if it is healthy to be silent that long, raise the limit
+    means: the command made no progress, and only spun, polled or repeated itself
+    fix: look at where it runs; if it is healthy to poll or spin that long, raise the limit
   exit-timeout:
     means: the tests printed their summary, and the command did not end
     fix: end the thread or child that keeps it alive, or raise the limit
   timeout:
-    means: the command reached its overall limit, or nearly that of its step or job
-    fix: if it was making progress, raise `timeout` or `timeout-minutes`
+    means: the command reached its overall limit
+    fix: if it was making progress or working, raise `timeout`
   guard-cancelled:
     means: the command was cancelled from outside, and the guard saved what evidence it could
-    fix: if GitHub's `timeout-minutes` did it, give the action `job-timeout-minutes`
+    fix: if `timeout-minutes` did it, raise that, or lower the guard's limits if the command hung
+  long-silence:
+    means: the command made no progress for a whole `busy-timeout`, and was left to work or to wait for something outside
+    fix: none, unless its stacks show a hang; `timeout` bounds it
+  near-timeout:
+    means: GitHub's `timeout-minutes` was about to end the step, so the guard took evidence
+    fix: raise `timeout-minutes` if the step needs longer
   unkillable-process:
     means: a process outlived SIGKILL, as one does that is stuck in a driver
     fix: reboot the host
@@ -111,7 +117,7 @@ The guard:
 audit:
   no-hang-protection:
     means: nothing in an accelerator job notices a hang before a time limit does
-    fix: "add the action with `guard-steps: all`"
+    fix: add the action as the job's first step
   no-timeout:
     means: the job has no `timeout-minutes`, so a hang can hold its runner for 6 hours
     fix: set it to about twice the job's usual time
@@ -213,14 +219,14 @@ Jobs and schedules:
     means: the run record does not say how the job ended
     fix: "end the job with the action's `finish: true`, or read its log"
   overdue:
-    means: the job has run far beyond its usual time
+    means: the job may be hung, by the clock alone; it has run far beyond its usual time
     fix: guard its steps to learn where it waits
   silent-until-cancelled:
     means: the job's log was silent for a long time before it was cancelled
     fix: guard its steps to learn where it waits
   queue-waiting:
-    means: the job has waited for a long time, and no runner with its labels is at work
-    fix: bring such a runner online, or correct `runs-on`
+    means: the job has waited for a long time, and no runner with its labels was seen at work
+    fix: see whether such a runner is online, or correct `runs-on`; with `CI_MATRIX_RUNNER_TOKEN` the watchdog can tell
   schedule-missed:
     means: a workflow's schedule was due, and no run started
     fix: run it by hand; if it stays silent, commit a change to its cron

@@ -75,7 +75,8 @@ def from_github(runners: Sequence[Runner], repository: str | None, progress: Pro
             )
         rules = VENDORS[host.kind].rules  # a record is untrusted, and --update writes these down
         driver, firmware = (rules.comparable("driver", host.driver), rules.comparable("firmware", host.firmware))
-        host = replace(host, driver=driver, firmware=firmware)
+        may_be_a_share = found.record.image and (host.devices or 0) < (runner.host.devices or 0)
+        host = replace(host, driver=driver, firmware=firmware, devices=None if may_be_a_share else host.devices)
         faults = tuple(
             Finding.of(finding.rule, finding.verdict, finding.message.partition(": ")[2], fix=finding.fix)
             for finding in found.record.findings

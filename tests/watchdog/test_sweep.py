@@ -309,3 +309,12 @@ def test_check_firmware_reads_the_last_preflight(hub, tmp_path):
     workflow.run(hours_ago=1, event="pull_request").job().record(night(2, driver="1.24.0"))
     result = ci_matrix(project(tmp_path), "check-firmware", "runner-x", "--github", "--update", env=hub.env)
     assert result.code == 0 and (tmp_path / "runners/runner-x.yaml").read_text() == runner("1.19.1")
+
+
+@pytest.mark.parametrize(("image", "code"), [("acme/ci:1", 0), (None, 1)])
+def test_check_firmware_does_not_take_a_containers_share_for_missing_devices(hub, tmp_path, image, code):
+    record = night(1, driver="1.19.1", image=image)
+    hub.workflow().run().job().record(replace(record, host=replace(record.host, devices=1)))
+    folder = project(tmp_path)
+    (folder / "runners/runner-x.yaml").write_text(runner("1.19.1"))
+    assert ci_matrix(folder, "check-firmware", "runner-x", "--github", env=hub.env).code == code

@@ -21,10 +21,17 @@ _WATCH_SECONDS = 0.02  # for a file that is open only for a moment
 class _Reader:
     counted: int = 0
     reads_again: bool = False  # it has gone back to a file that it had read, and to no new one since
+    is_doubted: bool = False  # it has read much, and no file that it held showed where
     positions: Mapping[tuple[int, int], int] = field(default_factory=dict)  # in the files that it last held
     furthest: Recent[int] = field(default_factory=Recent)  # by file
 
-    def advance(self, files: Sequence[HeldFile], read: int) -> int:
+    def count(self, files: Sequence[HeldFile], read: int, seconds: float) -> None:
+        """Adds the new bytes. Doubt spares one that reads much, until it is seen to read the same again."""
+        advance, beyond_a_poll = self._advance(files, read), int(read - _POLLS_READS * seconds)
+        self.counted += advance if self.reads_again else max(advance, beyond_a_poll)
+        self.is_doubted = beyond_a_poll > advance if read else self.is_doubted
+
+    def _advance(self, files: Sequence[HeldFile], read: int) -> int:
         """Returns how many of the bytes are known to be new. All are, where it has gone on to another file."""
         earlier, self.positions, advance = self.positions, {file.key: file.position for file in files}, 0
         for key, position in self.positions.items():
@@ -50,16 +57,14 @@ class Reads:
         then, self._at = self._at, time.monotonic()
         readers = self._readers = {m.process.key: self._readers.get(m.process.key) or _Reader() for m in moved}
         known = sorted((each for each in moved if each.process.pid in held), key=lambda each: -each.read)
+        doubted = next((each.process for each in known if readers[each.process.key].is_doubted), None)
         for place, (process, read, *_) in enumerate(known):
             reader, holds = readers[process.key], held[process.pid]
             sockets = holds.sockets & moved_by_socket.keys() & earlier.keys()
             reader.counted += sum(moved_by_socket[inode] - earlier[inode] for inode in sockets)
-            if read and place < _MOST_READERS:
-                # Doubt spares one that reads much, until it is seen to read the same again.
-                beyond_a_poll = max(int(read - _POLLS_READS * (self._at - then)), 0)
-                brief = _briefly_held(process.pid) if beyond_a_poll and not place else []
-                advance = reader.advance([*held_files(process.pid, holds.files), *brief], read)
-                reader.counted += advance if reader.reads_again else max(advance, beyond_a_poll)
+            if (read and place < _MOST_READERS) or process is doubted:
+                brief = _briefly_held(process.pid) if process is doubted else []
+                reader.count([*held_files(process.pid, holds.files), *brief], read, self._at - then)
         return [p._replace(new_input=p.new_input + readers[p.key].counted) for p, *_ in moved]
 
 

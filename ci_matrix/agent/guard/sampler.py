@@ -13,6 +13,7 @@ from ci_matrix.agent.guard.activity import Process, Sample
 from ci_matrix.agent.guard.descriptors import DescriptorTable, OpenFile
 from ci_matrix.agent.guard.environment import initial_variables
 from ci_matrix.agent.guard.files import FileChange, Files
+from ci_matrix.agent.guard.locks import Locks
 from ci_matrix.agent.guard.monitors import Monitors, Split
 from ci_matrix.agent.guard.outside import Outside
 from ci_matrix.agent.guard.ranks import Roster, rank_of
@@ -53,6 +54,7 @@ class Sampler:
         self._descriptors = DescriptorTable(screen.inodes, started)
         self._writes, self._buffers, self._monitors = Writes(), StdoutBuffers(), Monitors()
         self._reads, self._wakeups, self._connections = Reads(), Wakeups(), Connections()
+        self._locks = Locks()
         self._processes: Sequence[Process] = ()
         self._printed = self._job_bytes = self._monitors_bytes = 0  # the last two: in the last interval
         self._monitors_files: set[tuple[int, int]] = set()
@@ -128,10 +130,11 @@ class Sampler:
         )
         before = self._remote_waits
         self._remote_waits = list(waits.on_remote_clients(self._tree.root, at - self._longest_turn))
+        wakes = self._wakeups.signs(processes, threads, self.roster.ranks)
         signs = [
-            *self._wakeups.signs(processes, threads, self.roster.ranks),
+            *wakes,
             *(sign for sign in self._remote_waits if sign in before),  # between two commands a shell waits for none
-            *waits.on_locks(),
+            *self._locks.waits(self._descriptors.by_pid, waits.blocked_on_locks(), is_polling=bool(wakes)),
             *waits.on_replies(self._connections.leading_out),
         ]
         return signs, waits.is_deadlocked()

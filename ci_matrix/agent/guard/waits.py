@@ -1,20 +1,16 @@
-"""Finds what the command waits for outside its own processes: a remote client's work, another's lock, or a reply."""
+"""Finds what the command waits for outside its own processes: a remote client's work, or a reply."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Collection, Iterator, Mapping
 
 from ci_matrix.agent.guard import patterns, procfs
 from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.descriptors import Descriptors, held_files
+from ci_matrix.agent.guard.descriptors import Descriptors
 from ci_matrix.agent.guard.signs import Activity, Sign
 
-_EXCLUSIVE_LOCK = r"(?m)^\d+: \w+ +\w+ +WRITE +-?\d+ ([0-9a-f]+):([0-9a-f]+):(\d+) "  # a line of /proc/locks
 _MOST_THREADS = 32
 
 
@@ -48,16 +44,8 @@ class Waits:
             if child.pid == root:
                 yield Sign(Activity.OUTSIDE_WAIT, f"it waits for {name}, whose work runs elsewhere", client.pid)
 
-    def on_locks(self) -> Iterator[Sign]:
-        """Yields a sign for each process that waits for a lock that none of them holds, so another does."""
-        blocked = {pid for pid, waits in self.sleeping_in.items() if re.search(patterns.LOCK_WAITS, b" ".join(waits))}
-        locked = _exclusively_locked()  # it lacks the locks of other containers, which only a blocked process shows
-        files = {pid: list(held_files(pid, held.files)) for pid, held in self.held.items()} if blocked or locked else {}
-        ours = {file.key for each in files.values() for file in each if file.is_locked}
-        for pid, its_files in files.items():
-            wanted = {file.key for file in its_files} - {file.key for file in its_files if file.is_locked}
-            if wanted & (locked - ours) or (pid in blocked and wanted and not wanted & ours):
-                yield Sign(Activity.OUTSIDE_WAIT, "it waits for a lock that another process holds", pid)
+    def blocked_on_locks(self) -> set[int]:
+        return {pid for pid, waits in self.sleeping_in.items() if re.search(patterns.LOCK_WAITS, b" ".join(waits))}
 
     def on_replies(self, leading_out: frozenset[int]) -> Iterator[Sign]:
         for pid, process in self.processes.items():
@@ -87,10 +75,3 @@ class Waits:
 
 def read_kernel_waits(pid: int, threads: Collection[int]) -> list[bytes]:
     return [procfs.read(pid, f"task/{thread}/wchan") for thread in sorted(threads)[:_MOST_THREADS]]
-
-
-def _exclusively_locked() -> set[tuple[int, int]]:
-    with contextlib.suppress(OSError):
-        rows = re.findall(_EXCLUSIVE_LOCK, Path("/proc/locks").read_text())
-        return {(os.makedev(int(major, 16), int(minor, 16)), int(inode)) for major, minor, inode in rows}
-    return set()

@@ -100,7 +100,7 @@ def test_a_poll_is_stopped_however_much_it_reads_or_captures(tmp_path):
             "import subprocess, time\nwhile subprocess.run(['ls', 'up'], capture_output=True).stderr: time.sleep(0.1)"
         ),
         "that reads a log again": "seq 200000 > server.log\n"
-        + in_python("import time\nwhile b'ready' not in open('server.log', 'rb').read(): time.sleep(0.05)"),
+        + in_python("import time\nwhile b'ready' not in open('server.log', 'rb').read(): time.sleep(0.1)"),
         "through a client": "while ./ssh 0.5; do sleep 0.2; done",
         "whose heartbeat is passed on": in_python(
             "import subprocess\n"
@@ -127,6 +127,7 @@ def test_a_wait_for_something_outside_is_left_alone(tmp_path):
             in_python(f"{LOCKS}fcntl.lockf(file, fcntl.LOCK_SH); print(flush=True); time.sleep({LONG})") + "\ntrue",
             in_python(f"{LOCKS}fcntl.lockf(file, fcntl.LOCK_EX)"),
         ),
+        "a lock that is opened for each try": (holder, "until flock -n gpu.lock true; do sleep 0.2; done"),
         "a lock that is tried again": (holder, "exec 9>gpu.lock; until flock -n 9; do sleep 0.2; done"),
     }
     assert_spared(run_all(tmp_path, cases))
