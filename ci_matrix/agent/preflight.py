@@ -169,6 +169,9 @@ def _judge_software(
     judged = [pair for wheels in on_path for pair in judge_wheels(wheels, host, request.team_rules, is_in_use)]
     findings = [finding for _, finding in judged]
     of_toolkit = judge_software(toolkit, host, request.team_rules)
+    if of_toolkit.rule == "unknown-software" and request.steps_follow and request.runs_here and not request.in_image:
+        # A job on the host has installed nothing yet, and its wheels are judged when it has.
+        of_toolkit = replace(of_toolkit, level=Level.NOTE)
     wheel = next((wheel.software for wheel, _ in judged if wheel.software.kind == host.kind), None)
     is_stated = request.in_image or bool(request.needs.software and request.needs.software.release)
     if toolkit and toolkit.kind != host.kind:

@@ -50,9 +50,9 @@ class PythonUse:
     is_tests_or_training: bool = False
 
     @property
-    def settings(self) -> list[tuple[str, str]]:
+    def settings(self) -> tuple[tuple[str, str], ...]:
         """The variables that say where its packages, libraries and devices are."""
-        return [(name, text) for name, text in sorted(self.environ.items()) if re.fullmatch(_SETTINGS, name)]
+        return tuple((name, text) for name, text in sorted(self.environ.items()) if re.fullmatch(_SETTINGS, name))
 
     def wheels(self, known_folders: MutableMapping[str, list[str]]) -> Wheels:
         """Reads its wheels. The interpreter is asked without the other variables, which could start a coverage run."""

@@ -386,10 +386,19 @@ def test_a_build_step_with_the_toolkits_stubs_on_its_path_is_no_runner_fault(mac
     assert summary(machine.after(FAILED)) == ("failed", [("cuda-init", "warning")])
 
 
+LOADS_TORCH = """import mmap, sysconfig
+file = open(sysconfig.get_path("purelib") + "/torch/libtorch.so")
+library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+import test_a"""
+
+
 def job_with_a_wrong_wheel(folder, **inputs):
     job = Job(folder, {"nvidia-smi": smi()}, LD_LIBRARY_PATH=libcuda(folder / "lib", devices=2))
     install_torch(folder / "download", "2.11.0+cu130", from_pypi=True, cuda="13.0")
     (folder / "test_a.py").write_text("import time; time.sleep(4); print('ran on the CPU')")
+    (folder / "train_test_split.py").write_text("import test_a")
+    (folder / "main.py").write_text(LOADS_TORCH)
+    (folder / "download/torch/libtorch.so").write_text("code")
     assert job.preflight(**inputs).returncode == 0
     return job
 
@@ -401,6 +410,8 @@ INSTALL = f"{sys.executable} -m venv --without-pip .cache/a/b; cp -R download/* 
     ("mode", "command", "code"),
     [
         ("enforce", ". .cache/a/b/bin/activate; python -u test_a.py", 1),
+        ("enforce", ".cache/a/b/bin/python main.py", 1),
+        ("enforce", ".cache/a/b/bin/python train_test_split.py", 0),
         ("warn", ".cache/a/b/bin/python test_a.py", 0),
         ("enforce", "CUDA_VISIBLE_DEVICES= .cache/a/b/bin/python test_a.py", 0),
         ("enforce", ".cache/a/b/bin/python -c 'import test_a'", 0),
@@ -412,6 +423,12 @@ def test_in_a_job_tests_that_start_on_the_wheel_stop_it_wherever_it_lies(tmp_pat
     said = ["ran on the CPU" in step.stdout, "::error" in step.stdout and "torch 2.11.0+cu130" in step.stdout]
     assert (step.returncode, said) == (code, [not code, bool(code)]), step.stdout
     assert job.finish("failure" if code else "success").verdict == ("mismatch" if code else "passed")
+
+
+def test_in_a_job_tests_are_stopped_that_an_earlier_step_left_running_or_that_follow_a_stop(tmp_path):
+    job = job_with_a_wrong_wheel(tmp_path)
+    assert job.step(f"{INSTALL}; (sleep 1; .cache/a/b/bin/python test_a.py) >log 2>&1 &").returncode == 0
+    assert job.step("sleep 20").returncode == job.step(".cache/a/b/bin/python test_a.py").returncode == 1
 
 
 @pytest.mark.parametrize(

@@ -208,7 +208,7 @@ def test_evidence_is_kept_within_its_bounds_and_links_are_not_followed(tmp_path,
 
 @pytest.mark.parametrize(
     ("mode", "action", "code", "annotations"),
-    [("enforce", False, 1, ["::error"]), ("warn", False, 0, ["::warning"]), ("enforce", True, 0, [])],
+    [("enforce", False, 0, ["::warning"]), ("warn", False, 0, ["::warning"]), ("enforce", True, 0, [])],
 )
 def test_the_first_step_checks_the_software_unless_the_job_uses_the_action(runner, mode, action, code, annotations):
     job = HookedJob(runner, "--preflight", mode, tools=gaudi("1.18.0"))
@@ -222,6 +222,8 @@ def test_the_first_step_checks_the_software_unless_the_job_uses_the_action(runne
     said = [line.split()[0] for line in done.stdout.splitlines() if line.startswith("::")]
     assert (done.returncode, said, "the tests ran" in done.stdout) == (code, annotations, not code), done.stdout
     assert job.plain_step("echo later").stdout == "later\n"
+    (runner.parent / "train.py").write_text("import time; time.sleep(3)")
+    assert job.plain_step("python train.py").returncode == int(mode == "enforce" and not action)
 
 
 def test_a_job_that_hides_the_devices_is_not_warned_of_it(runner):

@@ -105,7 +105,9 @@ def test_a_guard_that_outlives_its_step_is_in_the_background_and_a_later_step_ma
     server = "until [ -e stop ]; do sleep 0.5; done; echo served > result"
     training = "for i in $(seq 40); do echo step $i; sleep 0.3; done; touch trained"
     steps = [
-        {"run": f"ci-matrix guard -- sh -c '{server}' >server.log 2>&1 &\nsleep 1; ({training}) &"},
+        {"run": f"ci-matrix guard -- sh -c '{server}' >server.log 2>&1 &\nsleep 1"},
+        {"run": "for i in $(seq 10); do echo built $i; sleep 0.5; done"},
+        {"run": f"({training}) >train.log 2>&1 &"},
         {"name": "wait", "run": "until [ -e trained ]; do sleep 0.5; done"},
         FINISH,
         {"name": "after", "run": "touch stop; sleep 1; cat result server.log"},

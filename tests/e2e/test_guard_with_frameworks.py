@@ -25,7 +25,7 @@ def test_the_test_that_hangs_is_named(tmp_path, workers, has_py_spy):
     (tmp_path / "test_it.py").write_text("import time\ndef test_fine(): pass\ndef test_stuck(): time.sleep(1000)\n")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "xdist", "-n", workers]
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **({} if has_py_spy else without_py_spy(tmp_path))}
-    run = guarded(tmp_path, command, *PATIENT, env=env)
+    run = guarded(tmp_path, command, *PATIENT, "--busy-timeout", "30s", env=env)  # xdist polls
     assert run.code == 124 and "test_it.py::test_stuck" in run.err and "test_it.py:3" in run.err, run.err
 
 

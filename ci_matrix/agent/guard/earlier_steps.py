@@ -31,6 +31,8 @@ class OtherStepsTree(procfs.Tree):
         return True
 
     def _candidates(self) -> Iterator[Process]:
+        if not self._job:
+            return
         known = self._is_the_jobs
         listed = {key: known.get(key) for key in sorted(procfs.list_processes().items())}
         living = {

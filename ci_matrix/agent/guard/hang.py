@@ -35,6 +35,7 @@ _RELEASE_SECONDS = 2  # for a driver to take a dead process's memory back
 _DRAIN_SECONDS = 2
 # On a cancel, GitHub's runner sends SIGINT, then SIGTERM after 7.5 seconds, and kills 2.5 seconds later.
 _CANCEL_EVIDENCE_SECONDS, _CANCEL_PATIENCE, _CANCEL_GRACE = 2.0, 6.5, 1.0
+_CLEAN_UP_FIX = "mend what stopped the job: after that, a step may stall for two minutes at most"
 _MOST_WARNINGS = 10  # in the record
 
 
@@ -66,7 +67,10 @@ class Reporter:
         limits = self._supervisor.limits
         seconds = min(_EVIDENCE_SECONDS, max(limits.timeout / 6, 8))
         evidence = self._gather(seconds, may_harm=True)
-        findings = [Finding.of(stop.limit, Verdict.HUNG, stop.reason, FIXES[stop.limit])]
+        is_clean_up = self._job and self._job.stopped_by and stop.limit == "stall-timeout"
+        findings = [
+            Finding.of(stop.limit, Verdict.HUNG, stop.reason, _CLEAN_UP_FIX if is_clean_up else FIXES[stop.limit])
+        ]
         findings += self._stop_all(max(min(_GRACE_SECONDS, limits.stall / 2, limits.timeout / 10), 1))
         with self._supervisor.errors.caught("asking the devices"):
             findings += _device_findings(evidence.devices, {process.pid for process in evidence.processes}, seconds / 3)

@@ -53,6 +53,7 @@ class Judge:
         self._last = {Activity.PROGRESS: (now, "")}  # the time and the words of each activity's last sign
         self._noticed: set[str] = set()  # the limits of which the user has been told since the last progress
         self._has_reported_hang = self._has_reported_timeout = False
+        self._hung_at = -1.0  # of the last hang that was reported
 
     @property
     def progress_at(self) -> float:
@@ -86,7 +87,7 @@ class Judge:
         """Returns each hang once, and the overall limit once, since the command may be left to go on."""
         due = next((each for each in self._countdowns(now, observed) if each.left <= 0), None)
         if due and not self._has_reported_hang:
-            self._has_reported_hang = True
+            self._has_reported_hang, self._hung_at = True, now
             return Stop(due.limit, due.reason)
         if now - self._started >= self.limits.timeout and not self._has_reported_timeout:
             self._has_reported_timeout = True
@@ -108,7 +109,7 @@ class Judge:
     def long_silence(self, now: float) -> str | None:
         """Says why a command that has made no progress for a whole busy limit is left to go on, if it is."""
         at, what = max(self._last.get(activity, (0.0, "")) for activity in _SPARING)
-        if at - self.progress_at < self.limits.busy:
+        if at - max(self.progress_at, self._hung_at) < self.limits.busy:
             return None
         return f"no progress for {format_duration(self.quiet_for(now))}, but {what}, so it is left to go on"
 

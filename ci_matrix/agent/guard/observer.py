@@ -14,6 +14,7 @@ from ci_matrix.agent.guard.summary import PrintedSummary
 
 _PEEKS = 3  # a stack has stayed in a wait only if it was seen there this often
 _DEVICE_LOOKS = 3  # flat readings, before any limit may fire
+_LONGEST_DEVICE_WAIT = 200  # seconds for which a limit waits for them, as when a look is stuck in a driver
 _SHORTEST_DEVICE_PAUSE = 0.3  # seconds
 _LONGEST_LOOK = 15  # seconds for which the busy limit waits for a last sample
 _SAMPLE_LAG = 0.25  # seconds; on a crowded machine a sample may count writes that bear a time this much after its own
@@ -41,7 +42,7 @@ class Observer:
 
     def observed(self, now: float) -> ObservedPeriods:
         """Says how far each state has been observed. Nothing has, until the devices have been seen not to work."""
-        until = now if self._have_devices_been_flat() else self.judge.spared_at
+        until = now if self._have_devices_been_flat() else max(self.judge.spared_at, now - _LONGEST_DEVICE_WAIT)
         idle = Period(self._idle.since, min(self._idle.until, until))
         return ObservedPeriods(
             idle,

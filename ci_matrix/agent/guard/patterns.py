@@ -166,10 +166,12 @@ READERS = frozenset(("grep", "sed", "awk", "gawk", "mawk", "tail", "head", "sort
 INITS = frozenset(("tini", "docker-init", "dumb-init"))
 POLLERS = frozenset(("sleep", "timeout", "curl", "wget", "nc"))  # what a script waits for a server with
 PYTHONS = r"(?:lib)?(?:python|pypy)[\d.]*[a-z]?(?:\.so[\d.]*)?"
-# A Python's script or module. `prepare_test_data.py` is none.
+# A Python's script or module.
 TESTS_AND_TRAININGS = r"""(?x)pytest|py\.test|unittest|nose2|torchrun|torch\.distributed\.(?:run|launch)
-    |deepspeed(?:\.launcher\.\w+)?|accelerate(?:-launch|\.commands\.launch)|gaudi_spawn\.py|\w+_test\.py
-    |(?:\w+\.)*(?:run_?)?(?:tests?|(?:pre)?train(?:ing)?|fine_?tune)(?:[_-][\w-]+)?(?:\.py)?"""
+    |deepspeed(?:\.launcher\.\w+)?|accelerate(?:-launch|\.commands\.launch)|gaudi_spawn\.py|test_\w+\.py|\w+_test\.py
+    |(?:\w+\.)*(?:run_?)?(?:tests?|(?:pre)?train(?:ing)?|fine_?tune)(?:\.py)?"""
+# `train_gpt.py` trains and `train_test_split.py` does not, so these count only once they have loaded the wheel.
+LIKE_TRAININGS = r"(?:.*[._-])?(?:(?:pre)?train|fine_?tun|sft|main\b|bench)[\w.-]*"
 ONLY_ASKS = frozenset(("--version", "--help", "-h", "--collect-only", "--co"))
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")

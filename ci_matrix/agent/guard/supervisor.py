@@ -39,7 +39,7 @@ _TICK = 0.5  # seconds between looks at the output, unless the limits are short
 _PEEK_SECONDS = 10
 _LEAST_TOOL_SECONDS, _MOST_TOOL_SECONDS = 5, 60  # for a vendor's tool; between them, the stall limit
 _REST = 300  # times as long as a look took, where the limits allow it, so that looking takes 0.3% of a core
-_WHEELS_REST, _LONGEST_WHEELS_REST = 1000, 5  # likewise, and in seconds
+_WHEELS_REST, _LONGEST_WHEELS_REST = 500, 3  # likewise, and in seconds
 
 
 class Note(NamedTuple):
@@ -76,7 +76,7 @@ class Supervisor:
         self._task: Task[Any] | None = None
         self._use_result: Callable[[Any], None] = lambda result: None
         self._sample_at = self._sampled_at = self._asked_devices_at = self.started
-        has_wheels = job and job.kind and not job.stopped_by and not job.image_on_host
+        has_wheels = job and job.kind and not job.image_on_host
         self._check_wheels_at = self.started if has_wheels else float("inf")
         self._processes: Sequence[Process] = ()  # of the last sample
         self._unconfirmed: list[float] | None = None  # beside a monitor, the times of new text that may be its own
@@ -113,7 +113,7 @@ class Supervisor:
                     self.settle(1)
                     self.command.wait(0, reaps_all=self._task is None)
                     return event if self.command.code is None else None
-            rest = min((time.thread_time() - began) * _REST, interval, self.limits.timeout / 50)
+            rest = min((time.thread_time() - began) * _REST, interval, self._longest_rest(now))
             look_at = now + max(tick, rest)  # not from a new reading, which would hide a pause since the last
         self.settle(0)
         return None if self.command.cancelled_by else self._mismatch
@@ -128,6 +128,11 @@ class Supervisor:
                     return
             self.judge.excuse(time.monotonic())
 
+    def _longest_rest(self, now: float) -> float:
+        """Returns the seconds after which something is due that must not wait for a cheaper moment."""
+        until_wheels = 0 if self._task else self._check_wheels_at - now
+        return min(until_wheels, self.limits.timeout / 50, self.limits.github_timeout / 50)
+
     def _verdict(self, now: float) -> Stop | None:
         observed = self.observer.observed(now)
         stop = self.judge.verdict(now, observed)
@@ -141,15 +146,14 @@ class Supervisor:
 
     def _note(self, now: float) -> Note | None:
         """Returns each kind of note once in a step."""
-        ran = now - self.started
-        is_near = ran >= self.limits.last_look_at and self.limits.github_timeout < self.limits.timeout
-        left = format_duration(max(self.limits.github_timeout - ran, 0)) if is_near else None
-        near = left and f"GitHub's timeout-minutes will end this step in about {left}, so this is where it stands"
-        for rule, message in (("long-silence", self.judge.long_silence(now)), ("near-timeout", near)):
-            if message and rule not in self._noted:
-                self._noted.add(rule)
-                return Note(rule, message)
-        return None
+        silence, ran = self.judge.long_silence(now), now - self.started
+        due = [Note("long-silence", silence)] if silence else []
+        if ran >= self.limits.last_look_at and self.limits.github_timeout < self.limits.timeout:
+            left = format_duration(max(self.limits.github_timeout - ran, 0))
+            due.append(Note("near-timeout", f"GitHub's timeout-minutes will end this step in about {left}"))
+        note = next((note for note in due if note.rule not in self._noted), None)
+        self._noted.update([note.rule] if note else ())
+        return note
 
     def _look(self, now: float) -> None:
         self._heartbeat.touch_outer()
@@ -256,8 +260,9 @@ class Supervisor:
                 return None, float("inf")
             self.wheels = WheelWatch(baseline)
         began = time.thread_time()
-        found = self.wheels.look(self.tree.members())
-        return found, min((time.thread_time() - began) * _WHEELS_REST, _LONGEST_WHEELS_REST)
+        own, others = self.tree.members(), self.wheels.other_steps.members()
+        rest = min((time.thread_time() - began) * _WHEELS_REST, _LONGEST_WHEELS_REST)
+        return self.wheels.look(own, others), rest
 
     def _saw_wheels(self, result: tuple[Finding | None, float]) -> None:
         mismatch, rest = result

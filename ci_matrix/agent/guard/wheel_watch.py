@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Iterator, Mapping, Sequence
 
 from ci_matrix.agent.baseline import Baseline
 from ci_matrix.agent.guard import patterns, procfs
-from ci_matrix.agent.guard.activity import Process
+from ci_matrix.agent.guard.activity import Key, Process
+from ci_matrix.agent.guard.earlier_steps import OtherStepsTree
 from ci_matrix.agent.guard.environment import initial_variables
 from ci_matrix.agent.guard.ranks import rank_of
 from ci_matrix.agent.pythons import PythonUse, Wheels, interpreter_path
@@ -22,44 +25,65 @@ _MOST_USES = 32
 
 class WheelWatch:
     def __init__(self, baseline: Baseline) -> None:
-        self.uses: dict[object, PythonUse] = {}  # by all that can change the verdict on them
+        self.uses: dict[object, PythonUse] = {}  # the step's own, by all that can change the verdict on them
+        self.other_steps = OtherStepsTree(os.environ)  # one may have ended as soon as it had started a training
         self._baseline = baseline
-        self._seen: set[tuple[object, ...]] = set()
+        self._seen: set[tuple[Key, str]] = set()
+        self._undecided: dict[int, tuple[PythonUse, Wheels]] = {}  # by pid: scripts that are only named like a training
         self._judged: set[tuple[object, Wheels]] = set()
 
-    def look(self, processes: Sequence[Process]) -> Finding | None:
+    def look(self, own: Sequence[Process], of_other_steps: Sequence[Process]) -> Finding | None:
         """Returns the mismatch of a wheel on which tests or a training have started since the last call."""
         # The memory of a process that is stuck in a driver may be locked. A fork is as its parent was.
-        current = {(p.key, p.name): p for p in processes if p.state in "RS" and not p.is_fork}
+        current = {(p.key, p.name): p for p in (*own, *of_other_steps) if p.state in "RS" and not p.is_fork}
         new = [process for key, process in current.items() if key not in self._seen]
         self._seen = set(current)
-        for use in filter(None, (_use_by(process.pid) for process in new)):
-            key = use.python, use.is_tests_or_training, *use.settings
-            if len(self.uses) < _MOST_USES:
-                self.uses[key] = use
-            wheels = use.wheels(self._baseline.python_folders) if use.is_tests_or_training else ()
-            if wheels and (key, wheels) not in self._judged:
-                self._judged.add((key, wheels))
-                for mismatch in judge_wheels_in_use(self._baseline, wheels, use.environ, _DRIVER_SECONDS):
-                    return mismatch
-        return None
+        started = [found for process in new for found in self._started_by(process.pid, is_own=process in own)]
+        for pid in self._undecided.keys() & {process.pid for process in current.values()}:
+            if _has_loaded(pid, self._undecided[pid][1]):
+                started.append(self._undecided.pop(pid))
+        return next((mismatch for use, wheels in started for mismatch in self._mismatches(use, wheels)), None)
+
+    def _started_by(self, pid: int, is_own: bool) -> Iterator[tuple[PythonUse, Wheels]]:
+        program, *arguments = (procfs.arguments(pid) if procfs.is_python(pid) else []) or [""]
+        environ, folder = initial_variables(pid) if program else {}, procfs.link(pid, "cwd")
+        python = interpreter_path(program, folder, environ)
+        if not python:
+            return
+        use = PythonUse(python, folder, environ, is_tests_or_training(arguments, environ))
+        if is_own and len(self.uses) < _MOST_USES:
+            self.uses[use.python, use.is_tests_or_training, use.settings] = use
+        if use.is_tests_or_training:
+            yield use, use.wheels(self._baseline.python_folders)
+        elif any(re.fullmatch(patterns.LIKE_TRAININGS, name) for name in _programs(arguments)):
+            self._undecided[pid] = use, use.wheels(self._baseline.python_folders)
+
+    def _mismatches(self, use: PythonUse, wheels: Wheels) -> Iterator[Finding]:
+        if (use.settings, wheels) in self._judged:
+            return
+        self._judged.add((use.settings, wheels))
+        for found in judge_wheels_in_use(self._baseline, wheels, use.environ, _DRIVER_SECONDS):
+            yield replace(found, message=f"{found.message}; tests or a training started on it, so the step is stopped")
 
 
 def is_tests_or_training(arguments: Sequence[str], environ: Mapping[str, str]) -> bool:
     """Says whether a Python with these arguments and variables runs tests or trains."""
+    is_a_rank = rank_of(environ) not in (None, rank_of(os.environ))
+    return is_a_rank or any(re.fullmatch(patterns.TESTS_AND_TRAININGS, name) for name in _programs(arguments))
+
+
+def _programs(arguments: Sequence[str]) -> list[str]:
+    """Returns the names of the script and the modules that a Python is told to run."""
     if not patterns.ONLY_ASKS.isdisjoint(arguments):
-        return False
+        return []
     modules = [word for flag, word in zip(arguments, arguments[1:]) if flag == "-m"]
     operands = (word for flag, word in zip(("", *arguments), arguments) if word[:1] != "-" and flag not in ("-W", "-X"))
-    script = [] if "-c" in arguments[:2] else [Path(next(operands, "")).name]
-    is_a_rank = rank_of(environ) not in (None, rank_of(os.environ))
-    return is_a_rank or any(re.fullmatch(patterns.TESTS_AND_TRAININGS, name) for name in (*script, *modules[:2]))
+    return [*([] if "-c" in arguments[:2] else [Path(next(operands, "")).name]), *modules[:2]]
 
 
-def _use_by(pid: int) -> PythonUse | None:
-    if not procfs.is_python(pid):
-        return None
-    program, *arguments = procfs.arguments(pid) or [""]
-    environ, folder = initial_variables(pid), procfs.link(pid, "cwd")
-    python = interpreter_path(program, folder, environ)
-    return PythonUse(python, folder, environ, is_tests_or_training(arguments, environ)) if python else None
+def _has_loaded(pid: int, wheels: Wheels) -> bool:
+    """Says whether a process has mapped a library of one of the wheels."""
+    with contextlib.suppress(OSError):
+        maps = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()) if wheels else ""
+        return any(f"{os.path.realpath(wheel.folder)}/{wheel.name.partition('-')[0]}" in maps for wheel in wheels)
+    return False

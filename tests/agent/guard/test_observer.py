@@ -312,9 +312,14 @@ def test_the_devices_are_asked_rarely_and_only_of_a_quiet_command():
 
 @pytest.mark.parametrize(("answers", "is_stopped"), [([True] * 2, False), ([True] * 3, True), ([False], True)])
 def test_no_limit_fires_before_the_devices_have_been_seen_flat_or_their_tool_has_failed(answers, is_stopped):
-    observer = Observer(Limits(), 0)
-    for now in range(0, 4001, 100):
+    observer = Observer(Limits(stall=20), 0)
+    for now in range(0, 101, 10):
         observer.saw_sample(Sample(now, idle(now)))
     for has_answered in answers:
-        observer.saw_devices(3000, 3060, [], has_answered)
-    assert bool(verdict(observer, 4000)) == is_stopped
+        observer.saw_devices(30, 35, [], has_answered)
+    assert bool(verdict(observer, 100)) == is_stopped
+
+
+def test_a_look_that_is_stuck_in_a_driver_holds_the_busy_limit_back_only_for_a_while():
+    observer = Observer(Limits(), 0)
+    assert verdict(observer, 3790) is None and verdict(observer, 3800).limit == "busy-timeout"

@@ -15,7 +15,7 @@ from ci_matrix.agent.guard.wheel_watch import is_tests_or_training
         "-m torch.distributed.run --nproc-per-node 8 x.py",
         "/venv/bin/deepspeed x.py",
         "-m torchtitan.train",
-        "pretrain_gpt.py",
+        "finetune.py",
         "attention_test.py",
     ],
 )
@@ -34,6 +34,7 @@ def test_these_do(arguments):
         "setup.py build_ext",
         "-m sphinx docs train",
         "prepare_test_data.py",
+        "train_test_split.py",
         "constraints.py",
     ],
 )
