@@ -89,7 +89,7 @@ class Observer:
 
     def wants_stacks(self, now: float) -> tuple[int, ...]:
         """Returns the pids whose stacks could show that they only wait, that they get on, or that their tests do."""
-        if now - self.judge.spared_at < 2 * self.interval:
+        if not self._window or self._window[-1].at - self.judge.spared_at < 2 * self.interval:
             return ()
         if self._authors and not self._has_seen_authors:
             return self._authors

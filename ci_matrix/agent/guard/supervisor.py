@@ -204,7 +204,8 @@ class Supervisor:
         if not self.sampler:
             screen = Screen(self.output.inodes, lambda: self.output.size)
             self.sampler = Sampler(self.tree, screen, self.outside, self.started_on_the_clock, turn)
-        look = self.sampler.look(self.judge.quiet_for(now) >= self.observer.interval, not self.limits.progress)
+        is_quiet = self.judge.quiet_for(self._sampled_at) >= self.observer.interval  # files show only in a sample
+        look = self.sampler.look(is_quiet, not self.limits.progress)
         if look.is_deadlocked or not job_identity(os.environ) or not self.observer.has_been_quiet(now):
             return look
         began = time.thread_time()
