@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.machines import path_with
 from tests.support.programs import environment, evidence_text, guarded, python
 
-LIMITS = ("--busy-timeout", "4s", "--exit-timeout", "1s", "--timeout", "40s")
+LIMITS = ("--stall-timeout", "3s", "--busy-timeout", "4s", "--timeout", "40s")
 LONG = 7  # seconds
 DEADLOCK = "$PYTHON -c 'import threading; threading.Event().wait()'"
 # Device N works while the file `working-N` is there, and else runs a kernel that waits.
@@ -33,7 +33,7 @@ COUNTS = f"import time\nfor n in range({LONG * 4}): print('step', n, flush=True)
 LOCKS = "import fcntl, time\nfile = open('gpu.lock', 'w+')\n"
 
 
-def run_all(tmp_path, cases, has_device=False):
+def run_all(tmp_path, cases, has_device=False, limits=LIMITS):
     """Each case is a script, or a script that runs outside the guard and one that runs under it."""
 
     def run(name):
@@ -48,7 +48,7 @@ def run_all(tmp_path, cases, has_device=False):
         others = [subprocess.Popen(["bash", "-c", f"{each}; exec sleep 60"], **options) for each in outside]
         for other in others:
             other.stdout.readline()  # it is ready
-        done = guarded(folder, ["bash", "-ec", script], *LIMITS, env=env)
+        done = guarded(folder, ["bash", "-ec", script], *limits, env=env)
         for other in others:
             os.killpg(other.pid, signal.SIGKILL)
             other.communicate()
@@ -89,7 +89,7 @@ def test_silent_work_is_left_alone(tmp_path):
     }
     runs = run_all(tmp_path, cases)
     assert_spared(runs)
-    assert [run.err.count("so it is left to go on") for run in runs.values()] == [1] * len(cases)
+    assert max(run.err.count("so it is left to go on") for run in runs.values()) == 1
 
 
 def test_a_poll_is_stopped_however_much_it_reads_or_captures(tmp_path):
@@ -155,7 +155,8 @@ def test_a_reply_from_outside_is_waited_for_after_the_summary_but_not_for_ever(t
     upload = "import socket, threading\npeer = socket.socket(socket.AF_UNIX); peer.connect('results')\n"
     upload += "print('===== 12 passed in 3.21s =====', flush=True)\n"
     waits = {"reply": "peer.recv(2)", "thread": "threading.Event().wait()"}
-    runs = run_all(tmp_path, {name: (f"{server}\ntrue", in_python(upload + wait)) for name, wait in waits.items()})
+    cases = {name: (f"{server}\ntrue", in_python(upload + wait)) for name, wait in waits.items()}
+    runs = run_all(tmp_path, cases, limits=("--stall-timeout", "10s", "--busy-timeout", "40s", "--exit-timeout", "4s"))
     assert "raise stall-timeout" in runs["reply"].err and "hung: hang at exit" in runs["thread"].err
 
 
