@@ -392,10 +392,10 @@ library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 import test_a"""
 
 
-def job_with_a_wrong_wheel(folder, **inputs):
+def job_with_a_wrong_wheel(folder, seconds=30, **inputs):
     job = Job(folder, {"nvidia-smi": smi()}, LD_LIBRARY_PATH=libcuda(folder / "lib", devices=2))
     install_torch(folder / "download", "2.11.0+cu130", from_pypi=True, cuda="13.0")
-    (folder / "test_a.py").write_text("import time; time.sleep(4); print('ran on the CPU')")
+    (folder / "test_a.py").write_text(f"import time; time.sleep({seconds}); print('ran on the CPU')")
     (folder / "train_test_split.py").write_text("import test_a")
     (folder / "main.py").write_text(LOADS_TORCH)
     (folder / "download/torch/libtorch.so").write_text("code")
@@ -418,7 +418,7 @@ INSTALL = f"{sys.executable} -m venv --without-pip .cache/a/b; cp -R download/* 
     ],
 )
 def test_in_a_job_tests_that_start_on_the_wheel_stop_it_wherever_it_lies(tmp_path, mode, command, code):
-    job = job_with_a_wrong_wheel(tmp_path, preflight=mode)
+    job = job_with_a_wrong_wheel(tmp_path, seconds=30 if code else 4, preflight=mode)
     step = job.step(f"{INSTALL}; {command}")
     said = ["ran on the CPU" in step.stdout, "::error" in step.stdout and "torch 2.11.0+cu130" in step.stdout]
     assert (step.returncode, said) == (code, [not code, bool(code)]), step.stdout

@@ -14,6 +14,7 @@ from tests.support.machines import gaudi
 
 POLL = "until [ -e done ]; do sleep 0.2; done"
 TRAINING = "for i in $(seq 30); do echo step $i; sleep 0.2; done; touch done"
+ENDLESS = "while sleep 0.2; do echo step $((i += 1)); done"
 SERVER = "while sleep 0.2; do echo alive; done"
 
 
@@ -78,8 +79,8 @@ def test_finish_interrupts_only_a_step_that_the_runner_gave_up_on(
         (f"({TRAINING})", {}, POLL, 0),
         (f"({SERVER}) >server.log 2>&1", {}, POLL, 124),
         (f"({SERVER})", {}, POLL, 124),
-        (f"({TRAINING}) >train.log 2>&1", {"GITHUB_RUN_ID": "another"}, POLL, 124),
-        (f"({TRAINING}) >train.log 2>&1", {}, "python3 -c 'import threading; threading.Event().wait(5)'", 124),
+        (f"({ENDLESS}) >train.log 2>&1", {"GITHUB_RUN_ID": "another"}, POLL, 124),
+        (f"({ENDLESS}) >train.log 2>&1", {}, "python3 -c 'import threading; threading.Event().wait(60)'", 124),
     ],
     ids=["in a file", "on the screen", "a server's file", "a server's screen", "another job's", "a deadlock"],
 )

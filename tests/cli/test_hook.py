@@ -222,8 +222,9 @@ def test_the_first_step_checks_the_software_unless_the_job_uses_the_action(runne
     said = [line.split()[0] for line in done.stdout.splitlines() if line.startswith("::")]
     assert (done.returncode, said, "the tests ran" in done.stdout) == (code, annotations, not code), done.stdout
     assert job.plain_step("echo later").stdout == "later\n"
-    (runner.parent / "train.py").write_text("import time; time.sleep(3)")
-    assert job.plain_step("python train.py").returncode == int(mode == "enforce" and not action)
+    is_stopped = mode == "enforce" and not action
+    (runner.parent / "train.py").write_text(f"import time; time.sleep({30 if is_stopped else 3})")
+    assert job.plain_step("python train.py").returncode == is_stopped
 
 
 def test_a_job_that_hides_the_devices_is_not_warned_of_it(runner):

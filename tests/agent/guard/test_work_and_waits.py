@@ -120,7 +120,7 @@ def test_a_wait_for_something_outside_is_left_alone(tmp_path):
         "a client in a pipeline": f"./srun {LONG} | $PYTHON -c 'import sys; sys.stdin.read()'",
         "clients in the background": f"./srun {LONG} & ./srun 1 & wait",
         "a client that a poll waits for": f"./srun {LONG} & while kill -0 $! 2>/dev/null; do sleep 0.3; done",
-        "a client whose log is followed": f"./srun {LONG} >log & tail -f --pid=$! log",
+        "a client whose log is followed": f"touch log; ./srun {LONG} >log & tail -f --pid=$! log",
         "a program's client": in_python(f"import subprocess\nsubprocess.run(['./ssh', '{LONG}'], capture_output=True)"),
         "flock": (holder, "exec 9>gpu.lock; flock 9"),
         "lockf": (
