@@ -32,7 +32,7 @@ class Process(NamedTuple):
     name: str = ""  # as it calls itself, which may be with its arguments; for messages, see `program`
     state: str = "S"
     born: int = 0  # in the kernel's ticks; with the pid, it tells one process from any other
-    started: float = 0.0  # on the samples' clock
+    started: float = 0.0  # on the samples' clock, and a little off at each reading, so only `born` orders two
     cpu: float = 0.0  # seconds
     children_cpu: float = 0.0  # of those that it has waited for
     children_faults: int = 0  # rises with each such child, however brief

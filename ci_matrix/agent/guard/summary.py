@@ -24,8 +24,8 @@ class PrintedSummary:
         authors = [process for process in processes if self._may_have_printed(process)]
         if not authors:
             return []
-        latest_start = max(self.at - _CLOCK_SLACK, *(author.started for author in authors))
-        has_moved_on = any(process.started > latest_start for process in processes)
+        youngest = max(author.born for author in authors)
+        has_moved_on = any(each.born > youngest and each.started > self.at - _CLOCK_SLACK for each in processes)
         return [] if has_moved_on or self._has_a_peer_ended(processes, authors) else authors
 
     def _may_have_printed(self, process: Process) -> bool:

@@ -22,7 +22,9 @@ TEE = Process(5, parent=1, name="tee")
         ([PYTEST, TEE], [AUTHOR]),
         ([PYTEST, WORKER, Process(6, parent=4)], [AUTHOR]),
         ([SHARD], [AUTHOR]),
-        ([PYTEST], [AUTHOR, WORKER._replace(started=99.93)]),
+        ([PYTEST], [AUTHOR, WORKER._replace(born=9993, started=99.93)]),
+        # Of one tick, though two readings of the clocks have put the shell a little after its child.
+        ([], [SHELL._replace(born=9998, started=99.980001), AUTHOR._replace(born=9998, started=99.98)]),
     ],
 )
 def test_the_author_lingers(before, now):
@@ -35,7 +37,7 @@ def test_the_author_lingers(before, now):
         ([SHELL, PYTEST], [SHELL._replace(written_itself=9)]),
         ([PYTEST], [PYTEST]),
         ([], [AUTHOR._replace(started=101)]),
-        ([PYTEST], [AUTHOR, Process(7, name="sleep", started=99.97)]),
+        ([PYTEST], [AUTHOR, Process(7, name="sleep", born=9997, started=99.97)]),
         ([SHELL, PYTEST, SHARD], [SHELL, AUTHOR]),
         ([PYTEST, SHARD, TEE], [AUTHOR, Process(8, written_itself=1)]),
         ([SHELL, PYTEST, SHARD], [AUTHOR]),
