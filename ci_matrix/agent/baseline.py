@@ -4,17 +4,14 @@ Annotations are spelt as Python 3.8 can evaluate them, for `deserialize`.
 """
 
 import contextlib
-import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Dict, List, Mapping, Optional
 
 from ci_matrix.agent import devices
-from ci_matrix.agent.job import JobState
+from ci_matrix.agent.job import JobState, read_state, write_state
 from ci_matrix.agent.probe import ask_driver
 from ci_matrix.core.errors import BadInputError
-from ci_matrix.core.files import write_all
-from ci_matrix.records.serialization import deserialize, serialize
 from ci_matrix.vendors.model import Host, TeamRule
 from ci_matrix.vendors.reading import Device, Reading
 
@@ -44,11 +41,9 @@ class Baseline:
 
     def save(self, job: JobState) -> None:
         with contextlib.suppress(BadInputError):
-            write_all({Path(job.home, _FILE): json.dumps(serialize(self)).encode()})
+            write_state(Path(job.home, _FILE), self)
 
 
 def load_baseline(job: JobState) -> Optional[Baseline]:
     """Returns None where preflight read no machine."""
-    with contextlib.suppress(OSError, ValueError):
-        return deserialize(Baseline, json.loads(Path(job.home, _FILE).read_bytes()))
-    return None
+    return read_state(Path(job.home, _FILE), Baseline)

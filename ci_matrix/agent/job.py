@@ -52,9 +52,7 @@ class JobState:
     limits: Dict[str, str] = field(default_factory=dict)  # the action's inputs, by LIMIT_NAMES, as typed
     deadline: Optional[float] = None  # when GitHub ends the job, as time.time(), with no margin taken off
     stopped_by: Optional[Finding] = None  # why preflight stopped the job
-    stops_unless_hidden: Optional[Finding] = (
-        None  # the hook's fault of the host, until a step shows the job's variables
-    )
+    stops_unless_hidden: Optional[Finding] = None  # the hook's fault of the host, until a step shows its variables
     preflight: str = "enforce"  # or warn, or off
     kind: Optional[str] = None  # the vendor whose tool answered
     profile: bool = False
@@ -98,7 +96,7 @@ class JobState:
         return self.temp_folder / "masks"
 
     def save(self) -> None:
-        _write(Path(self.home, "job.json"), self)
+        write_state(Path(self.home, "job.json"), self)
 
     def stop(self, finding: Finding) -> None:
         """Marks the job as stopped, so that later steps may stall only briefly."""
@@ -115,11 +113,11 @@ class JobState:
         """Records a step, in place of what this process said of it before. A full disk does not fail the step."""
         started = (step.started_at or now()).timestamp()
         with contextlib.suppress(BadInputError):
-            _write(Path(self.home, "steps", f"{started:.6f}-{os.getpid()}.json"), step)
+            write_state(Path(self.home, "steps", f"{started:.6f}-{os.getpid()}.json"), step)
 
     def steps(self) -> List[Step]:
         """Lists the steps in the order in which they started."""
-        steps = (_read(path, Step) for path in sorted(Path(self.home).glob("steps/[0-9]*.json")))
+        steps = (read_state(path, Step) for path in sorted(Path(self.home).glob("steps/[0-9]*.json")))
         return [step for step in steps if step]
 
     def add_masks(self, masks: Iterable[bytes]) -> None:
@@ -192,15 +190,16 @@ def current_job(environ: Mapping[str, str] = os.environ) -> Optional[JobState]:
 
 def read_job(home: Path) -> Optional[JobState]:
     """`home` takes the place of what was saved, since a container sees the folder under another name."""
-    job = _read(home / "job.json", JobState)
+    job = read_state(home / "job.json", JobState)
     return replace(job, home=str(home)) if job else None
 
 
-def _write(path: Path, value: object) -> None:
+def write_state(path: Path, value: object) -> None:
     write_all({path: json.dumps(serialize(value)).encode()})
 
 
-def _read(path: Path, kind: Type[T]) -> Optional[T]:
+def read_state(path: Path, kind: Type[T]) -> Optional[T]:
+    """Returns what `write_state` saved, or None if it is missing or damaged."""
     try:
         return deserialize(kind, json.loads(read_bytes(path, RECORD_LIMIT)))
     except (BadInputError, ValueError):

@@ -14,11 +14,10 @@ from ci_matrix.github.records import StoredRecord
 from ci_matrix.project.fields import is_computed
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.records.record import Record
-from ci_matrix.workflows.guarding import action_step, shell_of
+from ci_matrix.workflows.guarding import action_step, commands_naming_the_guard
 from ci_matrix.workflows.scopes import DEEPEST_CALL
 
 _RECORDS_OF_A_RUN = 10  # in one sweep, since each is a request
-_GUARD = re.compile("ci.matrix guard")
 _ONLY_WARNS = re.compile(r"--on-hang[ =]warn")
 _EXPRESSION = re.compile(r"\$\{\{.*?\}\}", re.DOTALL)
 
@@ -83,9 +82,7 @@ def is_guarded_in_file(workflow: Node, job: Node, *, is_older_action: bool) -> b
     action = action_step(job)
     on_hang = (action and action.text_at("with", "on-hang")) or "stop"
     guard_steps = (action and action.text_at("with", "guard-steps")) or ("named" if is_older_action else "")
-    steps = (step for step in job.items_at("steps") if "run" in step.entries)
-    commands = (f"{shell_of(workflow, job, step)} {step.text_at('run')}" for step in steps)
-    named = [command for command in commands if _GUARD.search(command)]
+    named = commands_naming_the_guard(workflow, job)
     if is_computed(on_hang):
         return None
     if on_hang == "warn":

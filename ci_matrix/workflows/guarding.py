@@ -31,10 +31,14 @@ def action_step(job: Node) -> Node | None:
 
 def is_guarded(workflow: Node, job: Node) -> bool:
     """Whether any of the job's steps runs under the guard. A hook on the runner cannot be seen from here."""
-    steps = [step for step in job.items_at("steps") if "run" in step.entries]
-    if _guards_all(action_step(job)):
-        return True
-    return any(_GUARD.search(f"{shell_of(workflow, job, step)} {step.text_at('run')}") for step in steps)
+    return _guards_all(action_step(job)) or bool(commands_naming_the_guard(workflow, job))
+
+
+def commands_naming_the_guard(workflow: Node, job: Node) -> list[str]:
+    """Returns the shell and the script of each step that calls the guard itself."""
+    steps = (step for step in job.items_at("steps") if "run" in step.entries)
+    commands = (f"{shell_of(workflow, job, step)} {step.text_at('run')}" for step in steps)
+    return [command for command in commands if _GUARD.search(command)]
 
 
 def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:

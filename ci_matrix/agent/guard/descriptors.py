@@ -7,7 +7,7 @@ import os
 import stat
 import time
 from dataclasses import dataclass, field
-from typing import Collection, Iterator, NamedTuple, Sequence
+from typing import Collection, Iterator, NamedTuple, Sequence, Tuple
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.activity import Process
@@ -16,6 +16,12 @@ _EACH_SAMPLE = 1000  # descriptors
 _EACH_PROCESS = 4096
 _MOST_FILES = 64  # of one process, whose positions and locks are read
 _NO_FILES = ("/proc/", "/sys/")
+
+FileKey = Tuple[int, int]  # the device and the inode
+
+
+def file_key(status: os.stat_result) -> FileKey:
+    return status.st_dev, status.st_ino
 
 
 class OpenFile(NamedTuple):
@@ -26,12 +32,12 @@ class OpenFile(NamedTuple):
     pid: int = 0
 
     @property
-    def key(self) -> tuple[int, int]:
-        return self.status.st_dev, self.status.st_ino
+    def key(self) -> FileKey:
+        return file_key(self.status)
 
 
 class HeldFile(NamedTuple):
-    key: tuple[int, int]  # the device and the inode
+    key: FileKey
     position: int
     is_locked: bool  # through this descriptor
 
@@ -62,7 +68,7 @@ def held_files(pid: int, numbers: Sequence[str]) -> Iterator[HeldFile]:
         with contextlib.suppress(OSError, IndexError):
             status, info = os.stat(f"/proc/{pid}/fd/{number}"), procfs.read(pid, f"fdinfo/{number}")  # noqa: PTH116
             if stat.S_ISREG(status.st_mode):
-                yield HeldFile((status.st_dev, status.st_ino), int(info.split()[1]), b"\nlock:" in info)
+                yield HeldFile(file_key(status), int(info.split()[1]), b"\nlock:" in info)
 
 
 class DescriptorTable:

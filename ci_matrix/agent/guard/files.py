@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Collection, Iterable, Iterator, NamedTuple, Sequence
 
-from ci_matrix.agent.guard.descriptors import OpenFile
+from ci_matrix.agent.guard.descriptors import FileKey, OpenFile, file_key
 
 _MOST_FOLLOWED = 256
 _READ_EACH_SAMPLE, _READ_EACH_FILE = 1 << 19, 1 << 16  # bytes
@@ -33,7 +33,7 @@ _LOG_NAMES = (".log", ".out", ".err")  # other output may be a key or a configur
 
 
 class FileChange(NamedTuple):
-    key: tuple[int, int]  # the device and the inode
+    key: FileKey
     at: float  # as time.time()
     size: int  # the bytes written
     text: bytes | None  # the last of them, or None where they are not text
@@ -53,10 +53,10 @@ class _Followed:
 
 
 class Files:
-    def __init__(self, ignored: Collection[tuple[int, int]], started: float) -> None:
+    def __init__(self, ignored: Collection[FileKey], started: float) -> None:
         """`ignored` holds the files that the guard writes itself, and `started` is a time.time()."""
         self._ignored = ignored
-        self._followed: dict[tuple[int, int], _Followed] = {}
+        self._followed: dict[FileKey, _Followed] = {}
         self._searched_at = started
         self._room = 0
 
@@ -66,7 +66,7 @@ class Files:
         found: list[FileChange] = []
         for file in held:
             is_fresh = file.status.st_size and file.status.st_mtime >= file.since - _COARSE_CLOCK
-            if is_fresh or _key(file.status) in self._followed:
+            if is_fresh or file.key in self._followed:
                 found += self._change(file.path, file.name, file.status, None)
         spare = written - sum(change.size for change in found)
         for name, status, is_shared in self._closed_files(folders) if spare > 0 else ():
@@ -92,7 +92,7 @@ class Files:
         for key, file in reversed(list(self._followed.items())):
             with contextlib.suppress(OSError):
                 status = Path(file.name).stat()
-                if _key(status) == key:
+                if file_key(status) == key:
                     yield file.name, status, False
         since, now = self._searched_at - _COARSE_CLOCK, time.time()
         yield from ((name, status, False) for name, status in _search(set(folders) - _SHARED, since))
@@ -103,7 +103,7 @@ class Files:
         self, path: str, name: str, status: os.stat_result, spare: int | None, is_shared: bool = False
     ) -> Iterator[FileChange]:
         """Gives the file's change if it is the command's. `spare` is None for a file that a writer holds."""
-        key = _key(status)
+        key = file_key(status)
         before = self._followed.get(key) or _Followed(name, doubts=_MATCHES_TO_TRUST * is_shared)
         if key in self._ignored or (status.st_size, status.st_mtime_ns) == (before.size, before.changed_ns):
             return
@@ -156,10 +156,6 @@ def _search(roots: Collection[str], since: float) -> Iterator[tuple[str, os.stat
                         heapq.heappush(folders, (-status.st_mtime, entry.path))
                     elif stat.S_ISREG(status.st_mode) and status.st_ctime >= since:
                         yield entry.path, status
-
-
-def _key(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
 
 
 def _read(path: str, end: int, size: int) -> bytes:

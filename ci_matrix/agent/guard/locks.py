@@ -6,10 +6,10 @@ import contextlib
 import os
 import re
 from pathlib import Path
-from typing import Collection, Mapping, Tuple
+from typing import Collection, Mapping
 
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.guard.descriptors import Descriptors, held_files
+from ci_matrix.agent.guard.descriptors import Descriptors, FileKey, held_files
 from ci_matrix.agent.guard.environment import initial_variables
 from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.agent.job import job_identity
@@ -18,8 +18,6 @@ _EXCLUSIVE_LOCK = r"(?m)^\d+: \w+ +\w+ +WRITE +(-?\d+) ([0-9a-f]+):([0-9a-f]+):(
 _IN_OPEN, _IN_ONESHOT = 0x20, 0x80000000  # from sys/inotify.h
 _MOST_WATCHED = 32
 _WHAT = "it waits for a lock that another process holds"
-
-FileKey = Tuple[int, int]  # the device and the inode
 
 
 class Locks:

@@ -15,7 +15,7 @@ class OutsideActivity(NamedTuple):
 
     clients: Collection[int] = ()  # the pids whose work this accounts for; any other client waits for unseen work
     signs: Sequence[Sign] = ()
-    has_written: bool = False  # bytes that the guard cannot read, which are progress
+    has_written: bool = False  # bytes that the guard cannot read, which are work unless `progress` is set
 
 
 class OutsideProcess(NamedTuple):

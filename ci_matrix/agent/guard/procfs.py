@@ -104,12 +104,12 @@ def _executable_name(pid: int, own_name: str) -> str:
 
     It can give itself any name, so `own_name` counts only if a program has it, as `sh` and BusyBox's do.
     """
-    folder, _, file = _executable_path(pid).rpartition("/")
+    folder, _, file = executable_path(pid).rpartition("/")
     paths = (f"{each}/{own_name}" for each in (folder, "/usr/bin", "/bin"))
     return own_name if any(map(os.path.isfile, paths)) else file
 
 
-def _executable_path(pid: int) -> str:
+def executable_path(pid: int) -> str:
     return link(pid, "exe").replace(" (deleted)", "")
 
 
@@ -182,7 +182,7 @@ def first_argument(pid: int) -> str:
 
 def interpreter_name(pid: int) -> str:
     """Returns the name of the file that a process runs, or else of its first argument, so it is not for messages."""
-    return (_executable_path(pid) or first_argument(pid)).rpartition("/")[2]
+    return (executable_path(pid) or first_argument(pid)).rpartition("/")[2]
 
 
 def is_python(pid: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Mapping, Sequence
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.activity import Key, Process
-from ci_matrix.agent.guard.descriptors import Descriptors, HeldFile, held_files
+from ci_matrix.agent.guard.descriptors import Descriptors, FileKey, HeldFile, held_files
 from ci_matrix.agent.guard.repeats import Recent
 from ci_matrix.agent.guard.writes import Moved
 
@@ -22,7 +22,7 @@ class _Reader:
     counted: int = 0
     reads_again: bool = False  # it has gone back to a file that it had read, and to no new one since
     is_doubted: bool = False  # it has read much, and no file that it held showed where
-    positions: Mapping[tuple[int, int], int] = field(default_factory=dict)  # in the files that it last held
+    positions: Mapping[FileKey, int] = field(default_factory=dict)  # in the files that it last held
     furthest: Recent[int] = field(default_factory=Recent)  # by file
 
     def count(self, files: Sequence[HeldFile], read: int, seconds: float) -> None:

@@ -10,7 +10,7 @@ from typing import Callable, Collection, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.activity import Process, Sample
-from ci_matrix.agent.guard.descriptors import DescriptorTable, OpenFile
+from ci_matrix.agent.guard.descriptors import DescriptorTable, FileKey, OpenFile, file_key
 from ci_matrix.agent.guard.environment import initial_variables
 from ci_matrix.agent.guard.files import FileChange, Files
 from ci_matrix.agent.guard.locks import Locks
@@ -57,7 +57,7 @@ class Sampler:
         self._locks = Locks()
         self._processes: Sequence[Process] = ()
         self._printed = self._job_bytes = self._monitors_bytes = 0  # the last two: in the last interval
-        self._monitors_files: set[tuple[int, int]] = set()
+        self._monitors_files: set[FileKey] = set()
         self._clients: Collection[int] = ()
         self._remote_waits: list[Sign] = []
 
@@ -153,11 +153,10 @@ def _most_written(moved: Moved) -> int:
     return sys.maxsize if moved.process.is_opaque else moved.written
 
 
-def _own_files() -> set[tuple[int, int]]:
+def _own_files() -> set[FileKey]:
     """What the guard writes there was judged on its way."""
     found = set()
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
-            status = os.fstat(descriptor)
-            found.add((status.st_dev, status.st_ino))
+            found.add(file_key(os.fstat(descriptor)))
     return found

@@ -47,7 +47,7 @@ class Wakeups:
 
 def read_threads(pid: int) -> Threads:
     statuses = (procfs.read(pid, f"task/{thread}/status") for thread in procfs.entries(pid, "task")[:_MOST_THREADS])
-    return Threads(procfs.link(pid, "exe").rpartition("/")[2], os.fsdecode(b"".join(statuses)))
+    return Threads(procfs.executable_path(pid).rpartition("/")[2], os.fsdecode(b"".join(statuses)))
 
 
 def _wake(process: Process, before: Mapping[int, int] | None, counts: Mapping[int, int]) -> Iterator[Sign]:

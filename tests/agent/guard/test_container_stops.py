@@ -155,7 +155,7 @@ def test_a_client_is_accounted_for_only_once_its_container_was_seen_twice(engine
     assert seen == [set(), {100, 110}]
 
 
-def test_output_in_any_container_is_progress_once(engines):
+def test_output_in_any_container_counts_once(engines):
     engines.watch.note([started(), entered()])
 
     def has_written(after):

@@ -179,17 +179,17 @@ def test_under_pid_host_the_machines_other_processes_are_neither_the_containers_
     assert sorted(process.name for process in view.own) == ["sh", "sleep"]
 
 
-def test_in_a_container_captured_output_counts_and_a_monitors_file_does_not(tmp_path):
+@pytest.mark.parametrize(("waits", "counts"), [("kept=$(eval $ticks)", True), ("sleep 60", False)])
+def test_in_a_container_captured_output_counts_and_a_monitors_file_does_not(tmp_path, waits, counts):
     mark = f"MARK_{os.getpid()}"
     shutil.copy("/bin/sh", tmp_path / "nvidia-smi")
-    ticks = "while :; do echo tick; sleep 0.05; done"
-    script = f"./nvidia-smi -c '{ticks}' >gpu.csv & echo; kept=$({ticks})"
+    script = f"""ticks='while :; do echo tick; sleep 0.05; done'; ./nvidia-smi -c "$ticks" >gpu.csv & echo; {waits}"""
     options = {"cwd": tmp_path, "env": {**os.environ, mark: "1"}, "stdout": subprocess.PIPE, "start_new_session": True}
     with subprocess.Popen(["sh", "-c", script], **options) as step:
         step.stdout.readline()
         views = [time.sleep(0.5) or look(mark) for _ in range(2)]
         os.killpg(step.pid, signal.SIGKILL)
-    assert (inside.has_captured(*views), inside.has_written(*views)) == (True, False)
+    assert inside.has_written(*views) == counts
 
 
 @pytest.mark.parametrize(

@@ -103,12 +103,10 @@ def without_monitors(processes: Sequence[Process]) -> list[Process]:
     return [process for process in processes if process.pid not in monitors]
 
 
-def has_captured(before: View, after: View) -> bool:
-    return any(count > before.captured.get(name, count) for name, count in after.captured.items())
-
-
 def has_written(before: View, after: View) -> bool:
-    return any(count > before.written.get(name, 0) for name, count in after.written.items())
+    """Says whether output has grown off the screen. A newly captured program may be one turn of a poll."""
+    has_captured = any(count > before.captured.get(name, count) for name, count in after.captured.items())
+    return has_captured or any(count > before.written.get(name, 0) for name, count in after.written.items())
 
 
 def read_descriptions(text: str) -> dict[int, Description]:

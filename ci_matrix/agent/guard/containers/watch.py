@@ -14,7 +14,7 @@ from ci_matrix.agent.guard.dumps import catch_dump, in_order_of_ending
 from ci_matrix.agent.guard.outside import OutsideActivity, OutsideEvidence, OutsideProcess
 from ci_matrix.agent.guard.ranks import Rank, absences, own_ranks, rank_of
 from ci_matrix.agent.guard.relay import Output
-from ci_matrix.agent.guard.signs import Activity, Sign
+from ci_matrix.agent.guard.signs import Sign
 from ci_matrix.agent.guard.stacks import Stack, parse_faulthandler, parse_py_spy, parse_traceback, with_ranks
 from ci_matrix.agent.guard.wakeups import Wakeups
 from ci_matrix.agent.probe import run_bounded
@@ -73,7 +73,7 @@ class ContainerWatch:
         seen = {pid for pid, container in clients.items() if container in compared}
         self._activity = OutsideActivity(
             clients=seen | {process.pid for process in processes if process.parent in seen},
-            signs=list(self._signs(earlier)),
+            signs=list(self._signs()),
             has_written=any(inside.has_written(earlier[each][1], self._views[each][1]) for each in compared),
         )
         _log.debug("in %s: %s", ", ".join(map(str, self._views)) or "no container", self._activity)
@@ -142,13 +142,11 @@ class ContainerWatch:
                 self._started_by[call] = container
         return self._started_by.get(call)
 
-    def _signs(self, earlier: Mapping[WatchedContainer, tuple[float, inside.View]]) -> Iterator[Sign]:
+    def _signs(self) -> Iterator[Sign]:
         self._meters = {each: self._meters.get(each) or (Meter(self._longest_turn), Wakeups()) for each in self._views}
         for container, (at, view) in self._views.items():
             meter, wakeups = self._meters[container]
             signs = wakeups.signs(view.own, view.threads, view.ranks)
-            if container in earlier and inside.has_captured(earlier[container][1], view):
-                signs.append(Sign(Activity.WORK, "output that a program captures keeps growing"))
             for sign in meter.signs(Sample(at, inside.without_monitors(view.processes), signs)):
                 yield Sign(sign.activity, f"{sign.what}, in {container}")  # its pid means another process out here
 
