@@ -5,27 +5,29 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import struct
+from collections import deque
 from pathlib import Path
 from typing import Collection, Mapping
 
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.guard.descriptors import Descriptors, FileKey, held_files
+from ci_matrix.agent.guard.descriptors import Descriptors, FileKey, file_key, held_files
 from ci_matrix.agent.guard.environment import initial_variables
 from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.agent.job import job_identity
 
 _EXCLUSIVE_LOCK = r"(?m)^\d+: \w+ +\w+ +WRITE +(-?\d+) ([0-9a-f]+):([0-9a-f]+):(\d+) "  # a line of /proc/locks
 _IN_OPEN, _IN_ONESHOT = 0x20, 0x80000000  # from sys/inotify.h
+_EVENT = "iI8x"  # its watch and its mask; a file's events have no name
 _MOST_WATCHED = 32
-_WHAT = "it waits for a lock that another process holds"
+_WAKES, _TRIES = 6, 3  # a process waits for a lock if that was tried with so many of its last wakes
 
 
 class Locks:
     def __init__(self) -> None:
-        self._lock_files: dict[tuple[FileKey, int], str | None] = {}  # the path of each, by the file and its holder
-        self._inotify: int | None = None
+        self._opens, self._retries = _Opens(), Retries()
 
-    def waits(self, held: Mapping[int, Descriptors], blocked: Collection[int], is_polling: bool) -> list[Sign]:
+    def waits(self, held: Mapping[int, Descriptors], blocked: Collection[int], woken: Collection[int]) -> list[Sign]:
         """`blocked` are the pids that sleep in the kernel for a lock. Only they show those of other containers."""
         holders = _exclusive_locks()
         files = {pid: list(held_files(pid, holds.files)) for pid, holds in held.items()} if blocked or holders else {}
@@ -35,33 +37,57 @@ class Locks:
         for pid, its_files in files.items():
             wanted = {file.key for file in its_files} - {file.key for file in its_files if file.is_locked}
             if wanted & others.keys() or (pid in blocked and wanted and not wanted & ours):
-                signs.append(Sign(Activity.OUTSIDE_WAIT, _WHAT, pid))
-        if self._was_tried(others) and is_polling:
-            signs.append(Sign(Activity.OUTSIDE_WAIT, _WHAT))
+                signs.append(Sign(Activity.OUTSIDE_WAIT, "it waits for a lock that another process holds", pid))
+        if self._retries.keep_step(held.keys(), woken, self._opens.since_last_call(others)):
+            signs.append(Sign(Activity.OUTSIDE_WAIT, "it seems to try again for a lock that another process holds"))
         return signs
 
-    def _was_tried(self, holders: Mapping[FileKey, int]) -> bool:
-        """Says whether one of the lock files has been opened since the last call.
 
-        filelock and `flock -n` open, try and close it, too briefly for a sample. The kernel does not say who did.
-        """
-        known = self._lock_files
-        self._lock_files = {lock: known[lock] if lock in known else _lock_file(*lock) for lock in holders.items()}
-        paths = [path for path in self._lock_files.values() if path][:_MOST_WATCHED]
-        if not paths:
-            return False
-        was_opened = False
+class Retries:
+    """Tells a process that tries for a lock each time that it wakes, as filelock and a loop of `flock -n` do.
+
+    They open, try and close the file too briefly for a sample. The kernel says that it was opened, but not by whom.
+    """
+
+    def __init__(self) -> None:
+        self._tried: dict[int, deque[Collection[FileKey]]] = {}  # by pid, the locks tried with each of its last wakes
+
+    def keep_step(self, living: Collection[int], woken: Collection[int], tried: Collection[FileKey]) -> bool:
+        """Notes one sample, and says whether a lock that was tried in it keeps step with a process's wakes."""
+        self._tried = {pid: history for pid, history in self._tried.items() if pid in living}
+        for pid in woken:
+            self._tried.setdefault(pid, deque(maxlen=_WAKES)).append(tried)
+        return any(sum(lock in each for each in self._tried[pid]) >= _TRIES for pid in woken for lock in tried)
+
+
+class _Opens:
+    """Watches lock files through inotify."""
+
+    def __init__(self) -> None:
+        self._paths: dict[tuple[FileKey, int], str | None] = {}  # by the file and its holder
+        self._watches: dict[int, FileKey] = {}
+        self._inotify: int | None = None
+
+    def since_last_call(self, holders: Mapping[FileKey, int]) -> set[FileKey]:
+        """Returns those of the lock files that anybody has opened."""
+        known = self._paths
+        self._paths = {lock: known[lock] if lock in known else _lock_file(*lock) for lock in holders.items()}
+        watched = [(key, path) for (key, _), path in self._paths.items() if path][:_MOST_WATCHED]
+        if not watched:
+            return set()
+        opened: set[FileKey | None] = set()
         with contextlib.suppress(ImportError, AttributeError, OSError):
             import ctypes
 
-            libc = ctypes.CDLL(None)
+            libc, mask = ctypes.CDLL(None), ctypes.c_uint32(_IN_OPEN | _IN_ONESHOT)
             if self._inotify is None:
                 self._inotify = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-            for path in paths:
-                libc.inotify_add_watch(self._inotify, os.fsencode(path), ctypes.c_uint32(_IN_OPEN | _IN_ONESHOT))
-            masks = memoryview(os.read(self._inotify, 1 << 12)).cast("I")[1::4]  # a file's events have no name
-            was_opened = any(mask & _IN_OPEN for mask in masks)
-        return was_opened
+            for key, path in watched:
+                self._watches[libc.inotify_add_watch(self._inotify, os.fsencode(path), mask)] = key
+            for watch, event in struct.iter_unpack(_EVENT, os.read(self._inotify, 1 << 12)):
+                file = self._watches.pop(watch, None)  # a watch ends with its first event
+                opened.add(file if event & _IN_OPEN else None)
+        return {key for key, _ in watched if key in opened}
 
 
 def _exclusive_locks() -> dict[FileKey, int]:
@@ -81,6 +107,6 @@ def _lock_file(key: FileKey, holder: int) -> str | None:
         path = Path(f"/proc/{holder}/fd/{number}")
         with contextlib.suppress(OSError):
             status = path.stat() if procfs.link(holder, f"fd/{number}").startswith("/") else None
-            if status and (status.st_dev, status.st_ino) == key:
+            if status and file_key(status) == key:
                 return str(path) if not status.st_size or procfs.link(holder, f"fd/{number}").endswith("lock") else None
     return None

@@ -131,10 +131,11 @@ class Sampler:
         before = self._remote_waits
         self._remote_waits = list(waits.on_remote_clients(self._tree.root, at - self._longest_turn))
         wakes = self._wakeups.signs(processes, threads, self.roster.ranks)
+        woken = {sign.pid for sign in wakes if sign.pid}
         signs = [
             *wakes,
             *(sign for sign in self._remote_waits if sign in before),  # between two commands a shell waits for none
-            *self._locks.waits(self._descriptors.by_pid, waits.blocked_on_locks(), is_polling=bool(wakes)),
+            *self._locks.waits(self._descriptors.by_pid, waits.blocked_on_locks(), woken),
             *waits.on_replies(self._connections.leading_out),
         ]
         return signs, waits.is_deadlocked()

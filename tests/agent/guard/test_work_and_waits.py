@@ -127,10 +127,18 @@ def test_a_wait_for_something_outside_is_left_alone(tmp_path):
             in_python(f"{LOCKS}fcntl.lockf(file, fcntl.LOCK_SH); print(flush=True); time.sleep({LONG})") + "\ntrue",
             in_python(f"{LOCKS}fcntl.lockf(file, fcntl.LOCK_EX)"),
         ),
-        "a lock that is opened for each try": (holder, "until flock -n gpu.lock true; do sleep 0.2; done"),
         "a lock that is tried again": (holder, "exec 9>gpu.lock; until flock -n 9; do sleep 0.2; done"),
     }
     assert_spared(run_all(tmp_path, cases))
+
+
+def test_tries_for_a_lock_spare_the_poll_that_keeps_step_with_them_and_no_other(tmp_path):
+    # Every guard on the machine sees these tries, so they are too slow to keep step with another test's poll.
+    waits = ("flock gpu.lock sh -c 'echo; sleep 18'", "until flock -n gpu.lock true; do sleep 2; done")
+    hangs = in_python("import time\nfor _ in range(360): time.sleep(0.05)")
+    limits = ("--stall-timeout", "6s", "--busy-timeout", "13s", "--exit-timeout", "2s")
+    runs = run_all(tmp_path, {"waits": waits, "hangs": hangs}, limits=limits)
+    assert {name: run.code for name, run in runs.items()} == {"waits": 0, "hangs": 124}
 
 
 def test_what_only_looks_like_an_outside_wait_is_stopped(tmp_path):
