@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Sequence
 
 from ci_matrix.agent import announce, docker, facts, recheck, step_scripts, steps
+from ci_matrix.agent.baseline import load_baseline
 from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.profiling.job import with_training
 from ci_matrix.agent.step_scripts import StepName
@@ -78,8 +79,9 @@ def _final_record(job: JobState, status: str | None) -> Record:
     causes = []
     if status == "failure" and not job.stopped_by:
         guarded = [_with_its_wheel(step) for step in guarded]
-        if all(step.verdict is Verdict.PASSED for step in guarded):  # it was an unguarded step that failed
-            causes = recheck.wheels_to_blame(job)
+        has_failed_unguarded = all(step.verdict is Verdict.PASSED for step in guarded)
+        if has_failed_unguarded and (baseline := load_baseline(job)):
+            causes = recheck.wheels_to_blame(job, baseline)
     record = replace(
         first,
         stage=FINAL,

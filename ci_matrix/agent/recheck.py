@@ -50,7 +50,8 @@ def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> S
     seconds = min(probe_limit(), _SECONDS_AFTER_A_HANG if step.verdict is Verdict.HUNG else _SECONDS)
     has_gone_wrong = step.verdict is not Verdict.PASSED
     of_devices = [about_runner(f, baseline.runner) for f in _check_devices(baseline, seconds)] if has_gone_wrong else []
-    of_wheels = (has_gone_wrong and wheels_to_blame(job, uses, seconds)) or list(_new_wheels(job, baseline, seconds))
+    blamed = wheels_to_blame(job, baseline, uses, seconds) if has_gone_wrong else []
+    of_wheels = blamed or list(_new_wheels(job, baseline, seconds))
     said = {finding.rule for finding in step.findings}  # the guard asks the tool too, for a hang's evidence
     found = [finding for finding in (*of_devices, *of_wheels) if finding.rule not in said]
     if not found:
@@ -73,10 +74,11 @@ def judge_wheels_in_use(
     return [about_runner(finding, baseline.runner) for _, finding in judged if finding.verdict is Verdict.MISMATCH]
 
 
-def wheels_to_blame(job: JobState, uses: Collection[PythonUse] = (), seconds: float = _SECONDS) -> list[Finding]:
+def wheels_to_blame(
+    job: JobState, baseline: Baseline, uses: Collection[PythonUse] = (), seconds: float = _SECONDS
+) -> list[Finding]:
     """Returns the wheels that cannot run, as warnings, unless the step that went wrong seems to have used others."""
-    baseline = load_baseline(job)
-    if not baseline or job.image_on_host:
+    if job.image_on_host:
         return []
     folders = dict(baseline.python_folders)
     used = [(use.wheels(folders), use) for use in uses]

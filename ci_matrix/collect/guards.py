@@ -14,12 +14,12 @@ from ci_matrix.github.records import StoredRecord
 from ci_matrix.project.fields import is_computed
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.records.record import Record
+from ci_matrix.workflows.expressions import split
 from ci_matrix.workflows.guarding import action_step, commands_naming_the_guard
 from ci_matrix.workflows.scopes import DEEPEST_CALL
 
 _RECORDS_OF_A_RUN = 10  # in one sweep, since each is a request
 _ONLY_WARNS = re.compile(r"--on-hang[ =]warn")
-_EXPRESSION = re.compile(r"\$\{\{.*?\}\}", re.DOTALL)
 
 
 class Guards:
@@ -94,7 +94,7 @@ def is_guarded_in_file(workflow: Node, job: Node, *, is_older_action: bool) -> b
 
 def _may_be_shown_as(own: str, shown: str) -> bool:
     """GitHub fills a name's expressions in, or adds a row's values in brackets."""
-    first, *rest = _EXPRESSION.split(own)
+    first, *rest = (plain for plain, _ in split(own))
     if rest:
         return shown.startswith(first) and all(part in shown for part in rest)
     return shown == own or shown.startswith(f"{own} (")

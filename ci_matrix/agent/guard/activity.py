@@ -34,8 +34,7 @@ class Process(NamedTuple):
     born: int = 0  # in the kernel's ticks; with the pid, it tells one process from any other
     started: float = 0.0  # on the samples' clock, and a little off at each reading, so only `born` orders two
     cpu: float = 0.0  # seconds
-    children_cpu: float = 0.0  # of those that it has waited for
-    children_faults: int = 0  # rises with each such child, however brief
+    children_faults: int = 0  # rises with each child that it has waited for, however brief
     memory: int = 0  # resident bytes
     threads: int = 1
     is_fork: bool = False  # it still runs the program of the process that forked it
@@ -153,7 +152,8 @@ class Meter:
     def _follow_runs(self, at: float, processes: Sequence[Process]) -> Iterator[Sign]:
         living = {process.key for process in processes}
         ended = [run for run in self._runs.values() if run.process.key not in living]
-        if any(self._has_computed(run, living) for run in ended):
+        is_without_rest = bool(ended) and self._has_had_no_rest(living)
+        if any(_has_computed(run, is_without_rest) for run in ended):
             yield Sign(Activity.WORK, "its programs compute one after another")
         for run in ended:
             self._ended_commands.put(run.process.command, True)
@@ -170,15 +170,10 @@ class Meter:
             if run.input.has_grown(at, process.new_input):
                 yield Sign(Activity.WORK, f"{process.program} keeps reading", process.pid)
 
-    def _has_computed(self, ended: _Run, living: set[Key]) -> bool:
-        """Tells a piece of work from one turn of a poll, which repeats its command and is either brief or rests."""
-        process = ended.process
-        is_new = bool(process.command) and not ended.is_repeat and not process.is_fork
-        # On a crowded machine a computation gets little CPU, but it never sleeps.
+    def _has_had_no_rest(self, living: set[Key]) -> bool:
+        """Says whether programs that have ended wanted a core in most samples. On a crowded machine they get little."""
         busy = sum(bool(keys - living) for _, keys in self._runnable)
-        if busy >= _WITHOUT_REST * (len(self._runnable) - 1):
-            return is_new or process.cpu >= _COMPUTED
-        return is_new and process.cpu >= _COMPUTED_LONG
+        return busy >= _WITHOUT_REST * (len(self._runnable) - 1)
 
     def _polls(self) -> Iterator[Sign]:
         marks = [{(p.key, p.children_faults) for p in sample.processes or ()} for sample in list(self._window)[-2:]]
@@ -194,6 +189,15 @@ class Meter:
             if has_used_cpu or process.key in never_slept:
                 doing = "waits for a disk or a driver" if process.state == "D" else "keeps using the CPU"
                 yield Sign(Activity.SPIN, f"{process.program} {doing}", process.pid)
+
+
+def _has_computed(ended: _Run, is_without_rest: bool) -> bool:
+    """Tells a piece of work from one turn of a poll, which repeats its command and is either brief or rests."""
+    process = ended.process
+    is_new = bool(process.command) and not ended.is_repeat and not process.is_fork
+    if is_without_rest:
+        return is_new or process.cpu >= _COMPUTED
+    return is_new and process.cpu >= _COMPUTED_LONG
 
 
 def _runnable(sample: Sample) -> set[Key]:

@@ -31,34 +31,34 @@ class OtherStepsTree(procfs.Tree):
         return True
 
     def _candidates(self) -> Iterator[Process]:
-        if not self._job:
-            return
-        known = self._is_the_jobs
-        listed = {key: known.get(key) for key in sorted(procfs.list_processes().items())}
-        living = {
-            pid: stat for (pid, _), is_ours in listed.items() if is_ours is not False and (stat := procfs.stat(pid))
-        }
-        ours = {pid for (pid, _), is_ours in listed.items() if is_ours}
-        self._is_the_jobs = {key: False for key, is_ours in listed.items() if is_ours is False}
-        for key in (key for key in listed if key[0] in living and living[key[0]].state != "D"):
-            pid = key[0]
-            if pid in ours or living[pid].parent in ours or job_identity(initial_variables(pid)) == self._job:
-                ours.add(pid)
-            self._is_the_jobs[key] = pid in ours
-        self._is_the_jobs.update((key, True) for key in listed if key[0] in ours)
-        this_step = _line_of(os.getpid(), living, ours)
-        for pid in ours & living.keys():
-            if not this_step & _line_of(pid, living, ours) and not _is_a_guard(living[pid]):
-                yield living[pid]
+        processes = self._of_the_job() if self._job else {}
+        this_step = _line_of(os.getpid(), processes)
+        for pid, process in processes.items():
+            if not this_step & _line_of(pid, processes) and not _is_a_guard(process):
+                yield process
+
+    def _of_the_job(self) -> dict[int, Process]:
+        """Returns the job's processes by pid. Each is judged once, but not in a driver, where its memory is locked."""
+        listed = procfs.list_processes()
+        known = self._is_the_jobs = {key: self._is_the_jobs[key] for key in listed.items() & self._is_the_jobs.keys()}
+        pids = {pid for (pid, _), is_the_jobs in known.items() if is_the_jobs}
+        found = {}
+        for key in sorted(listed.items()):
+            process = procfs.stat(key[0]) if known.get(key, True) else None
+            if process and key not in known and process.state != "D":
+                known[key] = process.parent in pids or job_identity(initial_variables(process.pid)) == self._job
+            if process and known.get(key):
+                pids.add(process.pid)
+                found[process.pid] = process
+        return found
 
 
 class EarlierSteps:
     def __init__(self, heartbeat: Heartbeat | None, longest_turn: float) -> None:
         """`heartbeat` is this step's, if it lies in a folder that only the job's steps share."""
-        self.tree = OtherStepsTree(os.environ)
         self._heartbeat = heartbeat
         self._beats = heartbeat.others() if heartbeat else set()
-        self._sampler = Sampler(self.tree, Screen(), Outside(), time.time(), longest_turn)
+        self._sampler = Sampler(OtherStepsTree(os.environ), Screen(), Outside(), time.time(), longest_turn)
         self._listener, self._meter = Listener(None), Meter(longest_turn)
 
     def look(self) -> list[Sign]:
@@ -75,12 +75,12 @@ class EarlierSteps:
         return [Sign(Activity.OUTSIDE_WAIT, what)] if has_progress or works else []
 
 
-def _line_of(pid: int, living: Mapping[int, Process], ours: set[int]) -> set[int]:
+def _line_of(pid: int, of_the_job: Mapping[int, Process]) -> set[int]:
     """Returns a process and those of its ancestors that are the job's."""
     line: set[int] = set()
-    while pid in living and pid in ours and pid not in line:
+    while pid in of_the_job and pid not in line:
         line.add(pid)
-        pid = living[pid].parent
+        pid = of_the_job[pid].parent
     return line
 
 

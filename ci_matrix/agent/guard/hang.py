@@ -90,7 +90,7 @@ class Reporter:
         finding = Finding.of(note.rule, Verdict.OK, note.message)
         report, where = self._save([finding], self._gather(_HARMLESS_SECONDS, may_harm=False), note.rule)
         self._findings.append(finding)
-        self._supervisor.output.say(2, report.as_note(where), 1)
+        self._supervisor.output.say(2, report.as_text(where), 1)
 
     def warn(self, stop: Stop) -> None:
         message = f"the command looks hung, and is left to go on since on-hang is warn: {stop.reason}"
@@ -185,8 +185,7 @@ def _device_findings(during: Reading | None, stopped: Collection[int], seconds: 
     for problem in during.problems:
         if problem.rule in ("device-missing", "device-error") and problem.verdict is Verdict.RUNNER_FAULT:
             yield Finding(problem.rule, Level.ERROR, problem.verdict, problem.message, problem.fix, problem.evidence)
-    finding = _memory_held(during, stopped, seconds) if held_devices(during, os.environ) else None
-    if finding:
+    if held_devices(during, os.environ) and _memory_held(during, stopped, seconds):
         time.sleep(_RELEASE_SECONDS)
         yield from filter(None, [_memory_held(during, stopped, seconds)])
 

@@ -224,7 +224,6 @@ def parse_stat(text: bytes) -> Process | None:
         born=born,
         started=born / _TICKS - (time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()),
         cpu=(int(fields[11]) + int(fields[12])) / _TICKS,
-        children_cpu=(int(fields[13]) + int(fields[14])) / _TICKS,
         children_faults=int(fields[8]),
         memory=int(fields[21]) * _PAGE,
         ignores_interrupt=bool(int(fields[30]) >> (signal.SIGINT - 1) & 1),

@@ -45,21 +45,18 @@ class Report:
 
     @property
     def evidence_files(self) -> dict[str, bytes]:
-        text = self.as_note(".") if self.findings[0].verdict is Verdict.OK else self.as_text(".")
-        return {"report.txt": text.encode(errors="replace"), **self.files}
+        return {"report.txt": self.as_text(".").encode(errors="replace"), **self.files}
 
     def as_text(self, where: str | None) -> str:
-        hang, *faults = self.findings
-        lines = [f"ci-matrix guard: {hang.verdict}: {hang.message}", *(f"  {line}" for line in self.lines)]
-        lines += [f"  {line}" for line in self.odd_stack.splitlines()]
-        lines += [f"  Fix: {hang.fix}", f"  Evidence: {where or 'could not be saved'}"]
+        """Returns the report for the log. A note has nothing to fix."""
+        first, *faults = self.findings
+        is_note = first.verdict is Verdict.OK
+        fix = [] if is_note else [f"Fix: {first.fix}"]
+        details = (*self.lines, *self.odd_stack.splitlines(), *fix, f"Evidence: {where or 'could not be saved'}")
+        lines = [f"ci-matrix guard: {'note' if is_note else first.verdict}: {first.message}"]
+        lines += [f"  {line}" for line in details]
         for fault in faults:
             lines += [f"ci-matrix guard: {fault.verdict}: {fault.message}", f"  Fix: {fault.fix}"]
-        return "".join(f"{log_line(line)}\n" for line in lines)
-
-    def as_note(self, where: str | None) -> str:
-        details = (*self.lines, *self.odd_stack.splitlines(), f"Evidence: {where or 'could not be saved'}")
-        lines = [f"ci-matrix guard: note: {self.findings[0].message}", *(f"  {line}" for line in details)]
         return "".join(f"{log_line(line)}\n" for line in lines)
 
     def as_summary(self, where: str | None) -> str:

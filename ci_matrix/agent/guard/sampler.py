@@ -22,7 +22,7 @@ from ci_matrix.agent.guard.signs import REPEAT, Activity, Sign
 from ci_matrix.agent.guard.sockets import Connections, read_connections
 from ci_matrix.agent.guard.stdio import StdoutBuffers
 from ci_matrix.agent.guard.waits import Waits, read_kernel_waits
-from ci_matrix.agent.guard.wakeups import Wakeups, read_threads
+from ci_matrix.agent.guard.wakeups import Wakeups, read_sleeps
 from ci_matrix.agent.guard.writes import Moved, Unread, Writes, moved_between
 
 
@@ -116,21 +116,20 @@ class Sampler:
         held = self._descriptors.by_pid
         sockets = {inode for process in processes if process.pid in held for inode in held[process.pid].sockets}
         before, self._connections = self._connections, read_connections(sockets)
-        return (
-            [Sign(Activity.POLL, "data keeps moving over a socket")] if self._connections.marks - before.marks else []
-        )
+        has_traffic = self._connections.marks - before.marks
+        return [Sign(Activity.POLL, "data keeps moving over a socket")] if has_traffic else []
 
     def _waiting(self, processes: Sequence[Process], at: float) -> tuple[list[Sign], bool]:
         """Returns the signs of processes that sleep, and whether they are deadlocked."""
-        threads = {process.pid: read_threads(process.pid) for process in processes}
+        sleeps = {process.pid: read_sleeps(process.pid) for process in processes}
         waits = Waits(
             {process.pid: process for process in processes},
             self._descriptors.by_pid,
-            {pid: read_kernel_waits(pid, each.sleeps(pid)) for pid, each in threads.items()},
+            {pid: read_kernel_waits(pid, threads) for pid, threads in sleeps.items()},
         )
         before = self._remote_waits
         self._remote_waits = list(waits.on_remote_clients(self._tree.root, at - self._longest_turn))
-        wakes = self._wakeups.signs(processes, threads, self.roster.ranks)
+        wakes = self._wakeups.signs(processes, sleeps, self.roster.ranks)
         woken = {sign.pid for sign in wakes if sign.pid}
         signs = [
             *wakes,
@@ -142,7 +141,9 @@ class Sampler:
 
 
 def _signs_of(unread: Unread, counts_captured_output: bool) -> list[Sign]:
-    signs = [Sign(Activity.POLL, f"{p.program} keeps writing to a pipe or a socket") for p in [unread.talker] if p]
+    signs = []
+    if unread.talker:
+        signs.append(Sign(Activity.POLL, f"{unread.talker.program} keeps writing to a pipe or a socket"))
     if unread.captured and counts_captured_output:
         what = f"the captured output of {unread.captured.program} keeps growing"
         signs.append(Sign(Activity.WORK, what, unread.captured.pid))

@@ -152,7 +152,8 @@ class Supervisor:
             left = format_duration(max(self.limits.github_timeout - ran, 0))
             due.append(Note("near-timeout", f"GitHub's timeout-minutes will end this step in about {left}"))
         note = next((note for note in due if note.rule not in self._noted), None)
-        self._noted.update([note.rule] if note else ())
+        if note:
+            self._noted.add(note.rule)
         return note
 
     def _look(self, now: float) -> None:
@@ -196,9 +197,7 @@ class Supervisor:
         return self.judge.quiet_for(now) >= self.observer.interval * 2
 
     def _sample(self) -> Look:
-        # A short step pays for neither import.
-        from ci_matrix.agent.guard.earlier_steps import EarlierSteps
-        from ci_matrix.agent.guard.sampler import Sampler, Screen
+        from ci_matrix.agent.guard.sampler import Sampler, Screen  # a short step does not pay for it
 
         now, turn = time.monotonic(), self.limits.longest_turn
         if not self.sampler:
@@ -208,6 +207,8 @@ class Supervisor:
         look = self.sampler.look(is_quiet, not self.limits.progress)
         if look.is_deadlocked or not job_identity(os.environ) or not self.observer.has_been_quiet(now):
             return look
+        from ci_matrix.agent.guard.earlier_steps import EarlierSteps
+
         began = time.thread_time()
         self._earlier_steps = self._earlier_steps or EarlierSteps(self._heartbeat if self._job else None, turn)
         sample = look.sample._replace(signs=[*look.sample.signs, *self._earlier_steps.look()])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterator, Mapping, Sequence
 
 from ci_matrix.agent.guard import patterns, procfs
 from ci_matrix.agent.guard.activity import Key, Process
@@ -19,38 +19,35 @@ _MOST_THREADS = 256
 _PLUMBING = patterns.FILTERS | patterns.READERS | patterns.INITS
 
 
-class Threads(NamedTuple):
-    """What /proc tells of one process's threads."""
-
-    program: str  # the name of the file that it runs
-    statuses: str  # the `status` of each, one after the other
-
-    def sleeps(self, pid: int) -> dict[int, int]:
-        """Counts how often each has slept. Those of CUDA, NCCL and gloo poll, but unlike Python's have names."""
-        found = {int(thread): (name, int(count)) for name, thread, count in re.findall(_THREAD, self.statuses)}
-        own_name = found.get(pid, ("", 0))[0]
-        may_be_named = not re.fullmatch(_LEAVES_THREADS_UNNAMED, self.program)
-        return {thread: count for thread, (name, count) in found.items() if may_be_named or name == own_name}
+Sleeps = Mapping[int, int]  # how often each of one process's threads has slept, by its id
 
 
 class Wakeups:
     def __init__(self) -> None:
-        self._counts: dict[Key, dict[int, int]] = {}
+        self._counts: dict[Key, Sleeps] = {}
 
-    def signs(self, processes: Sequence[Process], threads: Mapping[int, Threads], ranks: Collection[int]) -> list[Sign]:
+    def signs(self, processes: Sequence[Process], sleeps: Mapping[int, Sleeps], ranks: Collection[int]) -> list[Sign]:
         """Returns one for each process that has woken since the last call. A launcher only polls its ranks."""
         launchers = {process.parent for process in processes if process.pid in ranks}
-        watched = [p for p in processes if p.pid in threads and p.pid not in launchers and p.name not in _PLUMBING]
-        earlier, self._counts = self._counts, {p.key: threads[p.pid].sleeps(p.pid) for p in watched}
+        watched = [p for p in processes if p.pid in sleeps and p.pid not in launchers and p.name not in _PLUMBING]
+        earlier, self._counts = self._counts, {p.key: sleeps[p.pid] for p in watched}
         return [sign for p in watched for sign in _wake(p, earlier.get(p.key), self._counts[p.key])]
 
 
-def read_threads(pid: int) -> Threads:
+def read_sleeps(pid: int) -> Sleeps:
     statuses = (procfs.read(pid, f"task/{thread}/status") for thread in procfs.entries(pid, "task")[:_MOST_THREADS])
-    return Threads(procfs.executable_path(pid).rpartition("/")[2], os.fsdecode(b"".join(statuses)))
+    return parse_sleeps(pid, procfs.executable_path(pid).rpartition("/")[2], os.fsdecode(b"".join(statuses)))
 
 
-def _wake(process: Process, before: Mapping[int, int] | None, counts: Mapping[int, int]) -> Iterator[Sign]:
+def parse_sleeps(pid: int, program: str, statuses: str) -> Sleeps:
+    """Reads each thread's `status`. Those of CUDA, NCCL and gloo poll, and are left out by their names."""
+    found = {int(thread): (name, int(count)) for name, thread, count in re.findall(_THREAD, statuses)}
+    own_name = found.get(pid, ("", 0))[0]
+    may_be_named = not re.fullmatch(_LEAVES_THREADS_UNNAMED, program)
+    return {thread: count for thread, (name, count) in found.items() if may_be_named or name == own_name}
+
+
+def _wake(process: Process, before: Sleeps | None, counts: Sleeps) -> Iterator[Sign]:
     before = counts if before is None else before
     # gVisor counts nothing, and doubt spares.
     woken = {thread for thread, count in counts.items() if count != before.get(thread) or not count}

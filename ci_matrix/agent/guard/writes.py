@@ -56,9 +56,7 @@ def moved_between(before: Sequence[Process], now: Sequence[Process]) -> list[Mov
 class Writes:
     def __init__(self) -> None:
         self._held_back: dict[int, int] = {}  # for each pipe, the samples in a row in which its reader did so
-        self._captured: dict[
-            object, int
-        ] = {}  # for each pipe, socket or terminal, the samples in which output went through it
+        self._captured: dict[object, int] = {}  # likewise for each pipe, socket or terminal that an ancestor reads
         self._unexplained = 0  # samples in a row
         self._had_changes = False
 
@@ -96,11 +94,11 @@ class Writes:
             for output in (*held[pid].standard_outputs, *held[pid].other_outputs) if readers else ():
                 # Only a pipe has one name at both of its ends.
                 ends = (r for r in readers if isinstance(output, str) or output in held[r.process.pid].read_pipes)
-                is_kept = any(min(writer.written, end.read) > max(seen, end.written_itself) for end in ends)
-                self._captured[output] = (
-                    self._captured[output] + 1 if is_kept else 0 if seen else self._captured[output]
-                )
-                found = writer.process if is_kept and self._captured[output] >= _IN_A_ROW else found
+                if any(min(writer.written, end.read) > max(seen, end.written_itself) for end in ends):
+                    self._captured[output] += 1
+                    found = writer.process if self._captured[output] >= _IN_A_ROW else found
+                elif seen:
+                    self._captured[output] = 0
         return found
 
     def _feeds_a_pipeline(self, moved: Sequence[Moved], held: Mapping[int, Descriptors]) -> bool:

@@ -10,7 +10,7 @@ import pytest
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.containers import inside
 from ci_matrix.agent.guard.signs import Activity
-from ci_matrix.agent.guard.wakeups import Threads, Wakeups, read_threads
+from ci_matrix.agent.guard.wakeups import Wakeups, parse_sleeps, read_sleeps
 from tests.support.programs import environment
 
 POLLS, BLOCKED = "while True: time.sleep(0.02)", "time.sleep(99)"
@@ -18,13 +18,13 @@ POLLS_IN_A_THREAD = f"threading.Thread(target=exec, args=({POLLS!r}, globals()))
 
 
 def from_the_host(pid):
-    return [Process(pid, name="python")], {pid: read_threads(pid)}, ()
+    return [Process(pid, name="python")], {pid: read_sleeps(pid)}, ()
 
 
 def from_inside_a_container(pid):
     looked = subprocess.run(["sh", "-c", inside.LOOK, "sh", f"MARK_{os.getpid()}"], capture_output=True)
     view = inside.read_view(looked.stdout.decode(errors="replace"))
-    return view.own, view.threads, view.ranks
+    return view.own, view.sleeps, view.ranks
 
 
 @pytest.mark.parametrize("look", [from_the_host, from_inside_a_container])
@@ -51,7 +51,7 @@ def status(*threads):
 def test_a_librarys_named_thread_does_not_count_where_python_names_none(program, count):
     wakeups = Wakeups()
     for polls in (5, 6):
-        threads = Threads(program, status(("python", 1, 3), ("cuda-EvtHandlr", 2, polls)))
+        threads = parse_sleeps(1, program, status(("python", 1, 3), ("cuda-EvtHandlr", 2, polls)))
         signs = wakeups.signs([Process(1)], {1: threads}, ())
     assert len(signs) == count
 
@@ -60,10 +60,10 @@ def test_a_librarys_named_thread_does_not_count_where_python_names_none(program,
 def test_neither_a_launcher_that_polls_its_ranks_nor_plumbing_counts(name, ranks, count):
     wakeups = Wakeups()
     for polls in (5, 6):
-        threads = {1: Threads(name, status((name, 1, polls)))}
+        threads = {1: parse_sleeps(1, name, status((name, 1, polls)))}
         signs = wakeups.signs([Process(1, name=name), Process(2, parent=1)], threads, ranks)
     assert len(signs) == count
 
 
 def test_where_the_kernel_counts_nothing_it_may_have_woken():
-    assert Wakeups().signs([Process(1)], {1: Threads("python3.12", status(("python", 1, 0)))}, ())
+    assert Wakeups().signs([Process(1)], {1: parse_sleeps(1, "python3.12", status(("python", 1, 0)))}, ())

@@ -8,14 +8,14 @@ from __future__ import annotations
 import re
 import signal
 from collections import defaultdict
-from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterable, Mapping, NamedTuple, Sequence, Tuple
 
 from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.monitors import monitors_among
 from ci_matrix.agent.guard.procfs import parse_stat
 from ci_matrix.agent.guard.ranks import own_ranks, rank_of
-from ci_matrix.agent.guard.wakeups import Threads
+from ci_matrix.agent.guard.wakeups import Sleeps, parse_sleeps
 
 # Takes the step's mark, or nothing where every process is the step's. Each line is `PID/WHAT:VALUE`.
 # Under `--pid=host` /proc lists the whole machine, and only its mounts tell that a process is the container's.
@@ -51,6 +51,7 @@ for file; do tail -c 65536 "$file"; done; true
 SIGNAL = 'name=$1; shift; kill -s "$name" "$@" 2>/dev/null; true'
 
 _Facts = Mapping[int, Mapping[str, Sequence[str]]]
+_Opened = Mapping[Tuple[int, str], Tuple[str, str, int]]  # a kind, an inode and a size, by pid and descriptor
 
 
 class View(NamedTuple):
@@ -61,7 +62,7 @@ class View(NamedTuple):
     catch_abort: Collection[int]
     written: Mapping[str, int]  # counters of the step's output that does not reach the screen
     captured: Mapping[str, int]  # counters of that which a parent reads
-    threads: Mapping[int, Threads]
+    sleeps: Mapping[int, Sleeps]
     ranks: Collection[int]
 
 
@@ -86,14 +87,15 @@ def read_view(text: str) -> View | None:
     masks = ((pid, int(line.split()[-1], 16)) for pid in own for line in facts[pid].get("status", ()))
     of_step = [process for process in processes if process.pid in own]
     of_job = {process.pid: facts[process.pid] for process in without_monitors(of_step)}
+    opened = _opened(of_job)
     threaded = {pid: said for pid, said in of_job.items() if "thread" in said}
     return View(
         processes,
         of_step,
         {pid for pid, mask in masks if mask >> (signal.SIGABRT - 1) & 1},
-        dict(_output_counters(of_job)),
-        dict(_captured_counters(of_job)),
-        {pid: Threads(said["program"][0], "\n".join(said["thread"])) for pid, said in threaded.items()},
+        dict(_output_counters(of_job, opened)),
+        dict(_captured_counters(of_job, opened)),
+        {pid: parse_sleeps(pid, said["program"][0], "\n".join(said["thread"])) for pid, said in threaded.items()},
         own_ranks(of_step, {pid: rank_of(_variables(facts[pid])) for pid in own}),
     )
 
@@ -150,8 +152,7 @@ def _with_descendants(pids: set[int], processes: Sequence[Process]) -> set[int]:
     return _with_descendants(pids | children, processes) if children else pids
 
 
-def _opened(facts: _Facts) -> dict[tuple[int, str], tuple[str, str, int]]:
-    """Returns the kind, the inode and the size of what each process holds, by its pid and descriptor."""
+def _opened(facts: _Facts) -> _Opened:
     return {
         (pid, number): (kind, inode, int(size))
         for pid, said in facts.items()
@@ -159,9 +160,9 @@ def _opened(facts: _Facts) -> dict[tuple[int, str], tuple[str, str, int]]:
     }
 
 
-def _captured_counters(facts: _Facts) -> Iterable[tuple[str, int]]:
+def _captured_counters(facts: _Facts, opened: _Opened) -> Iterable[tuple[str, int]]:
     """Yields, for each process whose output another reads, what it has written and that one has not passed on."""
-    pipes = {place: inode for place, (kind, inode, _) in _opened(facts).items() if kind == "p"}
+    pipes = {place: inode for place, (kind, inode, _) in opened.items() if kind == "p"}
     readers = {inode: pid for (pid, fd), inode in pipes.items() if fd not in ("0", *facts[pid].get("writes", ()))}
     for (pid, fd), inode in pipes.items():
         if fd in ("1", "2") and inode in readers:
@@ -169,9 +170,8 @@ def _captured_counters(facts: _Facts) -> Iterable[tuple[str, int]]:
             yield f"{pid} {inode}", min(writer.get("wchar", 0) - reader.get("wchar", 0), reader.get("rchar", 0))
 
 
-def _output_counters(facts: _Facts) -> Iterable[tuple[str, int]]:
+def _output_counters(facts: _Facts, opened: _Opened) -> Iterable[tuple[str, int]]:
     """The size of each file being written, the bytes sent to disks, and those fed into a shell's pipeline."""
-    opened = _opened(facts)
     read_pipes = {inode for (_, number), (kind, inode, _) in opened.items() if (number, kind) == ("0", "p")}
     for (pid, number), (kind, inode, size) in opened.items():
         if kind == "-" and number in facts[pid].get("writes", ()):

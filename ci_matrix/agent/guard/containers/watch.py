@@ -59,8 +59,9 @@ class ContainerWatch:
         self._calls.update((call.client, call) for call in calls)
 
     def sample(self, processes: Sequence[Process], is_quiet: bool) -> OutsideActivity:
-        for meter, _ in () if is_quiet else self._meters.values():
-            meter.start_again()
+        if not is_quiet:
+            for meter, _ in self._meters.values():
+                meter.start_again()
         if time.monotonic() < self._look_at:
             return self._activity._replace(has_written=False)
         alive = {process.pid for process in processes}
@@ -146,7 +147,7 @@ class ContainerWatch:
         self._meters = {each: self._meters.get(each) or (Meter(self._longest_turn), Wakeups()) for each in self._views}
         for container, (at, view) in self._views.items():
             meter, wakeups = self._meters[container]
-            signs = wakeups.signs(view.own, view.threads, view.ranks)
+            signs = wakeups.signs(view.own, view.sleeps, view.ranks)
             for sign in meter.signs(Sample(at, inside.without_monitors(view.processes), signs)):
                 yield Sign(sign.activity, f"{sign.what}, in {container}")  # its pid means another process out here
 
