@@ -27,6 +27,7 @@ class Baseline:
     tool_variables: Dict[str, str] = field(default_factory=dict)  # a step's own could make the tool fail
     team_rules: List[TeamRule] = field(default_factory=list)
     python_folders: Dict[str, List[str]] = field(default_factory=dict)
+    has_host_toolkit: bool = False  # the job declared none and has no image, so the one that was found may be used
     left_over: List[str] = field(default_factory=list)  # the fingerprints of the environments from before the job
     told: List[str] = field(default_factory=list)  # and of those whose wheels the job has been told of
 

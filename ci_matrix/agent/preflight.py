@@ -179,12 +179,13 @@ def _judge_software(
     if wheel and not (toolkit and toolkit.release and is_stated):
         return wheel, findings
     is_bundled = VENDORS[host.kind].rules.bundled_in_wheels
-    if of_toolkit.verdict is Verdict.MISMATCH and is_bundled:
+    if of_toolkit.verdict is Verdict.MISMATCH and (is_bundled or not is_in_use):
         if wheel and request.in_image:
             doubt = "but the installed wheels bring their own"
             of_toolkit = of_toolkit.with_verdict(Verdict.WARN, message=f"{of_toolkit.message} ({doubt})")
         elif not is_stated:
-            message = f"{of_toolkit.message} (it is installed on this host, but the job's packages may bring their own)"
+            doubt = "the job's packages may bring their own" if is_bundled else "the job may use another, or an image"
+            message = f"{of_toolkit.message} (it is installed on this host, but {doubt})"
             of_toolkit = of_toolkit.with_verdict(
                 Verdict.WARN, message=message, fix="say what the job uses with `software`"
             )

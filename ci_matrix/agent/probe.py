@@ -14,6 +14,7 @@ import sys
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from string import Template
 from typing import Any, Mapping, Sequence
 
 from ci_matrix.core.durations import format_duration, parse_duration
@@ -113,24 +114,26 @@ def ask_driver(reading: Reading, environ: Mapping[str, str], limit: float | None
     return VENDORS[reading.host.kind].ask_driver(run_program, reading)
 
 
-def installed_software(kind: str | None = None, root: Path = Path("/")) -> Software | None:
-    """What is really installed where this runs."""
+def installed_software(
+    kind: str | None = None, root: Path = Path("/"), environ: Mapping[str, str] = os.environ
+) -> Software | None:
+    """Returns the toolkit that a program with these variables finds where this runs."""
     for vendor in [VENDORS[kind]] if kind else VENDORS.values():
         for source in vendor.rules.installed:
-            match = re.search(source["pattern"], _source_text(source, root))
+            match = re.search(source["pattern"], _source_text(source, root, environ))
             release = match and vendor.rules.comparable("software", match[1])
             if release:
                 return Software(vendor.rules.kind, release)
     return None
 
 
-def _source_text(source: Mapping[str, Any], root: Path) -> str:
+def _source_text(source: Mapping[str, Any], root: Path, environ: Mapping[str, str]) -> str:
     if "variable" in source:
-        return os.environ.get(source["variable"], "")
+        return environ.get(source["variable"], "")
     if "command" in source:
         return run_bounded(source["command"], 10).output
     with contextlib.suppress(OSError):
-        for path in root.glob(os.path.expandvars(source["file"]).lstrip("/")):
+        for path in root.glob(Template(source["file"]).safe_substitute(environ).lstrip("/")):
             return path.read_text(encoding="utf-8", errors="replace")
     return ""
 

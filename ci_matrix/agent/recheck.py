@@ -11,11 +11,12 @@ from ci_matrix.agent import announce, devices, file_commands
 from ci_matrix.agent.baseline import Baseline, load_baseline
 from ci_matrix.agent.job import JobState
 from ci_matrix.agent.preflight import PreflightResult, Request, about_runner
-from ci_matrix.agent.probe import ask_driver, probe, probe_limit
+from ci_matrix.agent.probe import ask_driver, installed_software, probe, probe_limit
 from ci_matrix.agent.pythons import Environment, PythonUse, Wheels, find_environments
-from ci_matrix.agent.wheel_fit import judge_wheels
+from ci_matrix.agent.wheel_fit import judge_wheels, runs_on_the_toolkit
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
 from ci_matrix.records.record import Step
+from ci_matrix.vendors.fit import judge_software
 from ci_matrix.vendors.reading import Reading
 
 _LOG = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ def remember(job: JobState, request: Request, result: PreflightResult) -> None:
         tool_variables={name: os.environ.get(name, "") for name in _TOOL_VARIABLES},
         team_rules=list(request.team_rules),
         python_folders=dict(seen.python_folders),
+        has_host_toolkit=bool(seen.toolkit) and not request.in_image,
         left_over=[each.fingerprint for each in seen.environments],
         told=[each.fingerprint for each in seen.environments if each.is_on_path],
     ).save(job)
@@ -67,11 +69,14 @@ def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> S
 def judge_wheels_in_use(
     baseline: Baseline, wheels: Wheels, environ: Mapping[str, str], seconds: float
 ) -> list[Finding]:
-    """Returns the mismatches among the wheels of a program with these variables."""
+    """Returns the mismatches among the wheels of a program with these variables, and of the toolkit under them."""
     if not wheels or devices.is_without_devices(baseline.reading, environ):
         return []
-    judged = judge_wheels(wheels, baseline.host_for(environ, seconds), baseline.team_rules, is_in_use=True)
-    return [about_runner(finding, baseline.runner) for _, finding in judged if finding.verdict is Verdict.MISMATCH]
+    host = baseline.host_for(environ, seconds)
+    judged = [finding for _, finding in judge_wheels(wheels, host, baseline.team_rules, is_in_use=True)]
+    if baseline.has_host_toolkit and runs_on_the_toolkit(wheels, host):
+        judged.append(judge_software(installed_software(host.kind, environ=environ), host, baseline.team_rules))
+    return [about_runner(finding, baseline.runner) for finding in judged if finding.verdict is Verdict.MISMATCH]
 
 
 def wheels_to_blame(

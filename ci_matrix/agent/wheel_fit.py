@@ -10,6 +10,7 @@ from ci_matrix.software.installed import Wheel
 from ci_matrix.software.wheels import TORCH
 from ci_matrix.vendors.fit import judge_software
 from ci_matrix.vendors.model import Host, TeamRule
+from ci_matrix.vendors.registry import VENDORS
 
 
 def judge_wheels(
@@ -32,6 +33,12 @@ def judge_wheels(
         if doubt and finding.verdict is Verdict.MISMATCH:
             finding = finding.with_verdict(Verdict.WARN, message=f"{finding.message} ({doubt})")
         yield wheel, finding
+
+
+def runs_on_the_toolkit(wheels: Sequence[Wheel], host: Host) -> bool:
+    """Says whether a wheel drives the device through the installed toolkit, and names no release, as torch-npu."""
+    has_no_release = any(wheel.software.kind == host.kind and not wheel.software.release for wheel in wheels)
+    return has_no_release and not VENDORS[host.kind].rules.bundled_in_wheels
 
 
 def _doubt(wheel: Wheel, is_foreign: bool, has_one_that_fits: bool, is_in_use: bool) -> str | None:

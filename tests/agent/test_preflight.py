@@ -213,8 +213,17 @@ def test_another_vendors_torch_stops_the_job_whatever_its_release():
     assert "driver" in judged(nvidia_csv("550.120", [GEFORCE]), wheels=[NEW_TORCH]).stopped_by.fix
 
 
-def test_a_gaudi_hosts_own_software_is_what_the_job_runs():
+def test_in_a_terminal_a_gaudi_hosts_own_software_is_what_runs():
     assert judged(hl_table("1.18.0"), toolkit=parse_software("gaudi 1.20.0")).stopped_by
+
+
+@pytest.mark.parametrize(
+    ("output", "toolkit"), [(hl_table("1.18.0"), parse_software("gaudi 1.20.0")), (npu_table("25.0.rc1"), CANN_9_1)]
+)
+def test_a_toolkit_stops_a_job_at_once_in_its_image_but_not_on_the_host(output, toolkit):
+    assert judged(output, toolkit=toolkit, steps_follow=True, in_image=True).stopped_by
+    on_host = judged(output, toolkit=toolkit, steps_follow=True)
+    assert (on_host.stopped_by, on_host.verdict) == (None, "warn")
 
 
 @pytest.mark.parametrize(

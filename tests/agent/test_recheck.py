@@ -16,7 +16,7 @@ from ci_matrix.records.record import Step
 from ci_matrix.vendors.model import Host, Needs, TeamRule
 from ci_matrix.vendors.registry import parse_software
 from tests.support.action import Job
-from tests.support.machines import gaudi, install_tools, nvidia_csv, script
+from tests.support.machines import gaudi, install_tools, npu_table, nvidia_csv, script
 from tests.support.software import install, install_torch, libcuda, virtual_environment
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -422,6 +422,27 @@ def test_in_a_job_tests_that_start_on_the_wheel_stop_it_wherever_it_lies(tmp_pat
     step = job.step(f"{INSTALL}; {command}")
     said = ["ran on the CPU" in step.stdout, "::error" in step.stdout and "torch 2.11.0+cu130" in step.stdout]
     assert (step.returncode, said) == (code, [not code, bool(code)]), step.stdout
+    assert job.finish("failure" if code else "success").verdict == ("mismatch" if code else "passed")
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        (".cache/a/b/bin/python test_a.py", 1),
+        ("ASCEND_HOME_PATH=$PWD/8.2.RC1 .cache/a/b/bin/python test_a.py", 0),
+        (f"{sys.executable} test_a.py", 0),
+    ],
+)
+def test_a_hosts_toolkit_stops_a_job_only_when_tests_start_on_it(tmp_path, command, code):
+    for release in ("9.1.0", "8.2.RC1"):
+        (tmp_path / release / "aarch64-linux").mkdir(parents=True)
+        (tmp_path / release / "aarch64-linux/ascend_toolkit_install.info").write_text(f"version={release}\n")
+    job = Job(tmp_path, {"npu-smi": script(npu_table("25.0.rc1"))}, ASCEND_HOME_PATH=str(tmp_path / "9.1.0"))
+    install(tmp_path / "download", "torch_npu-2.11.0")
+    (tmp_path / "test_a.py").write_text(f"import time; time.sleep({30 if code else 4})")
+    assert job.preflight().returncode == 0
+    step = job.step(f"{INSTALL}; {command}")
+    assert (step.returncode, "::error" in step.stdout) == (code, bool(code)), step.stdout
     assert job.finish("failure" if code else "success").verdict == ("mismatch" if code else "passed")
 
 
