@@ -110,5 +110,5 @@ def test_a_remote_tool_is_killed_there_a_little_after_the_limit(monkeypatch):
 
 def test_software_is_also_told_by_a_variable(tmp_path, monkeypatch):
     monkeypatch.setattr(probing, "run_bounded", lambda *_: ChildResult(127, ""))
-    monkeypatch.setattr(probing.os, "environ", {"CUDA_VERSION": "12.8.1"})
-    assert [str(installed_software(kind, tmp_path)) for kind in (None, "gaudi")] == ["cuda 12.8.1", "None"]
+    environ = {"CUDA_VERSION": "12.8.1"}
+    assert [str(installed_software(kind, tmp_path, environ)) for kind in (None, "gaudi")] == ["cuda 12.8.1", "None"]
