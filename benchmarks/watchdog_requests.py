@@ -9,9 +9,9 @@ from pathlib import Path
 
 from measuring import figure, finish
 
-from ci_matrix.github import transport
 from tests.support import job_logs
 from tests.support.cli import ci_matrix, write_files
+from tests.support.github_clock import skipping_waits
 from tests.support.github_server import GitHubServer
 from tests.support.records import night
 from tests.watchdog.nights import OFF_THE_BUS, TEST_FAILURE, TIMEOUT, mismatched
@@ -38,7 +38,7 @@ def failed_fast(run, name, runner):
 
 def sweeps(jobs, row, with_checkout):
     """`jobs` take turns among the small workflows. Gives the requests of two sweeps, and the issues."""
-    with GitHubServer() as hub, tempfile.TemporaryDirectory() as folder:
+    with GitHubServer() as hub, skipping_waits(), tempfile.TemporaryDirectory() as folder:
         hub.check_replies = False
         for number in range(WORKFLOWS):
             workflow = hub.workflow(f"nightly-{number}")
@@ -60,7 +60,6 @@ def sweeps(jobs, row, with_checkout):
         return (*counts, len(hub.issues))
 
 
-transport._WRITE_BURST = 10_000  # the stand-in needs no pause between writes
 NIGHTS = {
     "all is well": ([passed], passed, 30),
     "six causes, and fail-fast": (MIXED, failed_fast, 300),

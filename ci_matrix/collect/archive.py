@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from itertools import islice
 
+from ci_matrix.collect.failures import PartialFailures
 from ci_matrix.core.findings import Verdict
 from ci_matrix.github.client import GitHub
-from ci_matrix.github.errors import RefusedError
+from ci_matrix.github.errors import RefusedError, UnreachableError
 from ci_matrix.github.model import Job, Run
 from ci_matrix.github.records import StoredRecord, download_record, stored_records
 from ci_matrix.records.record import FINAL, Record
@@ -23,7 +24,9 @@ _RUNS_FOR_LAST_GOOD = 3
 class Archive:
     def __init__(self, github: GitHub) -> None:
         self.github = github
+        self.has_all_lists = True  # False where a list of runs failed, so that some may not be known
         self._jobs: dict[tuple[int, int], list[Job]] = {}  # by run and attempt
+        self._unanswered_jobs: dict[tuple[int, int], UnreachableError] = {}
         self._runs: dict[int, dict[int, Run]] = defaultdict(dict)  # by workflow, then by id
         self._asked: set[tuple[int, str]] = set()
         self._knows_queued_runs = False
@@ -39,9 +42,17 @@ class Archive:
         return [job for job in jobs if job.run_attempt == last[job.name]]
 
     def jobs_of_all_attempts(self, run: Run) -> list[Job]:
-        if not self.knows_jobs(run):
-            self._jobs[run.id, run.run_attempt] = self.github.jobs(run)
-        return self._jobs[run.id, run.run_attempt]
+        """Lists the run's jobs once. A list that fails at every page size is not asked for again, but fails alike."""
+        key = run.id, run.run_attempt
+        if key in self._unanswered_jobs:
+            raise self._unanswered_jobs[key].with_traceback(None)
+        if key not in self._jobs:
+            try:
+                self._jobs[key] = self.github.jobs(run)
+            except UnreachableError as error:
+                self._unanswered_jobs[key] = error
+                raise
+        return self._jobs[key]
 
     def knows_jobs(self, run: Run) -> bool:
         return (run.id, run.run_attempt) in self._jobs
@@ -50,20 +61,31 @@ class Archive:
         """Gives every job that has been listed so far, with no request."""
         return (job for jobs in self._jobs.values() for job in jobs)
 
-    def load_runs(self, scheduled: Collection[int], *, of_every_event: bool = False) -> None:
-        """Lists the recent runs of every workflow. It pages on until those that are `scheduled` have all shown up."""
-        with contextlib.suppress(RefusedError):  # then each workflow's own list is asked
-            unseen = set(scheduled)
-            for count, run in enumerate(self.github.runs(event="schedule", pages=_PAGES), 1):
-                self._keep([run])
-                unseen.discard(run.workflow_id)
-                if count % 100 == 0 and not unseen:
-                    break
-            branch = self.github.repository.default_branch
-            self._keep(self.github.runs(event="workflow_dispatch", branch=branch))
-            self._keep(self.github.runs(branch=branch) if of_every_event else ())
-            self._keep(self.github.runs(status="in_progress"))  # a hung run can be older than the other lists reach
-            self._keep(self.github.runs())  # last, since only a list with no filter is sure to be fresh
+    def load_runs(self, scheduled: Collection[int], failures: PartialFailures, *, of_every_event: bool = False) -> None:
+        """Lists the recent runs of every workflow. `scheduled` are the ids of those that should have some."""
+        github, branch = self.github, self.github.repository.default_branch
+        lists = {  # each is lazy, and sends its request when it is read
+            "scheduled": self._scheduled_runs(scheduled),
+            "dispatched": github.runs(event="workflow_dispatch", branch=branch),
+            "default branch's": github.runs(branch=branch) if of_every_event else iter(()),
+            "running": github.runs(status="in_progress"),  # a hung run can be older than the other lists reach
+            "latest": github.runs(),  # last, since only a list with no filter is sure to be fresh
+        }
+        before = failures.unanswered
+        for which, runs in lists.items():
+            # A workflow of which no run shows up here is asked for its own list.
+            with failures.attempt(f"list the {which} runs"), contextlib.suppress(RefusedError):
+                self._keep(runs)
+        self.has_all_lists = failures.unanswered == before
+
+    def _scheduled_runs(self, workflows: Collection[int]) -> Iterator[Run]:
+        """Yields the repository's scheduled runs, and pages on until each of these workflows has shown up."""
+        unseen = set(workflows)
+        for count, run in enumerate(self.github.runs(event="schedule", pages=_PAGES), 1):
+            yield run
+            unseen.discard(run.workflow_id)
+            if count % 100 == 0 and not unseen:
+                return
 
     def known_runs(self, workflow_id: int | None = None) -> list[Run]:
         """Gives the runs that have been listed, of one workflow or of all, newest first and with no request."""

@@ -193,13 +193,20 @@ class Examiner:
         passes: list[Job] = []
         times: list[float] = []
         for other in list({each.id: each for each in (*longest, *good[:2], *ended)}.values())[:_RUNS_FOR_TIMES]:
-            passes += [
-                each for each in self.archive.jobs(other) if (each.name, each.conclusion) == (job.name, "success")
-            ]
+            jobs = None
+            with self.failures.attempt(f"read the earlier runs of {job.name}", optional=True):
+                jobs = self.archive.jobs(other)
+            if jobs is None and other in longest and self._may_be_as_long_as(job, other):
+                return []
+            passes += [each for each in jobs or () if (each.name, each.conclusion) == (job.name, "success")]
             times = _comparable_times(passes, job, self.now)
             if self._are_enough(times, job) or (job.seconds(self.now) or 0) <= timing.least_patience(times):
                 break
         return times
+
+    def _may_be_as_long_as(self, job: Job, good: Run) -> bool:
+        """Whether a good run whose jobs cannot be listed took so long that it may show the job's time to be usual."""
+        return (job.seconds(self.now) or 0) <= timing.least_patience([good.seconds(self.now)])
 
     def _are_enough(self, passes: Sequence[float], job: Job) -> bool:
         is_overdue = bool(passes) and (job.seconds(self.now) or 0) > timing.patience(passes)

@@ -34,15 +34,16 @@ class PartialFailures:
                 self.setbacks += 1
                 self.add("missing-permission", thing, error.cause, error.fix)
             elif not optional:
-                self._unanswered("not-reached", thing, error)
+                self.add_unanswered(thing, error)
             elif not error.gone:
                 self.add("refused", thing, error.cause, error.fix)
         except GitHubError as error:
-            self._unanswered("rate-limit" if isinstance(error, QuotaError) else "not-reached", thing, error)
+            self.add_unanswered(thing, error)
         except BadInputError as error:
             self.add("unreadable", thing, error.problems[0].cause, error.problems[0].fix)
 
-    def _unanswered(self, rule: str, thing: str, error: GitHubError) -> None:
+    def add_unanswered(self, thing: str, error: GitHubError) -> None:
+        rule = "rate-limit" if isinstance(error, QuotaError) else "not-reached"
         self.unanswered += 1
         self.setbacks += 1
         self.add(rule, thing, error.cause, error.fix)

@@ -59,7 +59,9 @@ class History:
         known = [(run, job) for job in self._archive.jobs(run)]
         if any(case.job.conclusion != "success" or case.diagnosis.verdict in MARKED for case in cases):
             with self._failures.attempt("read the earlier runs"):
-                known += [(earlier, job) for earlier in self._earlier(run) for job in self._archive.jobs(earlier)]
+                for earlier in self._earlier(run):
+                    with self._failures.attempt(f"read the earlier run {earlier.id}"):
+                        known += [(earlier, job) for job in self._archive.jobs(earlier)]
         others = [from_github(*pair, self._now) for pair in known]
         return [self._explain_case(case, known, others) for case in cases]
 

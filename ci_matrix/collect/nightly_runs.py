@@ -9,6 +9,7 @@ from itertools import takewhile
 
 from ci_matrix.collect.failures import PartialFailures
 from ci_matrix.github.client import GitHub
+from ci_matrix.github.errors import UnreachableError
 from ci_matrix.github.model import Run
 from ci_matrix.project.schema import WatchdogKeys
 from ci_matrix.render.files import WATCHDOG_FILE
@@ -30,10 +31,15 @@ def nightly_runs(
         return run.created_at >= since and is_shown(run.path) and (run.event == "schedule" or is_included)
 
     until = now + timedelta(days=1)  # this machine's clock may be behind
-    listed = list(_one_list(github, None, since, until, event="schedule"))
-    is_cut = len(listed) == _LONGEST_LIST
+    try:
+        listed = list(_one_list(github, None, since, until, event="schedule"))
+        is_cut = len(listed) == _LONGEST_LIST
+    except UnreachableError:  # each workflow's own list holds the same
+        listed, is_cut = [], True
     sizes = Counter(run.workflow_id for run in listed)
-    workflows = github.workflows() if is_cut or keys.include else []
+    workflows = []
+    with failures.attempt("list the workflows, and so find all their nightly runs"):
+        workflows = github.workflows() if is_cut or keys.include else []
     # A workflow that runs every few minutes comes last, so that it cannot use up the others' requests.
     for workflow in sorted((each for each in workflows if is_shown(each.path)), key=lambda each: sizes[each.id]):
         with failures.attempt(f"list the runs of {workflow.path}"):

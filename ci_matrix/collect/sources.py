@@ -51,6 +51,13 @@ class Sources:
         checked_out = self.checked_out(path)
         return checked_out.source.text if checked_out else self._text(self._github.repository.default_branch, path)
 
+    def name_of(self, path: str) -> str:
+        """Returns the name under which GitHub lists a workflow: the `name` in its file, or else its path."""
+        file = self.checked_out(path)
+        with self._failures.attempt(f"read {path}"):
+            file = file or self.workflow(path)
+        return (file and file.text_at("name")) or path
+
     def misfit(self, run: Run, job: Job) -> Finding | None:
         """The software that the job had in that run, against its runner's file."""
         project = self._project

@@ -21,7 +21,7 @@ from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.github import model
 from ci_matrix.github.errors import RefusedError, UnreachableError
 from ci_matrix.github.model import Annotation, Artifact, Issue, Job, RegisteredRunner, RegisteredWorkflow, Run, Status
-from ci_matrix.github.transport import Transport
+from ci_matrix.github.transport import Response, Transport
 
 RUNNER_TOKEN = "CI_MATRIX_RUNNER_TOKEN"
 
@@ -31,6 +31,8 @@ _TOKENS = {
 }
 _RUNNER_PERMISSIONS = {"repos": "Administration: write", "orgs": "Self-hosted runners: write"}
 _LOG_LIMIT = 1 << 30  # bytes
+_JOB_PAGE_SIZES = (100, 50, 25, 10)
+_MOST_JOBS = 3000  # of one run, over all its attempts
 _REPOSITORY = re.compile(r"[A-Za-z0-9_-]+/(?!\.+$)[A-Za-z0-9._-]+")
 _API_URL = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,4}|:[1-6][0-9]{4})?(?:/[\w./-]*)?")
 
@@ -61,6 +63,7 @@ class GitHub:
         self.name = name
         self.transport = transport
         self._root = f"/repos/{name}"
+        self._job_page_sizes: dict[int, int] = {}  # by workflow: the size that last worked
 
     @cached_property
     def repository(self) -> model.RepositorySettings:
@@ -87,10 +90,32 @@ class GitHub:
 
     def jobs(self, run: Run) -> list[Job]:
         """The jobs of every attempt up to the run's own, the earliest attempt first."""
-        which = "all" if run.run_attempt > 1 else "latest"
-        listed = self._list(Job, f"/actions/runs/{run.id}/jobs", "actions: read", "jobs", 30, filter=which)
-        jobs = (job for job in listed if run.run_attempt == 1 or job.run_attempt <= run.run_attempt)
+        listed = {job.id: job for job in islice(self._paged_jobs(run), _MOST_JOBS)}
+        jobs = (job for job in listed.values() if run.run_attempt == 1 or job.run_attempt <= run.run_attempt)
         return sorted(jobs, key=lambda job: job.run_attempt)
+
+    def _paged_jobs(self, run: Run) -> Iterator[Job]:
+        """Yields the run's jobs, from smaller pages whenever one fails. GitHub times out on a large run's full page."""
+        url, which = f"{self._root}/actions/runs/{run.id}/jobs", "all" if run.run_attempt > 1 else "latest"
+        sizes = [size for size in _JOB_PAGE_SIZES if size <= self._job_page_sizes.get(run.workflow_id, size)]
+        passed = 0  # the jobs that earlier pages covered, from which a page's number follows at any size
+        while True:
+            size, is_smallest = sizes[0], len(sizes) == 1
+            full_pages, overlap = divmod(passed, size)
+            query = {"filter": which, "per_page": size, "page": full_pages + 1}
+            try:
+                response = self.transport.read(url, "actions: read", query, retry=is_smallest)
+            except UnreachableError:
+                if is_smallest:
+                    raise
+                del sizes[0]
+                continue
+            self._job_page_sizes[run.workflow_id] = size
+            items = _items_of(response, Job, "jobs")
+            yield from (_parse(Job, item) for item in items[overlap:])
+            if not items or not response.next_page:
+                return
+            passed += size - overlap
 
     def job(self, job_id: int) -> Job:
         return self._one(Job, f"/actions/jobs/{job_id}", "actions: read")
@@ -182,12 +207,17 @@ class GitHub:
     ) -> Iterator[Any]:
         while url:
             response = self.transport.read(url, permission, query)
-            items = response.json()
-            items = items.get(key) if isinstance(items, dict) else items
-            if not isinstance(items, list):
-                raise _not_understood(kind)
+            items = _items_of(response, kind, key)
             yield from items
             url, query = response.next_page if items else None, {}
+
+
+def _items_of(response: Response, kind: type[model.Reply], key: str | None) -> list[Any]:
+    items = response.json()
+    items = items.get(key) if isinstance(items, dict) else items
+    if not isinstance(items, list):
+        raise _not_understood(kind)
+    return items
 
 
 def _parse(kind: type[_Reply], data: Any) -> _Reply:

@@ -11,7 +11,7 @@ from itertools import islice
 
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.github.client import GitHub
-from ci_matrix.github.errors import RefusedError
+from ci_matrix.github.errors import RefusedError, UnreachableError
 from ci_matrix.github.model import TRUSTED_EVENTS, Run
 from ci_matrix.github.records import StoredRecord, download_record, newest_first, stored_records
 from ci_matrix.records.artifacts import runner_key
@@ -69,6 +69,8 @@ class Preflights:
         except RefusedError as error:
             if not error.gone:
                 raise
+            return [], False
+        except UnreachableError:  # the runs' own lists hold the same
             return [], False
         ours = [each for each in artifacts if each.run_id and each.head_branch in (None, branch)]
         is_whole = len(artifacts) < _ARTIFACT_PAGES * 100 and all(each.run_id for each in artifacts)

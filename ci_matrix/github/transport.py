@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import logging
 import math
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -22,15 +23,17 @@ from requests.utils import parse_header_links
 
 from ci_matrix import __version__
 from ci_matrix.github.errors import GitHubError, QuotaError, RefusedError, UnreachableError
+from ci_matrix.github.pacing import EndpointHealth, Pace
 
 _log = logging.getLogger(__name__)
 
 _TIMEOUT = 15  # seconds without a byte
 _DOWNLOAD_SECONDS = 180
 _RETRY_PAUSES = (0.5, 2.0)  # before a read's second and third try
-_RATE_LIMIT_PATIENCE = 90  # seconds, over all requests
-_FAILURES_IN_A_ROW = 4  # requests, after which GitHub is taken to be down
-_WRITE_BURST = 20  # then one a second: GitHub allows 80 a minute
+_FAILURES_BEFORE_ONE_TRY = 9  # of one endpoint in a row; after them a second try would only spend the quota
+_RATE_LIMIT_PAUSES = (60, 120)  # seconds before a second and third try, where GitHub names no time
+_ID = re.compile(r"/(?:[0-9]+|[0-9a-f]{40})(?=/|$)")
+_STORAGE = "the storage of logs and artifacts"
 _TRY_LATER = "check GITHUB_API_URL and GitHub's status, and try again"
 
 
@@ -63,11 +66,9 @@ class Transport:
         self.remaining = math.inf  # of the hourly quota, as GitHub last said
         self.reserve = 0  # requests that reads must leave, for writes to come
         self.allowance = math.inf  # requests in all, of which the reserve is a part
-        self.deadline = math.inf  # for reads, on the monotonic clock
+        self.pace = Pace()
+        self._health = EndpointHealth()
         self._api_url, self._token_variable = api_url, token_variable
-        self._writes = self._failures = 0
-        self._waited = 0.0
-        self._limited: QuotaError | None = None
         self._requester = github.Github(
             auth=github.Auth.Token(token),
             base_url=api_url,
@@ -78,31 +79,40 @@ class Transport:
             seconds_between_writes=None,
         ).requester
 
-    def read(self, url: str, permission: str, query: Mapping[str, Any] | None = None) -> Response:
-        """`permission` is what a 403 means that the token lacks."""
+    def read(
+        self, url: str, permission: str, query: Mapping[str, Any] | None = None, *, retry: bool = True
+    ) -> Response:
+        """Sends a GET, and with `retry` again if no answer comes. A 403 means that the token lacks `permission`."""
         if self.remaining <= self.reserve and self.reserve:
             raise QuotaError("the token's hourly requests are nearly spent", "wait for the quota to reset")
         if self.requests + self.reserve >= self.allowance and self.reserve:
             raise QuotaError("one sweep's share of the hourly requests is spent", "the next sweep goes on")
-        if time.monotonic() > self.deadline:
-            raise QuotaError("the time for reading GitHub is up", "try again")
-        return self._request("GET", url, permission, _RETRY_PAUSES, parameters=dict(query or {}))
+        arguments = {"parameters": dict(query or {})}
+        for pause in _RETRY_PAUSES if retry else ():
+            try:
+                return self._request("GET", url, permission, arguments)
+            except UnreachableError:
+                if self._health.failures_in_a_row[self._endpoint("GET", url)] >= _FAILURES_BEFORE_ONE_TRY:
+                    raise
+                time.sleep(pause)
+        return self._request("GET", url, permission, arguments)
 
     def write(self, verb: str, url: str, permission: str, body: Mapping[str, Any] | None = None) -> Response:
         """A write is never repeated after a 5xx or a lost connection, since it may have taken effect."""
-        self._writes += 1
-        if self._writes > _WRITE_BURST:
-            time.sleep(1)
-        return self._request(verb, url, permission, (), input=body)
+        return self._request(verb, url, permission, {"input": body})
 
     def download(self, url: str, permission: str, limit: int) -> Iterator[bytes]:
         """Streams what an endpoint redirects to. The address is signed, and is sent no token."""
+        self._health.check(_STORAGE)
         response = self.read(url, permission)
         if "location" not in response.headers:
             yield response.text.encode(errors="replace")[:limit]  # a proxy has followed the redirect
             return
-        address = urljoin(self._api_url + url, response.headers["location"])
-        deadline = min(self.deadline, time.monotonic() + _DOWNLOAD_SECONDS)
+        with self._health.timing(_STORAGE):
+            yield from self._stream(urljoin(self._api_url + url, response.headers["location"]), url, limit)
+
+    def _stream(self, address: str, url: str, limit: int) -> Iterator[bytes]:
+        too_late = time.monotonic() + _DOWNLOAD_SECONDS
         try:
             with closing(requests.get(address, stream=True, timeout=_TIMEOUT)) as blob:
                 cause = f"the download of {url} answered {blob.status_code}"
@@ -111,36 +121,38 @@ class Transport:
                 if blob.status_code != 200:
                     raise UnreachableError(cause, _TRY_LATER)
                 for chunk in blob.iter_content(1 << 16):
+                    self.pace.check_deadline()
                     limit -= len(chunk)
-                    if limit < 0 or time.monotonic() > deadline:
+                    if limit < 0 or time.monotonic() > too_late:
                         raise RefusedError(f"{url} is too large to read", "open it on GitHub", 413)
                     yield chunk
         except requests.RequestException as error:  # its text would show the signed address
             raise UnreachableError(f"the download of {url} failed ({_kind(error)})", _TRY_LATER) from None
 
-    def _request(self, verb: str, url: str, permission: str, pauses: tuple[float, ...], **arguments: Any) -> Response:
-        what = f"{verb} {url.removeprefix(self._api_url).partition('?')[0]}"
-        if self._limited:
-            raise self._limited
-        if self._failures >= _FAILURES_IN_A_ROW:
-            raise UnreachableError("GitHub has stopped answering", _TRY_LATER)
-        while True:
-            try:
+    def _request(self, verb: str, url: str, permission: str, arguments: dict[str, Any]) -> Response:
+        """Sends a request, and again after a rate limit. That is a refusal outright, so even a write may follow it."""
+        what, endpoint = f"{verb} {self._path(url)}", self._endpoint(verb, url)
+        self._health.check(endpoint)
+        # The last pause is for the requests that follow, to other endpoints.
+        for pause in (*_RATE_LIMIT_PAUSES, _RATE_LIMIT_PAUSES[0]):
+            with self.pace.turn(is_write=verb != "GET"), self._health.timing(endpoint):
                 response = self._send(verb, url, what, arguments)
-            except UnreachableError:
-                if not pauses:
-                    self._failures += 1
-                    raise
-                time.sleep(pauses[0])
-                pauses = pauses[1:]
-                continue
-            self._failures = 0
             if _is_rate_limit(response):
-                self._wait_out(response)  # it was refused outright, so even a write can be sent again
+                self.pace.hold_back(_seconds_asked_for(response, pause))
             elif response.status >= 400 or (response.status >= 300 and verb != "GET"):
                 raise _refusal(response, what, permission, self._token_variable)
             else:
                 return response
+        error = QuotaError(f"GitHub's rate limit for {what} outlasted two waits", "try again later")
+        self._health.give_up(endpoint, error)
+        raise error
+
+    def _path(self, url: str) -> str:
+        return url.removeprefix(self._api_url).partition("?")[0]
+
+    def _endpoint(self, verb: str, url: str) -> str:
+        """Returns a name that requests for different runs, jobs or commits share, like `GET .../runs/ID/jobs`."""
+        return f"{verb} {_ID.sub('/ID', self._path(url))}"
 
     def _send(self, verb: str, url: str, what: str, arguments: dict[str, Any]) -> Response:
         self.requests += 1
@@ -156,21 +168,19 @@ class Transport:
             raise UnreachableError(f"GitHub answered {response.status} to {what}", _TRY_LATER)
         return response
 
-    def _wait_out(self, response: Response) -> None:
-        reset = _number(response, "x-ratelimit-reset", math.inf) if self.remaining <= 0 else math.inf
-        pause = max(_number(response, "retry-after", reset - time.time() + 1), 1)
-        self._waited += pause
-        if self._waited > _RATE_LIMIT_PATIENCE:
-            cause = f"GitHub's rate limit was reached ({response.status})"
-            self._limited = QuotaError(cause, "wait for the quota to reset")
-            raise self._limited
-        time.sleep(pause)
-
 
 def _is_rate_limit(response: Response) -> bool:
-    return response.status == 429 or (
-        response.status == 403 and ("retry-after" in response.headers or "rate limit" in response.message.lower())
-    )
+    """A 403 is also how GitHub says that a permission is lacking. Older servers call a secondary limit "abuse"."""
+    is_said = re.search("rate limit|abuse detection", response.message, re.IGNORECASE)
+    return response.status == 429 or (response.status == 403 and ("retry-after" in response.headers or bool(is_said)))
+
+
+def _seconds_asked_for(response: Response, default: float) -> float:
+    """Returns the wait that GitHub names: its `Retry-After`, or else the time until a spent quota is reset."""
+    now = time.time()
+    if response.headers.get("x-ratelimit-remaining") == "0":
+        default = _number(response, "x-ratelimit-reset", now + default) - now + 1
+    return max(_number(response, "retry-after", default), 1)
 
 
 def _refusal(response: Response, what: str, permission: str, token_variable: str) -> GitHubError:

@@ -22,8 +22,9 @@ _OF_THE_JOB = (Verdict.HUNG, Verdict.MISMATCH)
 
 
 class Recovery:
-    def __init__(self, every: Sequence[Watched]) -> None:
-        """`every` has all the repository's workflows, watched or not."""
+    def __init__(self, every: Sequence[Watched], *, knows_every_workflow: bool = True) -> None:
+        """`every` has all the repository's workflows, watched or not, unless their list could not be read."""
+        self._knows_every_workflow = knows_every_workflow
         self._watched = {each.workflow.id: each for each in every}
         self._cases: dict[tuple[int, str], list[Case]] = defaultdict(list)
         self._passes: dict[str, list[Job]] = defaultdict(list)  # by runner
@@ -43,6 +44,8 @@ class Recovery:
 
     def _outcome(self, hit: Hit) -> Outcome | None:
         watched = self._watched.get(hit.workflow)
+        if not self._knows_every_workflow and not (watched and hit.job_key):
+            return None  # only their list shows that a workflow is gone, or that its schedule is on again
         if not watched or watched.dropped is Dropped.REMOVED or (not hit.job_key and watched.has_schedule is False):
             return Outcome.REMOVED
         if watched.dropped or is_meant(watched.workflow.state):

@@ -90,9 +90,11 @@ class ScheduleCheck:
             self._archive.ask_for_runs(workflow.id, "schedule")
         if not overdue(crons):
             return None
-        changed = None
+        changed, unanswered = None, self._failures.unanswered
         with self._failures.attempt(f"read when {workflow.path} last changed", optional=True):
             changed = self._github.last_changed(workflow.path)
+        if self._failures.unanswered > unanswered:
+            return None  # its cron may be newer than the tick
         current = self._sources.workflow(workflow.path)  # the checkout may be of another branch
         return overdue(schedules.crons_of(current) if current else crons, changed)
 

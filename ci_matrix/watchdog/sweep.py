@@ -18,7 +18,8 @@ from ci_matrix.collect.runner_activity import RunnerActivity
 from ci_matrix.collect.sources import Sources
 from ci_matrix.diagnosis.timing import OVERRUN
 from ci_matrix.github.client import GitHub
-from ci_matrix.github.model import Run
+from ci_matrix.github.errors import UnreachableError
+from ci_matrix.github.model import RegisteredWorkflow, Run
 from ci_matrix.github.runners import Runners
 from ci_matrix.project.model import Project
 from ci_matrix.project.schema import WatchdogKeys
@@ -37,10 +38,10 @@ from ci_matrix.watchdog.watched import Dropped, Watched
 from ci_matrix.watchdog.watchlist import Watchlist
 from ci_matrix.watchdog.writer import Writer
 
-_READING_SECONDS, _MARKING_SECONDS = 12 * 60, 4 * 60  # the rendered job has 20 minutes
+_SECONDS_FOR_READING, _SECONDS_IN_ALL = 12 * 60, 18 * 60  # the rendered job has 20 minutes
 _MOST_REQUESTS = 450  # two sweeps an hour leave some of the quota to the repository's other workflows
 _REQUESTS_FOR_COMPARISONS = 220  # a sweep that has made more compares no job with its last good run
-_RECORDS_REACH = timedelta(days=2)
+_RECORDS_REACH, _ONE_NIGHT = timedelta(days=2), timedelta(days=1)
 
 
 class Sweep:
@@ -52,17 +53,19 @@ class Sweep:
         self._archive, self._failures = Archive(github), PartialFailures()
         self._writer = Writer(self._failures, dry_run)
         self._issues, self._statuses = Issues(github, self._writer), Statuses(github, self._writer)
+        self._knows_every_workflow = False
+        self._began = time.monotonic()
         self._runners = Runners(github.name)
 
     def run(self, *, own_path: str, cancel: bool) -> SweepResult:
-        """Raises GitHubError if not even the workflows and their runs can be listed."""
+        """Raises GitHubError if the repository cannot be read, or neither its workflows nor its scheduled runs can."""
         # Without the settings nobody knows what they exclude, so nothing is cancelled.
         acts = self._settings or WatchdogKeys.model_construct()
         acts = acts.model_copy(update={"cancel": bool(self._settings) and (cancel or acts.cancel)})
         ledger = Ledger(self._statuses, [__version__, acts.cancel, acts.retry, acts.quarantine])
         every = self._read(ledger, own_path, acts.cancel)
         watched = [each for each in every if not each.dropped]
-        recovery = Recovery(every)
+        recovery = Recovery(every, knows_every_workflow=self._knows_every_workflow)
         hits = self._act(watched, recovery, acts)
         self._tell(watched, hits, recovery)
         if not self._writer.has_failed:
@@ -72,10 +75,11 @@ class Sweep:
 
     def _read(self, ledger: Ledger, own_path: str, may_cancel: bool) -> list[Watched]:
         github, archive, failures, now = self._github, self._archive, self._failures, self._now
-        github.transport.deadline, github.transport.allowance = time.monotonic() + _READING_SECONDS, _MOST_REQUESTS
+        github.transport.pace.allow_until(self._began + _SECONDS_FOR_READING)
+        github.transport.allowance = _MOST_REQUESTS
         sources = Sources(github, self._project, failures)
-        watchlist = Watchlist(archive, sources, self._settings, own_path)
-        workflows = [each for each in github.workflows() if each.state != "deleted"]
+        watchlist = Watchlist(archive, sources, failures, self._settings, own_path)
+        workflows = self._workflows(sources)
         self._issues.load()
         every = watchlist.of(workflows, self._issues.hits(only_open=True))
         watched = [each for each in every if not each.dropped]
@@ -104,12 +108,26 @@ class Sweep:
         )
         reader = RunReader(examiner, watchlist, ledger, cache(self._has_suspicion))
         reader.read(watched)
-        ScheduleCheck(archive, sources, watchlist, failures, now).check(every)
+        if self._knows_every_workflow:  # only their list says whether a schedule is turned off, and since when
+            ScheduleCheck(archive, sources, watchlist, failures, now).check(every)
         reader.read([each for each in watched if not each.runs])
         reader.read_more(watched, lambda run: self._statuses.of_commit(run.head_sha))
         reader.finish()
-        github.transport.deadline += _MARKING_SECONDS
+        github.transport.pace.allow_until(self._began + _SECONDS_IN_ALL)
         return every
+
+    def _workflows(self, sources: Sources) -> list[RegisteredWorkflow]:
+        """Lists the repository's workflows, or where that fails, those of its last night's runs."""
+        try:
+            listed = self._github.workflows()
+        except UnreachableError as error:
+            # A workflow that has not run lately may have been turned off.
+            runs = [run for run in self._github.runs(event="schedule") if run.created_at > self._now - _ONE_NIGHT]
+            self._failures.add_unanswered("list the workflows, and so check their schedules", error)
+            paths = {run.workflow_id: run.path.partition("@")[0] for run in runs}
+            return [RegisteredWorkflow(id=key, name=sources.name_of(path), path=path) for key, path in paths.items()]
+        self._knows_every_workflow = True
+        return [each for each in listed if each.state != "deleted"]
 
     def _has_suspicion(self, run: Run) -> bool:
         """Whether a job of the run is suspected. Where no open issue says so, a commit status may."""
@@ -126,7 +144,7 @@ class Sweep:
     def _list_runs(self, watched: Sequence[Watched], watchlist: Watchlist) -> None:
         archive, included = self._archive, [each for each in watched if each.is_included]
         scheduled = [each.workflow.id for each in watched if each.has_schedule and each.workflow.state == "active"]
-        archive.load_runs(scheduled, of_every_event=bool(included))
+        archive.load_runs(scheduled, self._failures, of_every_event=bool(included))
         with self._failures.attempt("list the repository's artifacts", optional=True):
             archive.load_records(self._now - _RECORDS_REACH)
         for each in included:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from ci_matrix.collect.archive import Archive
+from ci_matrix.collect.failures import PartialFailures
 from ci_matrix.collect.sources import Sources
 from ci_matrix.github.model import Job, RegisteredWorkflow, Run
 from ci_matrix.project.model import Images
@@ -26,9 +27,17 @@ _NIGHTLY_EVENTS = ("schedule", "workflow_dispatch")
 
 
 class Watchlist:
-    def __init__(self, archive: Archive, sources: Sources, settings: WatchdogKeys | None, own_path: str) -> None:
+    def __init__(
+        self,
+        archive: Archive,
+        sources: Sources,
+        failures: PartialFailures,
+        settings: WatchdogKeys | None,
+        own_path: str,
+    ) -> None:
         """`settings` is None where they cannot be read."""
         self._archive, self._sources, self._settings, self._own_path = archive, sources, settings, own_path
+        self._failures = failures
         self._analyser = Analyser(Fleet(()), Images({}), sources.text)
 
     def of(self, workflows: Sequence[RegisteredWorkflow], stored: Iterable[Hit]) -> list[Watched]:
@@ -51,7 +60,7 @@ class Watchlist:
             return
         if not watched.has_schedule:
             watched.dropped = Dropped.NO_SCHEDULE
-        elif not self._analyser.uses_own_runners(file):
+        elif not self._may_use_own_runners(watched, file):
             watched.dropped = Dropped.HOSTED
         _log.debug("%s: %s", watched.workflow.path, watched.dropped.value if watched.dropped else "it is watched")
 
@@ -73,6 +82,11 @@ class Watchlist:
         branch = self._archive.github.repository.default_branch
         runs = [run for run in runs if run.is_on(branch) and run.conclusion != "skipped"]
         return sorted(runs, key=lambda run: run.began, reverse=True)
+
+    def _may_use_own_runners(self, watched: Watched, file: Node) -> bool:
+        with self._failures.attempt(f"read the workflows that {watched.name} calls"):
+            return self._analyser.uses_own_runners(file)
+        return True
 
     def _is_excluded(self, path: str) -> bool:
         is_watchdog = path == self._own_path or PurePosixPath(path).name == WATCHDOG_FILE

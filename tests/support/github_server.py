@@ -105,6 +105,7 @@ class GitHubServer(Endpoints):
 
     def _slack(self, request):
         if fault := self._fault(request):
+            self.slack_messages += [request.body] if fault.took_effect else []
             return fault.status, fault.headers, fault.message.encode()
         self.slack_messages.append(request.body)
         return 200, {}, b"ok"

@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from ci_matrix.github import transport
 from tests.support.cli import ci_matrix, write_files
+from tests.support.github_clock import skipping_waits
 from tests.support.github_server import RUNNER_TOKEN, TOKEN, GitHubServer
 
 
@@ -14,10 +14,14 @@ def over_http():
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch, over_http):
+def clock():
+    with skipping_waits() as skipping:
+        yield skipping
+
+
+@pytest.fixture
+def hub(tmp_path, clock, over_http):
     """The stand-in for GitHub, with `sweep` to run the watchdog against it and `settings` to write its settings."""
-    monkeypatch.setattr(transport, "_WRITE_BURST", 10_000)
-    monkeypatch.setattr(transport, "_RETRY_PAUSES", (0, 0))
     with GitHubServer(over_http=over_http) as server:
 
         def sweep(*flags, code=0):

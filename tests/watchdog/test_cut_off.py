@@ -28,7 +28,7 @@ def busy_night(hub, sweep):
         red.job(name, "failure", log=TEST_FAILURE)
 
 
-def test_the_next_sweep_finishes_the_work_and_repeats_none(tmp_path, monkeypatch):
+def test_the_next_sweep_finishes_the_work_and_repeats_none(tmp_path, monkeypatch, clock):
     send, left = Transport._send, []
     for last in itertools.count(1):
         with GitHubServer(over_http=False) as hub:
