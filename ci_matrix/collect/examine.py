@@ -13,6 +13,7 @@ from ci_matrix.collect.archive import Archive
 from ci_matrix.collect.failures import PartialFailures
 from ci_matrix.collect.guards import Guards
 from ci_matrix.collect.runner_activity import RunnerActivity
+from ci_matrix.collect.sampling import RowState
 from ci_matrix.collect.sources import Sources
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.diagnosis import timing
@@ -27,6 +28,7 @@ from ci_matrix.records.record import PREFLIGHT, Record
 _log = logging.getLogger(__name__)
 
 _JOBS_ALWAYS_READ, _JOBS_READ_AT_MOST = 20, 60  # of one run
+_JOBS_ALWAYS_READ_AGAIN = 5  # more of them, by each later sweep
 _RUNS_FOR_TIMES = 4
 _DECISIVE = MARKED - {Verdict.DRIFT}  # a job can go wrong for another reason on a host that has drifted
 _FAIL_FAST_ENDINGS = (sampling.FAIL_FAST, (sampling.FAIL_FAST, Verdict.DRIFT))
@@ -84,6 +86,9 @@ class Examiner:
         examination = Examination(self, run, jobs, green_logs)
         while examination.read_next(alike_too=True):
             pass
+        if any(not case.is_inferred and case.job.conclusion != "success" for case in examination.unread_cases()):
+            cause, fix = "only samples of a large run's jobs are read", "run `ci-matrix explain JOB`"
+            self.failures.add("too-many-logs", f"read every job of run {run.id}", cause, fix)
         return examination.cases()
 
     def judge(self, run: Run, job: Job, records: Sequence[StoredRecord], ending: Hashable = None) -> Case:
@@ -216,9 +221,19 @@ class Examiner:
 class Examination:
     """Reads one run's jobs a job at a time, so that a sweep can share its requests among many runs."""
 
-    def __init__(self, examiner: Examiner, run: Run, jobs: Sequence[Job], green_logs: bool) -> None:
+    def __init__(
+        self,
+        examiner: Examiner,
+        run: Run,
+        jobs: Sequence[Job],
+        green_logs: bool,
+        read_before: Mapping[int, RowState] | None = None,
+    ) -> None:
+        """`read_before` is what earlier sweeps made of the run's jobs, by id, if they began to read it."""
         self.newly_marked: list[Case] = []
         self.requests = self.requests_for_unmarked = 0  # spent on reading its jobs
+        self.states = dict(read_before or {})
+        self.is_resumed = read_before is not None
         self._examiner, self._run, self._jobs = examiner, run, [job for job in jobs if job.conclusion != "skipped"]
         archive, failures = examiner.archive, examiner.failures
         before = failures.unanswered
@@ -232,18 +247,36 @@ class Examination:
             ending: sampling.AlikeRows([job for job in self._jobs if self._endings[job.id] == ending], ending)
             for ending in set(self._endings.values())
         }
-        self._cases = {job.id: case for job in self._jobs if (case := self._without_reading(job, green_logs))}
-        unread = [job for job in self._jobs if job.id not in self._cases]
-        self._unread, self._jobs_read = sampling.reading_order(unread, self._endings, examiner.now), 0
+        self._cases: dict[int, Case] = {}
+        self._unread: list[Job] = []
+        self._jobs_read = 0
+        self._take_up_what_is_known(green_logs)
+
+    def _take_up_what_is_known(self, green_logs: bool) -> None:
+        """Gives a case to each job that needs no reading or has had it, and puts the others in their order."""
+        doubted = []
+        for job in self._jobs:
+            if self._is_plain_pass(job, green_logs):
+                self._cases[job.id] = self._by_list_alone(job)
+            else:
+                doubted.append(job)
+        for job in sampling.reading_order(doubted, self._endings, self._examiner.now):
+            if case := self._as_read_before(job):
+                self._keep(case)
+            else:
+                self._unread.append(job)
+        # A job that was marked while it ran comes first, and one that could not be read must not hold up the rest.
+        self._unread.sort(key=lambda job: (job.id in self.states, not self._was_marked_while_running(job)))
 
     @property
-    def is_read_only_once(self) -> bool:
-        """A large run that is going on is read by every sweep, so it gets no more than its samples."""
-        return self._run.finished or len(self._jobs) <= _JOBS_ALWAYS_READ
+    def is_worth_remembering(self) -> bool:
+        """Whether later sweeps need to know which of its jobs have been read, since reading them again is costly."""
+        is_costly = len(self.states) > _JOBS_ALWAYS_READ or bool(self.unread_cases())
+        return self.is_resumed or (is_large(self._jobs) and is_costly)
 
     @property
-    def is_done(self) -> bool:
-        return not any(self._is_worth_reading(job, alike_too=False) for job in self._unread)
+    def has_untried_jobs(self) -> bool:
+        return any(self._must_be_read(job) and job.id not in self.states for job in self._unread)
 
     @property
     def leaves_jobs_out(self) -> bool:
@@ -254,18 +287,37 @@ class Examination:
         return not jobs or any(job.conclusion in ("skipped", "cancelled") and job.id not in told for job in jobs)
 
     def read_next(self, *, alike_too: bool = False) -> bool:
-        """Reads one more job, and says whether there was one. With `alike_too`, agreeing samples do not stop it."""
-        job = next((job for job in self._unread if self._is_worth_reading(job, alike_too)), None)
+        """Reads one more sample, and says whether there was one. With `alike_too`, agreeing samples do not stop it."""
+        return self._read(next((job for job in self._unread if self._is_worth_reading(job, alike_too)), None))
+
+    def read_beyond_samples(self) -> bool:
+        """Reads one more of the jobs that may hide a cause of their own, and says whether there was one."""
+        return self._read(next(filter(self._must_be_read, self._unread), None))
+
+    def cases(self) -> list[Case]:
+        """Gives a case for every job, read or not."""
+        cases = [self._cases.get(job.id) or self._unread_case(job) for job in self._jobs]
+        if self.unread_cases():
+            cases = list(map(self._as_its_issue_has_it, cases))
+        return cases if self._has_records else [replace(case, complete=False) for case in cases]
+
+    def unread_cases(self) -> list[Case]:
+        """Gives the cases of the jobs that have yet to be read."""
+        return [self._unread_case(job) for job in self._unread if self._must_be_read(job)]
+
+    def _read(self, job: Job | None) -> bool:
         if not job:
             return False
-        examiner, ending = self._examiner, self._endings[job.id]
-        before = examiner.archive.github.transport.requests
+        examiner, transport = self._examiner, self._examiner.archive.github.transport
+        requests, setbacks = transport.requests, examiner.failures.setbacks
         self._unread.remove(job)
         self._jobs_read += job.finished
-        case = self._cases[job.id] = examiner.judge(self._run, job, self._records[job.id], ending)
-        if case.complete:
-            self._alike[ending].add(job, case.diagnosis)
-        spent = examiner.archive.github.transport.requests - before
+        case = examiner.judge(self._run, job, self._records[job.id], self._endings[job.id])
+        self._keep(case)
+        if job.finished:
+            is_whole = self._has_records and examiner.failures.setbacks == setbacks
+            self.states[job.id] = self._state_of(case) if is_whole else RowState.UNANSWERED
+        spent = transport.requests - requests
         self.requests += spent
         if case.diagnosis.verdict not in MARKED:
             self.requests_for_unmarked += spent
@@ -273,52 +325,96 @@ class Examination:
             self.newly_marked.append(case)
         return True
 
-    def cases(self) -> list[Case]:
-        """Gives a case for every job, and notes among the failures those that were not read and had no samples."""
-        cases = [self._cases.get(job.id) or self._unread_case(job) for job in self._jobs]
-        return cases if self._has_records else [replace(case, complete=False) for case in cases]
+    def _keep(self, case: Case) -> None:
+        self._cases[case.job.id] = case
+        if case.complete:
+            self._alike[self._endings[case.job.id]].add(case.job, case.diagnosis)
+
+    def _state_of(self, case: Case) -> RowState:
+        verdict = case.diagnosis.verdict
+        is_as_listed = verdict not in MARKED and verdict is self._by_list_alone(case.job).diagnosis.verdict
+        return RowState.AS_LISTED if is_as_listed else RowState.NEWS
 
     def _known(self, job: Job) -> Diagnosis | None:
         case = self._cases.get(job.id)
-        return case.diagnosis if case else self._alike[self._endings[job.id]].inferred(job)
+        return case.diagnosis if case else self._inferred(job)
+
+    def _inferred(self, job: Job) -> Diagnosis | None:
+        """Gives what an unread job is taken to have: by an earlier sweep's samples, or else by this one's."""
+        if not job.finished:
+            return None
+        recalled = self._recalled(job)
+        return recalled.diagnosis if recalled else self._alike[self._endings[job.id]].inferred(job)
+
+    def _recalled(self, job: Job) -> Recalled | None:
+        """Gives what an issue holds of how the job ended."""
+        recalled = self._examiner.recalled.get(job.execution)
+        return recalled if job.finished and recalled and recalled.finished else None
+
+    def _was_marked_while_running(self, job: Job) -> bool:
+        return job.execution in self._examiner.recalled and not self._recalled(job)
 
     def _ending(self, job: Job, jobs: Sequence[Job]) -> Hashable:
         named = [stored.name.verdict for stored in self._records[job.id] if stored.name.verdict in MARKED]
         ending = sampling.ending(job, jobs, self._examiner.now)
         return (ending, named[0]) if named else ending
 
-    def _without_reading(self, job: Job, green_logs: bool) -> Case | None:
-        records, recalled = self._records[job.id], self._examiner.recalled.get(job.execution)
-        if job.finished and recalled and recalled.finished:
-            return Case(self._run, job, recalled.diagnosis, records, is_inferred=recalled.is_inferred)
+    def _is_plain_pass(self, job: Job, green_logs: bool) -> bool:
+        records = self._records[job.id]
         is_doubted = any(stored.name.verdict in MARKED for stored in records) if records else green_logs
-        if job.conclusion == "success" and (job.is_hosted or not is_doubted):
+        return job.conclusion == "success" and (job.is_hosted or not is_doubted) and not self._recalled(job)
+
+    def _as_read_before(self, job: Job) -> Case | None:
+        """Gives the case of a job that an earlier sweep has read."""
+        state, recalled = self.states.get(job.id), self._recalled(job)
+        if recalled and (not recalled.is_inferred or state is RowState.NEWS):
+            return Case(self._run, job, recalled.diagnosis, self._records[job.id])
+        if state is RowState.AS_LISTED:
             return self._by_list_alone(job)
+        if state is RowState.NEWS:  # no issue that was read holds it, so nothing may be concluded of it now
+            return replace(self._by_list_alone(job), complete=False)
         return None
 
+    def _as_its_issue_has_it(self, case: Case) -> Case:
+        """Keeps a job as inferred if reading has only borne that out, so that its issue is edited once, at the end."""
+        recalled = self._recalled(case.job)
+        is_borne_out = recalled and recalled.is_inferred and recalled.diagnosis.key == case.diagnosis.key
+        return replace(case, is_inferred=True) if is_borne_out else case
+
     def _is_worth_reading(self, job: Job, alike_too: bool) -> bool:
-        ending = self._endings[job.id]
         if not job.finished:
             return True
+        if self.is_resumed:
+            return self._jobs_read < _JOBS_ALWAYS_READ_AGAIN and self._must_be_read(job)
         if self._jobs_read >= (_JOBS_READ_AT_MOST if alike_too else _JOBS_ALWAYS_READ):
             return False
-        is_wanted_anyway = alike_too and self._jobs_read < _JOBS_ALWAYS_READ and ending != sampling.FAIL_FAST
-        return is_wanted_anyway or not self._alike[ending].inferred(job)
+        is_fail_fast = self._endings[job.id] == sampling.FAIL_FAST
+        is_wanted_anyway = alike_too and self._jobs_read < _JOBS_ALWAYS_READ and not is_fail_fast
+        return is_wanted_anyway or not self._inferred(job)
+
+    def _must_be_read(self, job: Job) -> bool:
+        """Samples stand for good only for passes and for rows that fail-fast cancelled, and only if none is marked."""
+        if job.conclusion != "success" and self._endings[job.id] != sampling.FAIL_FAST:
+            return True
+        inferred = self._inferred(job)
+        return not inferred or inferred.verdict in MARKED
 
     def _unread_case(self, job: Job) -> Case:
-        ending, case = self._endings[job.id], self._by_list_alone(job)
-        inferred = self._alike[ending].inferred(job) if job.finished else None
+        case, inferred = self._by_list_alone(job), self._inferred(job)
         if inferred and inferred.verdict in MARKED:
             return replace(case, diagnosis=inferred, is_inferred=True)
-        if ending != sampling.FAIL_FAST and job.conclusion != "success":
-            what, cause = f"read every job of run {self._run.id}", "only samples of a large run's jobs are read"
-            self._examiner.failures.add("too-many-logs", what, cause, "run `ci-matrix explain JOB`")
-        return replace(case, complete=inferred is not None)
+        # Other rows' samples are not enough to lift this one's own mark.
+        return replace(case, complete=inferred is not None and not self._was_marked_while_running(job))
 
     def _by_list_alone(self, job: Job) -> Case:
         now, records = self._examiner.now, self._records[job.id]
         evidence = Evidence(job, record=_named_preflight(records), served_at=now)
         return Case(self._run, job, judge_job(evidence, now), records)
+
+
+def is_large(jobs: Sequence[Job]) -> bool:
+    """Whether a run has so many jobs that a sweep may have to leave some of them unread."""
+    return len(jobs) > _JOBS_ALWAYS_READ
 
 
 def _comparable_times(passes: Sequence[Job], job: Job, now: datetime) -> list[float]:

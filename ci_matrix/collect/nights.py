@@ -201,8 +201,7 @@ class _Reader:
             unrecorded=[run.began for run, job in listed if job.id not in self._records],
             is_out_of_quota=is_out_of_quota,
         )
-        # That sum stands for the long lists of jobs whose logs were not read.
-        failures += [each for each in self._failures.findings() if each.rule != "too-many-logs"]
+        failures += self._failures.findings()
         return Nightlies(title, jobs, self._examiner.now, failures, unread, frequent)
 
     def _never_started(self) -> Iterator[JobRun]:

@@ -1,7 +1,7 @@
 """Chooses which rows of a large matrix to read, since reading all of them would spend the hour's quota. Pure.
 
 GitHub's list of jobs already shows which rows ended alike. Once a few of those have been read and agree,
-the rest are taken to have the same cause.
+the rest are taken to have the same cause, until they are read too.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
+from enum import IntEnum
 
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.model import MARKED, Diagnosis
@@ -24,6 +25,15 @@ _SAMPLES_OF_A_VALUE = 2  # where rows disagree, and one axis tells them apart
 _FEW_VALUES = 8  # an axis with more counts shards, not images or hosts
 _FAIL_FAST_DELAY = timedelta(minutes=6)  # GitHub gives a cancelled job five minutes to end
 _RUNNER = -1  # the axis that is not a word of the job's name
+
+
+class RowState(IntEnum):
+    """What came of reading a job that has ended. The values are stored in commit statuses, so they must not change."""
+
+    UNREAD = 0
+    AS_LISTED = 1  # it has the verdict that the list of jobs alone gives, and that one is not marked
+    NEWS = 2  # it has another, which the sweep that read it has dealt with
+    UNANSWERED = 3  # some of its evidence could not be read
 
 
 def ending(job: Job, jobs: Sequence[Job], now: datetime) -> Hashable:

@@ -136,8 +136,14 @@ class Hit(BaseModel):
     def changed(self, **fields: Any) -> Hit:
         return self.model_copy(update=fields)
 
+    def is_same_as(self, found: Hit) -> bool:
+        """Whether `found` is this hit again. A job that was only inferred is not, once it shows a cause of its own."""
+        return self.execution == found.execution and not (self.is_inferred and self.cause != found.cause)
+
     def with_history(self, stored: Hit) -> Hit:
         """Adds what earlier sweeps knew of the same hit."""
+        if not stored.is_same_as(self):
+            return self
         outcome = None if stored.outcome in (Outcome.AGAIN, Outcome.WITHDRAWN) else stored.outcome
         return self.changed(deeds=stored.deeds, outcome=outcome, runner_is_back=stored.runner_is_back)
 

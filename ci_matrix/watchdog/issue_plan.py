@@ -101,7 +101,10 @@ def _merged(old: Hit | None, new: Hit | None) -> Hit:
     """A reason can hold a time that grows from sweep to sweep, which is not worth an edit."""
     if old and new:
         is_same = (old.cause, old.rule, old.fix, old.ended) == (new.cause, new.rule, new.fix, new.ended)
+        has_been_read = old.is_inferred and not new.is_inferred
         kept = old if is_same else new
+        if is_same and has_been_read:
+            kept = old.changed(is_inferred=False, lines=())  # they only said that it was not read
         return kept.changed(deeds=old.deeds | new.deeds, was_run_again=new.was_run_again, is_guarded=new.is_guarded)
     return next(filter(None, (old, new)))
 
@@ -141,7 +144,8 @@ def _overflow(groups: dict[str, list[Hit]], homes: dict[str, TrackedIssue], trac
 def _shares_hits(marker: Marker, hits: Iterable[Hit]) -> bool:
     if marker.is_first_release:
         return any(first_release_key(hit) == marker.key for hit in hits)
-    return not {hit.execution for hit in marker.hits}.isdisjoint(hit.execution for hit in hits)
+    own = {hit.execution: hit for hit in marker.hits}
+    return any(hit.execution in own and own[hit.execution].is_same_as(hit) for hit in hits)
 
 
 def _marker(key: str, hits: Sequence[Hit], old: Marker | None, absorbed: Sequence[Marker], now: datetime) -> Marker:

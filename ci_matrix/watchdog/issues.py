@@ -13,7 +13,7 @@ from ci_matrix.github.model import Issue
 from ci_matrix.watchdog import wording
 from ci_matrix.watchdog.hits import Hit
 from ci_matrix.watchdog.issue_plan import NEW_ISSUES, OVERFLOW, IssueChange, TrackedIssue
-from ci_matrix.watchdog.markers import Marker, read_marker, without_unmasked_text
+from ci_matrix.watchdog.markers import Marker, read_marker, read_untold, with_untold, without_unmasked_text
 from ci_matrix.watchdog.writer import Writer
 
 LABEL = "ci-matrix"
@@ -23,7 +23,7 @@ _WORKFLOW_BOT = "github-actions[bot]"
 
 @dataclass(frozen=True)
 class IssueEvent:
-    """An issue that this sweep opened, reopened or closed."""
+    """An issue that a sweep opened, reopened or closed."""
 
     action: str  # open, reopen or close
     title: str
@@ -39,6 +39,7 @@ class Issues:
         self.tracked: list[TrackedIssue] = []  # the oldest first
         self.is_readable = False
         self.events: list[IssueEvent] = []
+        self._latest: dict[int, Issue] = {}  # by number: each as this sweep last read or wrote it
 
     def load(self) -> None:
         github = self._github
@@ -50,6 +51,7 @@ class Issues:
                 ours = sorted({issue.number: issue for issue in listed if _is_ours(issue, me)}.items())
                 issues = (self._cleaned(issue) for _, issue in ours)
                 self.tracked = [TrackedIssue(issue, marker) for issue in issues if (marker := read_marker(issue.body))]
+                self._latest = {each.issue.number: each.issue for each in self.tracked}
                 self.is_readable = True
 
     def _cleaned(self, issue: Issue) -> Issue:
@@ -82,6 +84,32 @@ class Issues:
                 else:
                     numbers.pop(marker.key, None)
 
+    def take_untold(self) -> list[IssueEvent]:
+        """Returns the news that earlier sweeps could not send. Its note is removed first, so none is sent twice."""
+        events = []
+        for holder in (each.issue for each in self.tracked):
+            news = read_untold(holder.body)
+            if news and self._set_untold(holder.number, (), f"take the unsent news out of issue {holder.number}"):
+                issues = ((self._latest.get(number), action) for number, action in news)
+                events += [_event(action, issue, read_marker(issue.body)) for issue, action in issues if issue]
+        return events
+
+    def keep_untold(self, events: Sequence[IssueEvent]) -> None:
+        """Notes news that could not be sent, in the issue that the last of it is about."""
+        numbers = {issue.html_url: number for number, issue in self._latest.items()}
+        news = [(numbers[event.url], event.action) for event in events]
+        holder = news[-1][0]
+        kept = read_untold(self._latest[holder].body)  # which this sweep failed to take out
+        self._set_untold(holder, [*kept, *news], f"keep the unsent news in issue {holder}")
+
+    def _set_untold(self, number: int, news: Sequence[tuple[int, str]], what: str) -> bool:
+        body = with_untold(self._latest[number].body, news)
+
+        def save() -> None:
+            self._latest[number] = self._github.save_issue(number, body=body)
+
+        return body == self._latest[number].body or self._writer.write(what, save, is_mark=False)
+
     def _save(self, change: IssueChange, now: datetime) -> Issue | None:
         tracked, marker = change.tracked, change.marker
         if marker.key == OVERFLOW.key and not change.closes:
@@ -109,9 +137,9 @@ class Issues:
         save = partial(self._github.save_issue, issue.number or None, **fields)
         if not self._writer.write(what, lambda: saved.append(save())):
             return None
+        self._latest[saved[-1].number] = saved[-1]
         if verb != "update":
-            title, url, reason = saved[-1].title, saved[-1].html_url, marker.hits[0].reason if marker.hits else ""
-            self.events.append(IssueEvent(verb, title, url, reason, marker.is_suspected, marker.is_withdrawn))
+            self.events.append(_event(verb, saved[-1], marker))
         return saved[-1]
 
     def _cannot_open(self, change: IssueChange) -> None:
@@ -119,6 +147,14 @@ class Issues:
         if not self._github.repository.has_issues:
             what = f"open the issue {wording.issue_title(change.marker)!r}"
             self._writer.failures.add("issues-off", what, "issues are turned off", "turn the repository's issues on")
+
+
+def _event(action: str, issue: Issue, marker: Marker | None) -> IssueEvent:
+    if not marker:
+        return IssueEvent(action, issue.title, issue.html_url)
+    reason = marker.hits[0].reason if marker.hits else ""
+    is_withdrawn = marker.is_withdrawn and action == "close"
+    return IssueEvent(action, issue.title, issue.html_url, reason, marker.is_suspected, is_withdrawn)
 
 
 def _is_ours(issue: Issue, me: str) -> bool:

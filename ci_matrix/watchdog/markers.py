@@ -17,6 +17,9 @@ from ci_matrix.watchdog.causes import first_release_key
 from ci_matrix.watchdog.hits import Hit
 
 _MARKER = re.compile(r"<!-- ci-matrix (?:2 (?P<packed>[A-Za-z0-9+/=]+)|(?P<first_release>\{[^\n]{1,8000}\})) -->")
+# It counts only right behind the marker, where no job's text can stand.
+_UNTOLD = re.compile(rf"(?P<marker>{_MARKER.pattern})(?:<!-- ci-matrix untold (?P<news>[a-z0-9: ]*) -->)?")
+_MOST_UNTOLD = 30  # more than a message lists, and few enough for the room that an issue's body leaves
 _LISTED_JOB = re.compile(r"^- \[`+ ?(.+?) ?`+\]\(", re.MULTILINE)
 _EVIDENCE = re.compile(
     r"^### Evidence\s+(?P<fence>`{3,})text\r?$.*?(?:^(?P=fence)\s*?$\s*|\Z)", re.MULTILINE | re.DOTALL
@@ -58,7 +61,10 @@ class Marker(BaseModel):
         if self.is_first_release:
             return self.key == first_release_key(hit) and self.hits[0].at >= hit.at
         standing = (own for own in self.hits if not own.is_withdrawn)
-        return any(own.execution == hit.execution or (own.slot == hit.slot and own.at >= hit.at) for own in standing)
+        return any(
+            own.is_same_as(hit) if own.execution == hit.execution else own.slot == hit.slot and own.at >= hit.at
+            for own in standing
+        )
 
 
 class _StoredMarker(Marker):
@@ -75,6 +81,20 @@ def fitting(marker: Marker) -> Marker:
 def read_marker(body: str) -> Marker | None:
     stored = _read_stored(body)
     return Marker(**dict(stored)) if stored else None
+
+
+def read_untold(body: str) -> list[tuple[int, str]]:
+    """Returns the news that Slack has yet to be told: issues' numbers, each with `open`, `reopen` or `close`."""
+    found = _UNTOLD.search(body)
+    news = re.findall("([0-9]{1,9}):(open|reopen|close)", (found and found["news"]) or "")
+    return [(int(number), action) for number, action in news]
+
+
+def with_untold(body: str, news: Sequence[tuple[int, str]]) -> str:
+    """Returns an issue's body with this news in the place of any that it held."""
+    listed = " ".join(f"{number}:{action}" for number, action in news[:_MOST_UNTOLD])
+    note = f"<!-- ci-matrix untold {listed} -->" if news else ""
+    return _UNTOLD.sub(lambda found: found["marker"] + note, body, count=1)
 
 
 def without_unmasked_text(body: str) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import dropwhile, pairwise, takewhile
 
-from ci_matrix.collect.examine import Case, Examination, Examiner
+from ci_matrix.collect.examine import Case, Examination, Examiner, is_large
 from ci_matrix.diagnosis.model import MARKED
 from ci_matrix.diagnosis.timing import OVERRUN, QUEUE_LIMIT
 from ci_matrix.github.model import Job, Run
 from ci_matrix.records.record import short_hash
 from ci_matrix.watchdog.ledger import Ledger
+from ci_matrix.watchdog.rows_read import RowsRead
 from ci_matrix.watchdog.statuses import STATUSES_OF_A_RUN
 from ci_matrix.watchdog.watched import Watched
 from ci_matrix.watchdog.watchlist import Watchlist
@@ -22,16 +23,24 @@ _ABANDONED = timedelta(days=35)  # GitHub's limit for a run; an older one only l
 _KEPT_FOR_WRITES = 4  # requests, besides those for each marked run
 # What can wait is read only while the sweep, with its writes, stays under so many requests.
 _FOR_MORE_EVIDENCE, _FOR_MARKED_RUNS, _FOR_RUNS_THAT_LOOK_WELL = 250, 44, 24
+_FOR_ROWS_OF_A_NEW_RUN, _FOR_ROWS_LEFT_OVER = 200, 50
+_NONE_TO_SPARE, _GOES_ON = "the sweep had no requests to spare", "the next sweep goes on"
 
 Steps = Iterator[None]
 
 
 class RunReader:
     def __init__(
-        self, examiner: Examiner, watchlist: Watchlist, ledger: Ledger, has_suspicion: Callable[[Run], bool]
+        self,
+        examiner: Examiner,
+        watchlist: Watchlist,
+        ledger: Ledger,
+        rows_read: RowsRead,
+        has_suspicion: Callable[[Run], bool],
     ) -> None:
         """`has_suspicion` says whether an earlier sweep has left a mark on a run that may have to be withdrawn."""
         self._examiner, self._watchlist, self._ledger, self._has_suspicion = examiner, watchlist, ledger, has_suspicion
+        self._rows_read = rows_read
         self._archive, self._failures, self._now = examiner.archive, examiner.failures, examiner.now
         self._transport = self._archive.github.transport
         self._examinations: dict[Run, tuple[Watched, Examination]] = {}
@@ -51,8 +60,7 @@ class RunReader:
     def read_more(self, every: Sequence[Watched], prepare: Callable[[Run], object]) -> None:
         """Spends what a sweep can spare. `prepare` reads what marking a run will need."""
         self._in_turn(((e, self._left_out(e)) for e in every if e in self._has_left_out), _FOR_MORE_EVIDENCE)
-        ended = [(watched, each) for watched, each in self._examinations.values() if each.is_read_only_once]
-        self._in_turn(((watched, self._jobs(each, alike_too=True)) for watched, each in ended), _FOR_MORE_EVIDENCE)
+        self._read_on(lambda each: each.read_next(alike_too=True), _FOR_MORE_EVIDENCE)
         self._in_turn(((each, self._older(each)) for each in self._behind), _FOR_MORE_EVIDENCE)
         marked = [(each, run) for each in every for run in each.settled if not run.finished]
         marked.sort(key=lambda pair: short_hash([pair[1].id, str(self._now)]))  # so that each gets its turn
@@ -62,6 +70,12 @@ class RunReader:
                 if self._can_spare(allowance):
                     self._in_turn([(watched, self._run(watched, run, may_read_green_logs=True))])
                     prepare(run)
+        self._read_on(lambda each: not each.is_resumed and each.read_beyond_samples(), _FOR_ROWS_OF_A_NEW_RUN)
+        self._read_on(Examination.read_beyond_samples, _FOR_ROWS_LEFT_OVER)
+
+    def _read_on(self, read: Callable[[Examination], bool], allowance: float) -> None:
+        """Reads more jobs of the runs that have been listed, for as long as `read` finds one."""
+        self._in_turn(((watched, self._jobs(each, read)) for watched, each in self._examinations.values()), allowance)
 
     def finish(self) -> None:
         """Gives each workflow its cases, and tells the ledger what no later sweep need read."""
@@ -70,24 +84,34 @@ class RunReader:
         for run, (watched, examination) in self._examinations.items():
             cases = examination.cases()
             watched.cases += cases
-            if examination.is_done and run not in watched.unread and (run.finished or self._can_rest(cases)):
+            unread = len(examination.unread_cases())
+            if unread:
+                what = f"read {unread} of the jobs of run {run.id} of {watched.name}"
+                self._failures.add("too-many-logs", what, _NONE_TO_SPARE, _GOES_ON)
+            if examination.is_worth_remembering:
+                self._rows_read.note(run, self._archive.jobs_of_all_attempts(run), examination.states)
+            if not unread and run not in watched.unread and (run.finished or self._can_rest(cases)):
                 # Issues remember marked jobs, but only each job's latest night.
                 is_latest = not run.finished or run == _by_end(watched.runs)[0]
                 again = examination.requests_for_unmarked if is_latest else examination.requests
                 costs[watched][run] = len(cases) // 100 + 1 + again
-        for watched in self._has_left_out:
-            cause, fix = "the sweep had no requests to spare", "the next sweep goes on"
-            self._failures.add("not-reached", f"read the earlier runs of {watched.name}", cause, fix)
+        for watched in self._behind:
+            has_waited = any(run not in watched.listed for run in self._to_read(watched))
+            if watched in self._has_left_out or (has_waited and not watched.dropped and not self._setbacks[watched]):
+                self._failures.add("not-reached", f"read the earlier runs of {watched.name}", _NONE_TO_SPARE, _GOES_ON)
         for watched, of_runs in costs.items():
-            if self._setbacks[watched]:
-                continue
-            is_whole = watched in self._behind and watched not in self._has_left_out
-            together = [run for run in of_runs if run.finished and is_whole]
-            if together:
-                cost = sum(map(of_runs.pop, together))
-                self._ledger.settle(self._behind[watched][0], cost, and_earlier=True)
-            for run, cost in of_runs.items():
-                self._ledger.settle(run, cost)
+            if not self._setbacks[watched]:
+                self._settle(watched, of_runs)
+
+    def _settle(self, watched: Watched, costs: dict[Run, int]) -> None:
+        """Notes the runs that were read whole. The last to end stands for the earlier ones only if all of them were."""
+        knows_every_run = self._archive.has_all_lists and watched in self._behind and watched not in self._has_left_out
+        is_whole = knows_every_run and all(run in costs for run in self._to_read(watched))
+        together = [run for run in costs if run.finished and is_whole]
+        if together:
+            self._ledger.settle(self._behind[watched][0], sum(map(costs.pop, together)), and_earlier=True)
+        for run, cost in costs.items():
+            self._ledger.settle(run, cost)
 
     def _can_rest(self, cases: Sequence[Case]) -> bool:
         """Whether a run that is going on has nothing more to be marked or done, until it changes."""
@@ -163,9 +187,17 @@ class RunReader:
         return run not in self._examinations or run.event != "schedule" or self._examinations[run][1].leaves_jobs_out
 
     def _older(self, watched: Watched) -> Steps:
-        for run in self._behind[watched]:
-            if self._may_have_news(watched, run) and run not in watched.settled:
+        """Reads the runs behind the last. Those that earlier sweeps have begun are gone on with one at a time."""
+        for run in self._to_read(watched):
+            is_busy = any(each.is_resumed and each.has_untried_jobs for _, each in self._examinations.values())
+            if not (is_busy and self._rows_read.has_begun(run)):
                 yield from self._run(watched, run)
+
+    def _to_read(self, watched: Watched) -> list[Run]:
+        """Gives the workflow's ended runs that may have news, and that no earlier sweep has dealt with."""
+        return [
+            run for run in self._behind[watched] if run not in watched.settled and self._may_have_news(watched, run)
+        ]
 
     def _may_have_news(self, watched: Watched, run: Run) -> bool:
         return any(run.ended > hit.at for hit in watched.stored) or self._may_have_gone_wrong(watched, run)
@@ -188,9 +220,11 @@ class RunReader:
         jobs = self._jobs_to_judge(watched, run)
         is_cheap = self._can_spare(_FOR_RUNS_THAT_LOOK_WELL - 6 - 2 * len(jobs))
         green_logs = any(not hit.outcome for hit in watched.stored) or (may_read_green_logs and is_cheap)
-        examination = Examination(self._examiner, run, jobs, green_logs)
+        every = self._archive.jobs_of_all_attempts(run)
+        read_before = self._rows_read.of(run, every) if is_large(every) else None
+        examination = Examination(self._examiner, run, jobs, green_logs, read_before)
         self._examinations[run] = watched, examination
-        yield from self._jobs(examination)
+        yield from self._jobs(examination, Examination.read_next)
         if any(case.job.finished for case in examination.newly_marked):  # a later night may have mended it
             for later in [other for other in watched.runs if other.finished and other.began > run.began][:_ENDED_RUNS]:
                 yield from self._run(watched, later)
@@ -216,11 +250,11 @@ class RunReader:
         latest = [j for j in watched.listed[run] if not j.finished or j.name not in mended or is_known(j.execution)]
         return [*jobs.values(), *latest]
 
-    def _jobs(self, examination: Examination, *, alike_too: bool = False) -> Steps:
+    def _jobs(self, examination: Examination, read: Callable[[Examination], bool]) -> Steps:
         """Each new mark keeps requests back for its status, and a run's first one for an issue too."""
         while True:
             before = len(examination.newly_marked)
-            was_read = examination.read_next(alike_too=alike_too)
+            was_read = read(examination)
             if before < len(examination.newly_marked) <= STATUSES_OF_A_RUN:
                 self._transport.reserve += 1 if before else 2
             if not was_read:

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 
 from ci_matrix.collect.examine import Case
 from ci_matrix.core.findings import Verdict
+from ci_matrix.diagnosis.model import MARKED
 from ci_matrix.github.model import Job, label_set
 from ci_matrix.records.record import short_hash
 from ci_matrix.watchdog.hits import Deed, Hit, Outcome
@@ -59,6 +60,8 @@ class Recovery:
         cases = self._cases[hit.workflow, hit.job_key]
         if hit.suspected and any(_is_own(case, hit) and refutes(case, hit.verdict) for case in cases):
             return Outcome.WITHDRAWN
+        if hit.is_inferred and any(_is_own(case, hit) and case.diagnosis.verdict not in MARKED for case in cases):
+            return Outcome.OTHER_CAUSE  # it has been read since, and is not like the rows that it ended like
         later = [case for case in cases if _is_later(case, hit)]
         found = (_outcome_by(case, hit) for case in later)
         return next(filter(None, found), Outcome.REMOVED if _is_removed(hit, watched) else None)

@@ -7,17 +7,36 @@ import re
 from collections.abc import Sequence
 
 import requests
+from urllib3.exceptions import MaxRetryError
 
 from ci_matrix.core.escape import one_line, web_address
 from ci_matrix.github.errors import RefusedError
-from ci_matrix.watchdog.issues import IssueEvent
+from ci_matrix.watchdog.issues import IssueEvent, Issues
 from ci_matrix.watchdog.wording import TITLE_START
+from ci_matrix.watchdog.writer import Writer
 
 WEBHOOK = "CI_MATRIX_SLACK_WEBHOOK"
 
 _ISSUES_LISTED = 20
 _TIMEOUT = 15
+_NEXT_SWEEP = "the next sweep sends this news"
 _PAST = {"open": "Opened", "reopen": "Reopened", "close": "Closed"}
+
+
+def announce(address: str, repository: str, issues: Issues, writer: Writer) -> None:
+    """Sends this sweep's news, with any that Slack refused before. What it refuses is kept for the next sweep."""
+    events = [*issues.take_untold(), *issues.events]
+
+    def send() -> None:
+        try:
+            post(address, message(repository, events))
+        except RefusedError as error:
+            if not isinstance(error, UnconfirmedError):
+                issues.keep_untold(events)
+            raise
+
+    if events:
+        writer.write("send a message to Slack", send, is_mark=False)
 
 
 def message(repository: str, events: Sequence[IssueEvent]) -> str:
@@ -30,17 +49,26 @@ def message(repository: str, events: Sequence[IssueEvent]) -> str:
     return "\n".join(lines + [f"and {len(events) - _ISSUES_LISTED} more"] * (len(events) > _ISSUES_LISTED))
 
 
+class UnconfirmedError(RefusedError):
+    """The message went out and no reply came, so it may have arrived."""
+
+
 def post(address: str, text: str) -> None:
-    """It is sent once: after a lost reply, a second try could say everything twice."""
+    """Sends the text, once. Raises UnconfirmedError, or RefusedError where it surely did not arrive."""
     fix = f"check that {WEBHOOK} holds the address of an incoming webhook"
     try:
         payload = {"text": text, "unfurl_links": False, "unfurl_media": False}
         reply = requests.post(address, json=payload, timeout=_TIMEOUT, allow_redirects=False, stream=True)
     except (requests.RequestException, ValueError) as error:  # its text would show the address
-        raise RefusedError(f"Slack was not reached ({type(error).__name__})", fix, 0) from None
+        kind = type(error).__name__
+        # requests raises a ValueError for a bad address, and wraps a MaxRetryError where it could not connect.
+        if isinstance(error, ValueError) or any(isinstance(cause, MaxRetryError) for cause in error.args):
+            raise RefusedError(f"Slack was not reached: {kind}", f"{fix}; {_NEXT_SWEEP}", 0) from None
+        cause = f"Slack did not answer: {kind}"
+        raise UnconfirmedError(cause, f"{fix}; the message may have arrived, so it is not sent again", 0) from None
     reply.close()
     if reply.status_code >= 300:
-        raise RefusedError(f"Slack answered {reply.status_code}", fix, 0)
+        raise RefusedError(f"Slack answered {reply.status_code}", f"{fix}; {_NEXT_SWEEP}", 0)
 
 
 def _as_text(text: str) -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cache, partial
+from functools import cache
 
 from ci_matrix import __version__
 from ci_matrix.collect.archive import Archive
@@ -32,6 +32,7 @@ from ci_matrix.watchdog.ledger import Ledger
 from ci_matrix.watchdog.reading import RunReader
 from ci_matrix.watchdog.recovery import Recovery
 from ci_matrix.watchdog.result import SweepResult, result_of
+from ci_matrix.watchdog.rows_read import RowsRead
 from ci_matrix.watchdog.schedule_check import ScheduleCheck
 from ci_matrix.watchdog.statuses import Statuses
 from ci_matrix.watchdog.watched import Dropped, Watched
@@ -53,6 +54,7 @@ class Sweep:
         self._archive, self._failures = Archive(github), PartialFailures()
         self._writer = Writer(self._failures, dry_run)
         self._issues, self._statuses = Issues(github, self._writer), Statuses(github, self._writer)
+        self._rows_read = RowsRead(self._statuses)
         self._knows_every_workflow = False
         self._began = time.monotonic()
         self._runners = Runners(github.name)
@@ -68,6 +70,7 @@ class Sweep:
         recovery = Recovery(every, knows_every_workflow=self._knows_every_workflow)
         hits = self._act(watched, recovery, acts)
         self._tell(watched, hits, recovery)
+        self._rows_read.save(are_marks_made=not self._writer.has_failed)
         if not self._writer.has_failed:
             ledger.save()
         result = result_of(watched, hits, self._issues, self._writer, self._now)
@@ -106,7 +109,7 @@ class Sweep:
             may_cancel,
             needs_enough_passes=may_cancel,
         )
-        reader = RunReader(examiner, watchlist, ledger, cache(self._has_suspicion))
+        reader = RunReader(examiner, watchlist, ledger, self._rows_read, cache(self._has_suspicion))
         reader.read(watched)
         if self._knows_every_workflow:  # only their list says whether a schedule is turned off, and since when
             ScheduleCheck(archive, sources, watchlist, failures, now).check(every)
@@ -181,9 +184,8 @@ class Sweep:
         cases = {case.job.execution: case for each in watched for case in each.cases}
         changes = issue_plan.plan(issues.tracked, list(hits.values()), recovery.updated, now)
         issues.apply(changes, lambda hit: self._comparison(cases.get(hit.execution)), now)
-        if issues.events and (address := os.environ.get(slack.WEBHOOK, "").strip()):
-            text = slack.message(self._github.name, issues.events)
-            self._writer.write("send a message to Slack", partial(slack.post, address, text))
+        if address := os.environ.get(slack.WEBHOOK, "").strip():
+            slack.announce(address, self._github.name, issues, self._writer)
         to_mark = {execution: hit for execution, hit in hits.items() if hit.is_current(now)}
         stored = list(map(recovery.updated, issues.hits(only_open=False)))
         mended = {hit.slot[:2] for hit in stored} - {hit.slot[:2] for hit in stored if hit.is_current(now)}

@@ -14,9 +14,12 @@ class Writer:
         self.done: list[str] = []
         self.has_failed = False  # then the next sweep must look at everything again
 
-    def write(self, what: str, write: Callable[[], object]) -> bool:
-        """`what` completes "did ...". A failure is noted and gives False, so that the rest is still done."""
-        with self.attempt(what):
+    def write(self, what: str, write: Callable[[], object], *, is_mark: bool = True) -> bool:
+        """Makes one change. `what` completes "did ...". A failure is noted and gives False, so that the rest is done.
+
+        A mark that fails has the next sweep read its runs again. Any other write has its own way to be made later.
+        """
+        with self.attempt(what) if is_mark else self.failures.attempt(what, is_write=True):
             if not self.dry_run:
                 write()
             self.done.append(f"{'would' if self.dry_run else 'did'} {what}")

@@ -52,6 +52,72 @@ def test_a_broken_webhook_is_named_but_never_shown(hub, problem, closed_port):
     assert len(hub.issues) == len(hub.statuses) == 1
 
 
+def texts(hub):
+    return [[line.partition(":")[0] for line in each["text"].splitlines()[1:]] for each in hub.slack_messages]
+
+
+@OVER_HTTP
+@pytest.mark.parametrize("problem", [429, 500, 404, "closed port"])
+def test_news_that_slack_refused_is_sent_once_by_the_next_sweep_that_can(hub, problem, closed_port):
+    if problem == "closed port":
+        hub.env["CI_MATRIX_SLACK_WEBHOOK"] = f"http://127.0.0.1:{closed_port}/WebhookSecret"
+    else:
+        hub.fail("POST /services", problem)
+    for name in "ab":
+        timed_out(hub.workflow(name))
+    for _ in range(2):
+        assert "could not send a message to Slack" in hub.sweep()["findings"][-1]["message"]
+    hub.heal()
+    hub.env["CI_MATRIX_SLACK_WEBHOOK"] = hub.slack_url
+    assert hub.sweep("--dry-run")["actions"][-1] == "would send a message to Slack" and hub.writes == []
+    assert hub.sweep()["issues"] == []
+    hub.sweep()
+    assert texts(hub) == [["Opened", "Opened"]] and hub.writes == []
+    assert all(f"<{issue['html_url']}|hung: " in hub.slack_messages[0]["text"] for issue in hub.issues)
+
+
+def test_refused_news_outlasts_the_rewriting_and_the_closing_of_its_issue(hub):
+    workflow = hub.workflow()
+    hub.fail("POST /services", 500)
+    for hours in (9, 8):
+        timed_out(workflow, hours)
+        hub.sweep()
+    workflow.run().job()
+    hub.sweep()
+    hub.heal()
+    hub.sweep()
+    hub.sweep()
+    assert texts(hub) == [["Opened", "Closed"]]
+
+
+def test_refused_news_waits_while_its_note_cannot_be_removed(hub):
+    timed_out(hub.workflow())
+    hub.fail("POST /services", 500, times=1)
+    hub.sweep()
+    hub.fail("PATCH", 403)
+    hub.sweep()
+    assert hub.slack_messages == []
+    hub.heal()
+    hub.sweep()
+    assert texts(hub) == [["Opened"]]
+
+
+@OVER_HTTP
+def test_a_message_whose_reply_was_lost_is_not_sent_again(hub):
+    timed_out(hub.workflow())
+    hub.fail("POST /services", 0, times=1, took_effect=True)
+    assert "may have arrived" in hub.sweep()["findings"][-1]["fix"]
+    hub.sweep()
+    assert texts(hub) == [["Opened"]]
+
+
+def test_a_job_cannot_pass_its_name_off_as_unsent_news(hub):
+    timed_out(hub.workflow(), name="<!-- ci-matrix untold 1:close -->")
+    hub.sweep()
+    hub.sweep()
+    assert texts(hub) == [["Opened"]]
+
+
 def test_the_output_is_the_json_on_one_line(hub, tmp_path, monkeypatch):
     def output():
         name, _, value = path.read_text().splitlines()[-1].partition("=")

@@ -90,7 +90,7 @@ def test_each_cause_in_a_large_matrix_is_found_and_keeps_to_its_own_rows(hub):
                 run.job(f"tests ({release}, {shard})", "failure", minutes=1, log=log)
     found = {(job["name"][7:13], job["verdict"]) for job in hub.sweep()["jobs"]}
     assert found == set(zip(releases, ("runner-fault", "failed", "failed", "mismatch", "mismatch"), strict=True))
-    assert len(hub.issues) == 3 and len(hub.requests) < 100
+    assert len(hub.issues) == 3 and len(hub.requests) < 250
     assert all("not read; it ended like the others" in issue["body"] for issue in hub.issues)
 
 

@@ -152,7 +152,11 @@ def test_a_matrix_that_has_timed_out_for_nights_is_read_once(hub):
         run = workflow.run(hours_ago=hours)
         for row in range(30):
             run.job(f"tests ({row})", "cancelled", annotations=[TIMEOUT])
-    hub.sweep()
+    read = []
+    for _ in range(8):
+        hub.sweep()
+        read += [request.path for request in asked_for(hub, "/annotations")]
+    assert len(read) == len(set(read)) == 4 * 30
     assert verdicts(hub.sweep()) == ["hung"] * 30 and asked_for(hub, "/annotations") == []
 
 
