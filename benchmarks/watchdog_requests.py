@@ -17,6 +17,7 @@ from tests.support.records import night
 from tests.watchdog.nights import OFF_THE_BUS, TEST_FAILURE, TIMEOUT, mismatched
 
 WORKFLOWS, ROWS = 50, 250
+MOST_SWEEPS = 48  # a day's
 MIXED = [
     lambda run, name, runner: run.job(name, "failure", runner=runner, log=TEST_FAILURE),
     lambda run, name, runner: mismatched(run, name, runner=runner),
@@ -37,7 +38,9 @@ def failed_fast(run, name, runner):
 
 
 def sweeps(jobs, row, with_checkout):
-    """`jobs` take turns among the small workflows. Gives the requests of two sweeps, and the issues."""
+    """`jobs` take turns among the small workflows. Gives the first sweep's requests, the most of any later one, the
+    issues, and the sweeps that it takes to read every row.
+    """
     with GitHubServer() as hub, skipping_waits(), tempfile.TemporaryDirectory() as folder:
         hub.check_replies = False
         for number in range(WORKFLOWS):
@@ -50,14 +53,19 @@ def sweeps(jobs, row, with_checkout):
             for each in range(0 if number else ROWS):
                 row(run, f"tests ({each})", f"runner-{each % 40}")
         project, counts = write_files(Path(folder), hub.files if with_checkout else {}), []
-        for _ in range(2):
+        has_rows_left, sweeps_to_read = True, 1
+        while len(counts) < 2 or (has_rows_left and len(counts) < MOST_SWEEPS):
             hub.requests.clear()
+            hub.quota = 1000
             result = ci_matrix(project, "watchdog", "--format", "json", env=hub.env)
             assert result.code == 0, result.out + result.err
             assert len({job["workflow"] for job in result.json["jobs"]}) == WORKFLOWS
             counts.append(len(hub.requests))
-        assert not [write for write in hub.writes if "/issues" in write.path]
-        return (*counts, len(hub.issues))
+            has_rows_left = any(finding["rule"] == "too-many-logs" for finding in result.json["findings"])
+            sweeps_to_read += has_rows_left
+            if len(counts) == 2:
+                assert not [write for write in hub.writes if "/issues" in write.path]
+        return counts[0], max(counts[1:]), len(hub.issues), sweeps_to_read
 
 
 NIGHTS = {
@@ -72,8 +80,9 @@ NIGHTS = {
     "a pool's outage": ([QUEUED], QUEUED, 300),
 }
 for what, (jobs, row, target) in NIGHTS.items():
-    first, second, issues = map(max, *(sweeps(jobs, row, with_checkout) for with_checkout in (True, False)))
+    first, later, issues, to_read = map(max, *(sweeps(jobs, row, with_checkout) for with_checkout in (True, False)))
     figure(f"{what}: the first sweep", first, target)
-    figure(f"{what}: the next", second, 60)
+    figure(f"{what}: each later one", later, 60)
+    figure(f"{what}: sweeps to read every row", to_read, MOST_SWEEPS)
     figure(f"{what}: issues", issues, 1 if row is QUEUED else None)
 finish()

@@ -17,7 +17,7 @@ from ci_matrix.watchdog.quarantine import set_quarantine
 def command(runner: str, release: bool, repo: str | None) -> None:
     """Take a runner out of service by renaming its custom labels, or put it back.
 
-    RUNNER is its name on GitHub, in the repository or in its organisation. It reads CI_MATRIX_RUNNER_TOKEN,
-    GITHUB_API_URL and GITHUB_REPOSITORY.
+    RUNNER is its name on GitHub, in the repository or in its organisation, or its id where both have one of that
+    name. It reads CI_MATRIX_RUNNER_TOKEN, GITHUB_API_URL and GITHUB_REPOSITORY.
     """
     say(set_quarantine(repo, runner, release=release))

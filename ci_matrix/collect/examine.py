@@ -167,12 +167,13 @@ class Examiner:
         if not timing.stuck_in_queue(evidence, self.now):
             return evidence
         activity = self.activity = self.activity or RunnerActivity(self.archive, self.failures, self.now)
-        evidence = replace(evidence, runners=activity.runners_for(job))
-        if job.execution in self.recalled:  # the search was made when it was marked
-            return replace(evidence, served_at=activity.seen_at_work(job))
+        served_at: datetime | None = self.now  # where it cannot be told, the job is not marked
         with self.failures.attempt("see which runners are busy"):
-            return replace(evidence, served_at=activity.search(run, job))
-        return replace(evidence, served_at=self.now)
+            is_marked = job.execution in self.recalled  # then the search was made when it was marked
+            served_at = activity.seen_at_work(run, job) if is_marked else activity.search(run, job)
+        evidence = replace(evidence, served_at=served_at)
+        is_stuck = timing.stuck_in_queue(evidence, self.now)
+        return replace(evidence, runners=activity.runners_for(run, job)) if is_stuck else evidence
 
     def _with_earlier_passes(self, run: Run, evidence: Evidence) -> Evidence:
         job = evidence.job

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ci_matrix.collect.archive import Archive
 from ci_matrix.collect.failures import PartialFailures
@@ -14,9 +14,7 @@ from ci_matrix.github.records import StoredRecord
 from ci_matrix.project.fields import is_computed
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.records.record import Record
-from ci_matrix.workflows.expressions import split
 from ci_matrix.workflows.guarding import action_step, commands_naming_the_guard
-from ci_matrix.workflows.scopes import DEEPEST_CALL
 
 _RECORDS_OF_A_RUN = 10  # in one sweep, since each is a request
 _ONLY_WARNS = re.compile(r"--on-hang[ =]warn")
@@ -53,24 +51,9 @@ class Guards:
         """Where several of the file's jobs could have this name, all must agree."""
         answers: set[bool | None] = set()
         with self._failures.attempt(f"read {run.path}", optional=True):
-            named = self._jobs_named(job.name, run.path.partition("@")[0], run.head_sha, DEEPEST_CALL)
+            named = self._sources.written_as(run, job)
             answers = {is_guarded_in_file(*found, is_older_action=is_older_action) for found in named}
         return answers.pop() if len(answers) == 1 else None
-
-    def _jobs_named(self, name: str, path: str, commit: str, depth: int) -> Iterator[tuple[Node, Node]]:
-        """Gives each job that GitHub could show under the name, with its workflow. It follows local calls."""
-        workflow = self._sources.workflow_at(path, commit)
-        if not workflow:
-            return
-        for job_id, (_, job) in workflow.entries_at("jobs").items():
-            uses = job.text_at("uses")
-            shown, _, inner = name.partition(" / ") if uses else (name, "", "")
-            if not _may_be_shown_as(job.text_at("name") or job_id, shown):
-                continue
-            if uses and uses.startswith(("./", "$/")) and depth:
-                yield from self._jobs_named(inner, uses[2:], commit, depth - 1)
-            else:
-                yield workflow, job
 
 
 def is_guarded_in_file(workflow: Node, job: Node, *, is_older_action: bool) -> bool | None:
@@ -90,14 +73,6 @@ def is_guarded_in_file(workflow: Node, job: Node, *, is_older_action: bool) -> b
     if guard_steps == "all" or not all(map(_ONLY_WARNS.search, named)):
         return True
     return False if action and guard_steps == "named" else None
-
-
-def _may_be_shown_as(own: str, shown: str) -> bool:
-    """GitHub fills a name's expressions in, or adds a row's values in brackets."""
-    first, *rest = (plain for plain, _ in split(own))
-    if rest:
-        return shown.startswith(first) and all(part in shown for part in rest)
-    return shown == own or shown.startswith(f"{own} (")
 
 
 def _without_row(job: Job) -> str:

@@ -5,18 +5,25 @@ GITHUB_TOKEN cannot list runners, so they are also looked for in the jobs of oth
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
+from functools import cache
 
 from ci_matrix.collect.archive import Archive
 from ci_matrix.collect.failures import PartialFailures
+from ci_matrix.collect.sources import Sources
+from ci_matrix.core.errors import BadInputError
 from ci_matrix.diagnosis.timing import QUEUE_LIMIT
-from ci_matrix.github.model import Job, RegisteredRunner, Run, label_set, pool_labels
+from ci_matrix.github.errors import GitHubError
+from ci_matrix.github.model import Job, RegisteredRunner, Run, RunnerGroup, label_set, pool_labels
 from ci_matrix.github.runners import Runners
 from ci_matrix.project.model import Project
 
 _RUNS_SEARCHED = 40  # in one sweep, besides those whose jobs are listed anyway
 _SURELY_STUCK = timedelta(hours=12)
+_DEFAULT_GROUP = "default"  # a repository's own runners are in no other
+_SCALE_SET_RUNNER = re.compile(r"(?P<start>(?P<set>.+?)(?:-\w{5})?)-runner-\w{5}")
 
 
 class RunnerActivity:
@@ -29,33 +36,51 @@ class RunnerActivity:
         hosted_workflows: Collection[int] = (),
         project: Project | None = None,
         runners: Runners | None = None,
+        sources: Sources | None = None,
     ) -> None:
         self._archive, self._failures, self._now = archive, failures, now
         self._hosted_workflows, self._project = hosted_workflows, project
         self._runners = runners or Runners(archive.github.name)
+        self._group_asked_for = cache((sources or Sources(archive.github, project, failures)).runner_group)
         self._since = now - timedelta(seconds=QUEUE_LIMIT)
         self._searches_left = _RUNS_SEARCHED
 
-    def runners_for(self, job: Job) -> list[RegisteredRunner] | None:
-        """Gives the runners with the job's labels, or None where they cannot be seen."""
-        return self._runners.with_labels(job.labels)
+    def runners_for(self, run: Run, job: Job) -> list[RegisteredRunner] | None:
+        """Gives the runners that could take the job, online or not, or None where they cannot be seen."""
+        in_reach = self._in_reach(run, job)
+        if in_reach is None:
+            return None
+        found = [runner for runner in in_reach if runner.carries(job.labels)]
+        gaps = self._runners.gaps
+        if gaps:
+            self._cannot_see(job, gaps[0])
+        elif not found and _may_be_unlisted(job, in_reach):
+            cause = "GitHub lists a scale set's runners without labels, and its own larger runners not at all"
+            fix = "look at the scale set, or the larger runners, if the job asks for one"
+            self._cannot_see(job, GitHubError(cause, fix))
+            return None
+        return found if found or not gaps else None
 
-    def seen_at_work(self, job: Job) -> datetime | None:
+    def seen_at_work(self, run: Run, job: Job) -> datetime | None:
         """Says when a runner that could take the job was lately at work, from the runners and jobs listed so far."""
-        if any(runner.busy and runner.serves(job.labels) for runner in self.runners_for(job) or ()):
+        busy = (runner for runner in self._in_reach(run, job) or () if runner.busy)
+        if any(runner.serves(job.labels) or _is_of_its_scale_set(runner, job) for runner in busy):
             return self._now
-        wanted, jobs = pool_labels(job.labels), [other for other in self._archive.known_jobs() if other.began]
-        able = {other.runner_name for other in jobs if self._could_take(other, wanted)}
-        ends = (other.completed_at or self._now for other in jobs if other.runner_name in able)
-        return max((end for end in ends if end > self._since), default=None)
+        jobs = [other for other in self._archive.known_jobs() if other.began]
+        lately = [other for other in jobs if (other.completed_at or self._now) > self._since]
+        at_work = set(map(_runner_of, lately))
+        able = {
+            _runner_of(other) for other in jobs if _runner_of(other) in at_work and self._could_take(other, run, job)
+        }
+        return max((other.completed_at or self._now for other in lately if _runner_of(other) in able), default=None)
 
     def search(self, run: Run, job: Job) -> datetime | None:
         """Like `seen_at_work`, but it lists more jobs. Where it cannot see all that is going on, it gives now."""
-        if served_at := self.seen_at_work(job):
+        if served_at := self.seen_at_work(run, job):
             return served_at
         self._archive.ask_for_queued_runs()
         for other in self._unlisted_runs(run):
-            if self.seen_at_work(job):
+            if self.seen_at_work(run, job):
                 break
             if self._searches_left > 0:
                 self._searches_left -= 1
@@ -64,13 +89,39 @@ class RunnerActivity:
                 cause, fix = "too many runs are going on to read them all", "look at the repository's runners"
                 self._failures.add("not-reached", f"tell whether {job.name} is stuck in the queue", cause, fix)
                 return self._now
-        return self.seen_at_work(job)
+        return self.seen_at_work(run, job)
 
-    def _could_take(self, other: Job, wanted: frozenset[str]) -> bool:
-        """A job lists only the labels that it asked for, and one that asked for a group alone lists none."""
+    def _in_reach(self, run: Run, job: Job) -> list[RegisteredRunner] | None:
+        """Gives the runners that are open to the job, whatever their labels, or None where that cannot be told."""
+        try:
+            listed, groups = self._runners.all, self._runners.open_groups
+        except BadInputError:  # there is no token, and the job's diagnosis says so
+            return None
+        except GitHubError as error:
+            self._cannot_see(job, error)
+            return None
+        shared = [runner for runner in listed if runner.is_organisations]
+        asked = self._group_asked_for(run, job) if groups or shared else None
+        if not job.labels and not (asked and groups is not None):
+            return None
+        if groups is not None:
+            shared = [runner for group in groups if _is_open(group, asked, run, job) for runner in groups[group]]
+        elif shared:  # the groups cannot be read, so any of the organisation's runners may be open to it
+            self._cannot_see(job, self._runners.gaps[-1])
+        own = [runner for runner in listed if not runner.is_organisations]
+        return shared + own if asked in (None, _DEFAULT_GROUP) else shared
+
+    def _cannot_see(self, job: Job, why: GitHubError) -> None:
+        self._failures.add("not-reached", f"tell which runners {job.name} may wait for", why.cause, why.fix)
+
+    def _could_take(self, other: Job, run: Run, job: Job) -> bool:
+        """Whether the runner of `other` could take the job. A job lists only the labels that it asked for."""
         tracked = self._project and self._project.runner_named(other.runner_name)
-        carried = label_set([*other.labels, *(tracked.labels if tracked else ())])
-        return wanted <= carried if wanted else not other.labels
+        if not pool_labels(job.labels) <= label_set([*other.labels, *(tracked.labels if tracked else ())]):
+            return False
+        if other.runner_group_name and (asked := self._group_asked_for(run, job)):
+            return other.runner_group_name.lower() == asked
+        return bool(job.labels) or not other.labels  # a job that asks for a group alone lists no label
 
     def _unlisted_runs(self, run: Run) -> list[Run]:
         """Gives those that execute, and then the oldest of those that wait or have just ended: it has the long jobs."""
@@ -85,3 +136,29 @@ class RunnerActivity:
         is_any_busy = any(other.status == "in_progress" or other.finished for other in lately)
         good = [other for other in archive.known_runs(run.workflow_id) if other.conclusion == "success"]
         return [other for other in (*good[:is_any_busy], *lately) if not archive.knows_jobs(other)]
+
+
+def _runner_of(job: Job) -> tuple[str, str]:
+    """Tells runners of one name apart by their group. An id would not do: an ephemeral runner's is new each time."""
+    return job.runner_name, job.runner_group_name
+
+
+def _is_open(group: RunnerGroup, asked: str | None, run: Run, job: Job) -> bool:
+    """Whether a group that the repository may use could be given this job."""
+    if asked not in (None, group.name.lower()):
+        return False
+    is_called = " / " in job.name  # then it is the called workflow that must be selected, which the run does not name
+    path = run.path.partition("@")[0]
+    is_selected = any(each.partition("@")[0].endswith(f"/{path}") for each in group.selected_workflows)
+    return not group.restricted_to_workflows or is_selected or is_called
+
+
+def _may_be_unlisted(job: Job, in_reach: Sequence[RegisteredRunner]) -> bool:
+    """Whether the job may be for a scale set, which may have no runner just now, or for GitHub's larger runners."""
+    return "self-hosted" not in label_set(job.labels) or any(not runner.labels for runner in in_reach)
+
+
+def _is_of_its_scale_set(runner: RegisteredRunner, job: Job) -> bool:
+    """A job asks for a scale set by its name, and the set's runners are named like `NAME-x7k2p-runner-9fj4d`."""
+    name = _SCALE_SET_RUNNER.fullmatch(runner.name.lower())
+    return not runner.labels and name is not None and not label_set(job.labels).isdisjoint(name.group("set", "start"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -16,12 +17,15 @@ from ci_matrix.fleet.wants import wants_of
 from ci_matrix.github.client import GitHub
 from ci_matrix.github.errors import RefusedError
 from ci_matrix.github.model import Job, Run
+from ci_matrix.project.fields import is_computed
 from ci_matrix.project.model import Project, Runner
 from ci_matrix.project.yaml_nodes import Node, parse_yaml, read_yaml
 from ci_matrix.workflows.analyser import Analyser, FoundJob, Site
-from ci_matrix.workflows.expressions import is_known, substitute, to_text
+from ci_matrix.workflows.expressions import is_known, split, substitute, to_text
 from ci_matrix.workflows.runners import Fleet
+from ci_matrix.workflows.scopes import DEEPEST_CALL
 
+_GROUP_OWNER = re.compile("^(?:org|organization|ent|enterprise)/")
 _MOST_FILES = 20  # of the scripts and actions that one workflow refers to, since each costs a request
 
 
@@ -72,6 +76,33 @@ class Sources:
         # Where several rows or branches could be this job, all must fail to fit.
         return misfits[0] if misfits and all(misfits) else None
 
+    def written_as(self, run: Run, job: Job) -> Iterator[tuple[Node, Node]]:
+        """Gives each job of the run's files that may be this one, with its workflow."""
+        return self._jobs_named(job.name, run.path.partition("@")[0], run.head_sha, DEEPEST_CALL)
+
+    def runner_group(self, run: Run, job: Job) -> str | None:
+        """Returns the group that the job's `runs-on` asks for, in lower case, if its file surely names one."""
+        groups: set[str | None] = set()
+        with self._failures.attempt(f"read {run.path}", optional=True):
+            groups = {written.text_at("runs-on", "group") for _, written in self.written_as(run, job)}
+        group = groups.pop() if len(groups) == 1 else None
+        return _GROUP_OWNER.sub("", group.lower()) if group and not is_computed(group) else None
+
+    def _jobs_named(self, name: str, path: str, commit: str, depth: int) -> Iterator[tuple[Node, Node]]:
+        """Gives each job that GitHub could show under the name, with its workflow. It follows local calls."""
+        workflow = self.workflow_at(path, commit)
+        if not workflow:
+            return
+        for job_id, (_, job) in workflow.entries_at("jobs").items():
+            uses = job.text_at("uses")
+            shown, _, inner = name.partition(" / ") if uses else (name, "", "")
+            if not _may_be_shown_as(job.text_at("name") or job_id, shown):
+                continue
+            if uses and uses.startswith(("./", "$/")) and depth:
+                yield from self._jobs_named(inner, uses[2:], commit, depth - 1)
+            else:
+                yield workflow, job
+
     def _analyse(self, path: str, ref: str) -> list[FoundJob]:
         workflow, project = self.workflow(path, ref), self._project
         if not workflow or not project:
@@ -93,6 +124,14 @@ class Sources:
             with contextlib.suppress(BadInputError):
                 return read_yaml(self._project.root / path, path)
         return None
+
+
+def _may_be_shown_as(own: str, shown: str) -> bool:
+    """GitHub fills a name's expressions in, or adds a row's values in brackets."""
+    first, *rest = (plain for plain, _ in split(own))
+    if rest:
+        return shown.startswith(first) and all(part in shown for part in rest)
+    return shown == own or shown.startswith(f"{own} (")
 
 
 def _misfits(site: Site, runner: Runner, project: Project) -> Iterator[Finding]:

@@ -72,8 +72,8 @@ def _waiting(job: Job, waited: str, runners: Sequence[RegisteredRunner] | None) 
         reason, fix = unseen_runners(job.labels, waited)
         return replace(stuck, reason=reason, fix=fix, suspected=True)
     if not runners:
-        fix = "register a runner with those labels, or correct the job's runs-on"
-        return replace(stuck, reason=f"{stuck.reason}, and GitHub lists no such runner", fix=fix)
+        fix = "register such a runner, open its group to this repository and workflow, or correct the job's runs-on"
+        return replace(stuck, reason=f"{stuck.reason}, and GitHub lists no such runner that is open to it", fix=fix)
     online = [runner for runner in runners if runner.serves(job.labels)]
     names = sorted(runner.name for runner in online or runners)
     seen = f"{name_some(names)} {'is' if len(names) == 1 else 'are'} {'online and idle' if online else 'offline'}"
@@ -85,7 +85,7 @@ def unseen_runners(labels: Sequence[str], waited: str) -> tuple[str, str]:
     why = "the runners cannot be seen, and may be busy with another repository"
     look = "see whether such a runner is online"
     reason = f"it may be stuck after {waited} (suspected: {why}); it waits for one {_wanted(labels)}"
-    return reason, f"{look}, or {_UNSEEN_FIX}" if labels else look  # no token shows which runners a group has
+    return reason, f"{look}, or {_UNSEEN_FIX}"
 
 
 def by_the_clock(times: str, *, has_ended: bool) -> str:

@@ -20,7 +20,17 @@ from pydantic import ValidationError
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.github import model
 from ci_matrix.github.errors import RefusedError, UnreachableError
-from ci_matrix.github.model import Annotation, Artifact, Issue, Job, RegisteredRunner, RegisteredWorkflow, Run, Status
+from ci_matrix.github.model import (
+    Annotation,
+    Artifact,
+    Issue,
+    Job,
+    RegisteredRunner,
+    RegisteredWorkflow,
+    Run,
+    RunnerGroup,
+    Status,
+)
 from ci_matrix.github.transport import Response, Transport
 
 RUNNER_TOKEN = "CI_MATRIX_RUNNER_TOKEN"
@@ -32,6 +42,7 @@ _TOKENS = {
 _RUNNER_PERMISSIONS = {"repos": "Administration: write", "orgs": "Self-hosted runners: write"}
 _LOG_LIMIT = 1 << 30  # bytes
 _JOB_PAGE_SIZES = (100, 50, 25, 10)
+_MOST_RUNNERS = 10_000
 _MOST_JOBS = 3000  # of one run, over all its attempts
 _REPOSITORY = re.compile(r"[A-Za-z0-9_-]+/(?!\.+$)[A-Za-z0-9._-]+")
 _API_URL = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,4}|:[1-6][0-9]{4})?(?:/[\w./-]*)?")
@@ -184,8 +195,22 @@ class GitHub:
     def runners(self, *, of_organisation: bool) -> list[RegisteredRunner]:
         """The repository's own runners, or its organisation's. Neither list is open to GITHUB_TOKEN."""
         kind, owner = ("orgs", self.name.partition("/")[0]) if of_organisation else ("repos", self.name)
-        path, permission = f"/{kind}/{owner}/actions/runners", _RUNNER_PERMISSIONS[kind]
-        items = islice(self._items(RegisteredRunner, path, permission, "runners", {"per_page": 100}), 10_000)
+        return self._runners(f"/{kind}/{owner}/actions/runners", _RUNNER_PERMISSIONS[kind])
+
+    def runner_groups(self) -> list[RunnerGroup]:
+        """Lists the groups of the organisation and its enterprise that this repository may use."""
+        owner, _, name = self.name.partition("/")
+        query = {"per_page": 100, "visible_to_repository": name}  # without its owner
+        path = f"/orgs/{owner}/actions/runner-groups"
+        items = self._items(RunnerGroup, path, _RUNNER_PERMISSIONS["orgs"], "runner_groups", query)
+        return [_parse(RunnerGroup, item) for item in islice(items, _MOST_RUNNERS)]
+
+    def runners_of_group(self, group: RunnerGroup) -> list[RegisteredRunner]:
+        path = f"/orgs/{self.name.partition('/')[0]}/actions/runner-groups/{group.id}/runners"
+        return self._runners(path, _RUNNER_PERMISSIONS["orgs"])
+
+    def _runners(self, path: str, permission: str) -> list[RegisteredRunner]:
+        items = islice(self._items(RegisteredRunner, path, permission, "runners", {"per_page": 100}), _MOST_RUNNERS)
         return [_parse(RegisteredRunner, item).model_copy(update={"listed_at": path}) for item in items]
 
     def set_custom_labels(self, runner: RegisteredRunner, labels: Sequence[str]) -> None:

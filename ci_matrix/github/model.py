@@ -121,7 +121,9 @@ class Job(Reply):
     completed_at: AwareDatetime | None = None
     steps: tuple[JobStep, ...] = ()
     labels: tuple[_Name, ...] = ()
+    runner_id: int = 0
     runner_name: _Name = ""
+    runner_group_name: _Name = ""
     html_url: str = ""
     check_run_url: str = ""
 
@@ -214,8 +216,17 @@ class RegisteredRunner(Reply):
     name: _Name = ""
     status: str = ""
     busy: bool = False
-    labels: tuple[Label, ...] = ()
+    labels: tuple[Label, ...] = ()  # a scale set's runners are listed with none
+    runner_group_id: int = 0
     listed_at: str = ""  # the path of the list that holds it: a repository's or an organisation's
+
+    @property
+    def is_organisations(self) -> bool:
+        return self.listed_at.startswith("/orgs/")
+
+    def is_same(self, other: RegisteredRunner) -> bool:
+        """Whether both are one runner. A repository and its organisation each count their ids from 1."""
+        return (self.is_organisations, self.id, self.name) == (other.is_organisations, other.id, other.name)
 
     @property
     def custom_labels(self) -> list[str]:
@@ -227,6 +238,14 @@ class RegisteredRunner(Reply):
     def serves(self, labels: Iterable[str]) -> bool:
         """Whether it is online, and carries all of these labels."""
         return self.status == "online" and self.carries(labels)
+
+
+class RunnerGroup(Reply):
+    id: int
+    name: _Name = ""
+    inherited: bool = False  # from the enterprise
+    restricted_to_workflows: bool = False
+    selected_workflows: tuple[str, ...] = ()  # each like OWNER/NAME/PATH@REF
 
 
 def label_set(labels: Iterable[str]) -> frozenset[str]:

@@ -2,65 +2,109 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
-from ci_matrix.core.errors import BadInputError
 from ci_matrix.github.client import RUNNER_TOKEN, GitHub, connect
 from ci_matrix.github.errors import GitHubError, RefusedError
-from ci_matrix.github.model import RegisteredRunner
+from ci_matrix.github.model import RegisteredRunner, RunnerGroup
 
 
 class Runners:
     """The runners of a repository and of its organisation, as far as the token may see them."""
 
-    def __init__(self, repository: str | None) -> None:
-        self._repository = repository
-        self._refusals: list[RefusedError] = []
+    def __init__(self, repository: str | None, deadline: float = math.inf) -> None:
+        """`deadline` is on the monotonic clock."""
+        self._repository, self._deadline = repository, deadline
+        self._failed_lists: list[GitHubError] = []
+        self._failed_groups: list[GitHubError] = []
 
     @cached_property
     def github(self) -> GitHub:
         """Raises BadInputError where there is no token."""
-        return connect(self._repository, RUNNER_TOKEN)
+        github = connect(self._repository, RUNNER_TOKEN)
+        github.transport.pace.allow_until(self._deadline)
+        return github
 
-    @cached_property
+    @property
     def all(self) -> list[RegisteredRunner]:
         """A token is often good for only one of the two lists. It raises if neither can be read."""
-        runners, self._refusals = [], []
-        for of_organisation in (False, True):
-            try:
-                runners += self.github.runners(of_organisation=of_organisation)
-            except RefusedError as error:
-                self._refusals.append(error)
-        if len(self._refusals) == 2:
-            raise self._refusals[0]
+        runners = self._listed
+        if len(self._failed_lists) == 2:
+            raise self._failed_lists[0]
         return runners
 
-    def named(self, name: str) -> RegisteredRunner | None:
-        """Gives None where there is no such runner, and raises where it may be in a list that was refused."""
-        runner = next((each for each in self.all if each.name.lower() == name.lower()), None)
-        refusal = next((error for error in self._refusals if not error.gone), None)
-        if refusal and not runner:
-            cause = f"no runner that the token can see is named {name!r} ({refusal.cause})"
-            raise RefusedError(cause, f"check the name, or {refusal.fix}", refusal.status)
-        return runner
+    @property
+    def gaps(self) -> list[GitHubError]:
+        """Says why what has been asked for so far may lack runners. A person's repository has no organisation."""
+        return [error for error in self._failed_lists if not _is_gone(error)] + self._failed_groups
+
+    def named(self, name: str, runner_id: int | None = None) -> list[RegisteredRunner]:
+        """Gives the runners with this name, and this id if one is given. Each of the two lists can have one.
+
+        It raises where there is none, but one may be in a list that could not be read.
+        """
+        found = [each for each in self.all if each.name.lower() == name.lower() and runner_id in (None, each.id)]
+        error = next((error for error in self._failed_lists if not _is_gone(error)), None)
+        if found or not error:
+            return found
+        if isinstance(error, RefusedError):
+            cause = f"no runner that the token can see is named {name!r} ({error.cause})"
+            raise RefusedError(cause, f"check the name, or {error.fix}", error.status)
+        raise error
 
     def relabel(self, runner: RegisteredRunner, labels: Sequence[str]) -> None:
         self.github.set_custom_labels(runner, labels)
 
-    def with_labels(self, labels: Sequence[str]) -> list[RegisteredRunner] | None:
-        """Gives the runners that carry all these labels, online or not, or None where they cannot be seen.
-
-        They may be in a list that was refused, and the lists do not say which runners a group has.
-        """
-        if not labels or self._visible is None:
+    @cached_property
+    def open_groups(self) -> dict[RunnerGroup, list[RegisteredRunner]] | None:
+        """The groups that this repository may use, each with its runners. None where they cannot be read."""
+        shared = [runner for runner in self.all if runner.is_organisations]
+        if not shared and self._failed_lists:
             return None
-        found = [runner for runner in self._visible if runner.carries(labels)]
-        return found if found or all(error.gone for error in self._refusals) else None
+        try:
+            return {group: self._members(group, shared) for group in self.github.runner_groups()}
+        except GitHubError as error:
+            if shared or not _is_gone(error):
+                self._failed_groups.append(error)
+            return None
+
+    def stand_ins(self, runner: RegisteredRunner) -> list[RegisteredRunner]:
+        """Gives the other runners that are sure to be open to every job that this one is open to, labels aside.
+
+        For an organisation's runner those are its own group's: a job may ask for the group, and other repositories
+        may have no other.
+        """
+        same_list = [each for each in self.all if each.is_organisations == runner.is_organisations]
+        if not runner.is_organisations:
+            groups = self.open_groups or {}
+            found = same_list + [
+                each for group in groups if not group.restricted_to_workflows for each in groups[group]
+            ]
+        elif runner.runner_group_id:
+            found = [each for each in same_list if each.runner_group_id == runner.runner_group_id]
+        else:
+            groups = self.open_groups or {}
+            found = next((members for members in groups.values() if any(map(runner.is_same, members))), [])
+        return [each for each in found if not runner.is_same(each)]
+
+    def _members(self, group: RunnerGroup, shared: Sequence[RegisteredRunner]) -> list[RegisteredRunner]:
+        """The organisation's list lacks its enterprise's runners, and need not say which group a runner is in."""
+        if group.inherited or not all(runner.runner_group_id for runner in shared):
+            return self.github.runners_of_group(group)
+        return [runner for runner in shared if runner.runner_group_id == group.id]
 
     @cached_property
-    def _visible(self) -> list[RegisteredRunner] | None:
-        with contextlib.suppress(BadInputError, GitHubError):
-            return self.all
-        return None
+    def _listed(self) -> list[RegisteredRunner]:
+        runners = []
+        for of_organisation in (False, True):
+            try:
+                runners += self.github.runners(of_organisation=of_organisation)
+            except GitHubError as error:
+                self._failed_lists.append(error)
+        return runners
+
+
+def _is_gone(error: GitHubError) -> bool:
+    return isinstance(error, RefusedError) and error.gone

@@ -56,31 +56,42 @@ class Actor:
         due = [h for h in self.hits.values() if decisions.calls_for_quarantine(h, h.run_id in trusted, self._now)]
         known = (*self.hits.values(), *stored)
         faulty = {hit.runner.lower() for hit in known if awaits_runner(hit, self._now) or hit in due}
-        for name in dict.fromkeys(hit.runner for hit in due if hit.runner):
+        for name, runner_id in dict.fromkeys((hit.runner, hit.runner_id) for hit in due if hit.runner):
             with self._writer.attempt(f"quarantine {name}"):
-                self._quarantine(name, [hit for hit in due if hit.runner == name], faulty)
+                self._quarantine([hit for hit in due if (hit.runner, hit.runner_id) == (name, runner_id)], faulty)
 
     def notice_releases(self, stored: Sequence[Hit]) -> None:
         for hit in stored:
             if Deed.QUARANTINE in hit.deeds and Deed.RELEASE not in hit.deeds:
                 with self._writer.attempt(f"see whether {hit.runner} is still in quarantine"):
-                    runner = self._runners.named(hit.runner)
-                    if not runner or not quarantine.is_quarantined(runner):
+                    if not any(map(quarantine.is_quarantined, self._runners.named(hit.runner, hit.runner_id))):
                         self._note([hit], Deed.RELEASE)
 
-    def _quarantine(self, name: str, hits: Sequence[Hit], faulty: set[str]) -> None:
-        runners = self._runners
-        runner = runners.named(name)
-        if not runner:
-            self._note(hits, Deed.SPARE, "GitHub no longer lists it")
-        elif runner.custom_labels and quarantine.quarantined_labels(runner) == runner.custom_labels:
+    def _quarantine(self, hits: Sequence[Hit], faulty: set[str]) -> None:
+        """Takes the one runner of these hits out of service, or notes why it stays."""
+        name, runner_id = hits[0].runner, hits[0].runner_id
+        if reason := quarantine.doubt_of_identity(self._runners.named(name, runner_id), runner_id):
+            self._note(hits, Deed.SPARE, reason)
+            return
+        (runner,) = self._runners.named(name, runner_id)
+        if runner.custom_labels and quarantine.quarantined_labels(runner) == runner.custom_labels:
             self._note(hits, Deed.QUARANTINE, _renamed(runner))
-        elif reason := quarantine.reason_to_spare(runner, runners.all, faulty, hits[0].labels):
+        elif reason := self._reason_to_spare(runner, hits, faulty):
             self._note(hits, Deed.SPARE, reason)
         else:
-            relabel = partial(runners.relabel, runner, quarantine.quarantined_labels(runner))
+            relabel = partial(self._runners.relabel, runner, quarantine.quarantined_labels(runner))
             if self._writer.write(f"quarantine {name}", relabel):
                 self._note(hits, Deed.QUARANTINE, _renamed(runner))
+
+    def _reason_to_spare(self, runner: RegisteredRunner, hits: Sequence[Hit], faulty: set[str]) -> str:
+        """Raises where a list that got no answer may hold a runner to stand in, so that the next sweep decides."""
+        reason = quarantine.reason_to_spare(runner, self._runners.stand_ins(runner), faulty, hits[0].labels)
+        gap = next(iter(self._runners.gaps), None)
+        if not reason or not gap:
+            return reason
+        if not isinstance(gap, RefusedError):
+            raise gap
+        return f"{reason}, as far as the token can see ({gap.cause}; {gap.fix})"
 
     def _cancel(self, run: Run, force: bool) -> None:
         try:

@@ -64,6 +64,8 @@ class Hit(BaseModel):
     job_id: int | None = None
     event: str = "schedule"
     runner: str = ""
+    runner_id: int | None = None
+    runner_group: str = ""
     labels: tuple[str, ...] = ()
     ended: AwareDatetime | None = None
     rule: str = ""

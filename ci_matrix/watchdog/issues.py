@@ -38,11 +38,12 @@ class Issues:
         self._github, self._writer = github, writer
         self.tracked: list[TrackedIssue] = []  # the oldest first
         self.is_readable = False
+        self.is_unanswered = False  # they are there, and a later sweep may read them
         self.events: list[IssueEvent] = []
         self._latest: dict[int, Issue] = {}  # by number: each as this sweep last read or wrote it
 
     def load(self) -> None:
-        github = self._github
+        github, unanswered = self._github, self._writer.failures.unanswered
         if github.repository.has_issues:
             with self._writer.attempt("read the issues"):
                 me = github.login() or _WORKFLOW_BOT
@@ -53,6 +54,7 @@ class Issues:
                 self.tracked = [TrackedIssue(issue, marker) for issue in issues if (marker := read_marker(issue.body))]
                 self._latest = {each.issue.number: each.issue for each in self.tracked}
                 self.is_readable = True
+        self.is_unanswered = not self.is_readable and self._writer.failures.unanswered > unanswered
 
     def _cleaned(self, issue: Issue) -> Issue:
         """Takes a job's unmasked words out of an open issue. A closed one loses them if it is ever written again."""

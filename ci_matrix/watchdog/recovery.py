@@ -67,8 +67,12 @@ class Recovery:
         return next(filter(None, found), Outcome.REMOVED if _is_removed(hit, watched) else None)
 
     def _runner_is_back(self, hit: Hit) -> bool:
-        """A job that asks for other labels may not need the device."""
-        passes = (job for job in self._passes[hit.runner] if label_set(job.labels) >= label_set(hit.labels))
+        """Whether a job has passed on the hit's runner since. One that asks for other labels may not need the device.
+
+        A runner of its name in another group is another machine. Its id will not tell: a mended one may get a new id.
+        """
+        there = (job for job in self._passes[hit.runner] if hit.runner_group in ("", job.runner_group_name))
+        passes = (job for job in there if label_set(job.labels) >= label_set(hit.labels))
         return any(job.began and hit.ended and job.began >= hit.ended for job in passes)
 
 

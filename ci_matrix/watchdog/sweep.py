@@ -57,7 +57,7 @@ class Sweep:
         self._rows_read = RowsRead(self._statuses)
         self._knows_every_workflow = False
         self._began = time.monotonic()
-        self._runners = Runners(github.name)
+        self._runners = Runners(github.name, self._began + _SECONDS_IN_ALL)
 
     def run(self, *, own_path: str, cancel: bool) -> SweepResult:
         """Raises GitHubError if the repository cannot be read, or neither its workflows nor its scheduled runs can."""
@@ -95,6 +95,7 @@ class Sweep:
             hosted_workflows={each.workflow.id for each in every if each.dropped is Dropped.HOSTED},
             project=self._project,
             runners=self._runners,
+            sources=sources,
         )
         recalled = {hit.execution: hit.recalled for hit in self._issues.hits(only_open=False)}
         guards = Guards(archive, sources, failures)
@@ -172,6 +173,10 @@ class Sweep:
             actor.cancel(each)
         actor.notice_releases(still_open)
         unanswered = self._failures.unanswered
+        if acts.quarantine and self._issues.is_unanswered:  # they tell which other runners are faulty, or released
+            cause, fix = "the issues could not be read", "the next sweep goes on"
+            self._failures.add("not-reached", "quarantine a runner or run a job again, if one calls for it", cause, fix)
+            return actor.hits
         if acts.quarantine:
             actor.quarantine(watched, still_open)
         if acts.retry and self._failures.unanswered == unanswered:  # or the faulty runner could take the job again

@@ -77,6 +77,8 @@ class Watched:
             job_id=job.id,
             event=case.run.event,
             runner=job.runner_name,
+            runner_id=job.runner_id or None,
+            runner_group=job.runner_group_name,
             labels=job.labels,
             ended=(job.completed_at or case.run.began) if job.finished else None,
             earlier=case.earlier,

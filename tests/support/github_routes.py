@@ -163,15 +163,27 @@ class Endpoints(Repository):
     @_route("GET", "/actions/runners")
     @_route("GET", "/actions/runners", root=_ORGANISATION)
     def _runners(self, request):
-        runners = [each for each in self.runners.values() if request.path.startswith(each.scope)]
+        return self._page(request, "runner", self._runners_at(request), "runners")
+
+    def _runners_at(self, request):
+        return [each for each in self.runners if request.path.startswith(each.scope) and not each.group["inherited"]]
+
+    @_route("GET", "/actions/runner-groups", root=_ORGANISATION)
+    def _groups(self, request):
+        repository = request.query.get("visible_to_repository")
+        is_ours = repository == self.name.partition("/")[2]
+        groups = [each for each in self.groups.values() if not repository or (is_ours and each.is_open)]
+        return self._page(request, "runner-groups-org", groups, "runner_groups")
+
+    @_route("GET", "/actions/runner-groups/{runner_group_id}/runners", root=_ORGANISATION)
+    def _runners_of_group(self, request, group):
+        runners = [each for each in self.runners if each.scope == "/orgs/" and each.group is self.groups[int(group)]]
         return self._page(request, "runner", runners, "runners")
 
     @_route("PUT", "/actions/runners/{runner_id}/labels")
     @_route("PUT", "/actions/runners/{runner_id}/labels", root=_ORGANISATION)
     def _set_labels(self, request, number):
-        runner = self.runners[int(number)]
-        if not request.path.startswith(runner.scope):
-            raise KeyError(number)
+        runner = {each["id"]: each for each in self._runners_at(request)}[int(number)]
         if {name.lower() for name in request.body["labels"]} & {"self-hosted", "linux", "x64"}:
             return 422, {}, {"message": "Validation Failed"}
         runner.set_labels(request.body["labels"])

@@ -116,7 +116,7 @@ class GitHubServer(Endpoints):
         token = (request.token or "").removeprefix("token ").removeprefix("Bearer ")
         if token not in (TOKEN, RUNNER_TOKEN):
             return 401, {}, {"message": "Bad credentials"}
-        if ("/actions/runners" in request.path) != (token == RUNNER_TOKEN):
+        if ("/actions/runner" in request.path) != (token == RUNNER_TOKEN):
             return 403, {}, {"message": "Resource not accessible by integration"}
         self.quota -= 1
         quota = {"limit": 1000, "remaining": max(self.quota, 0), "reset": int(time.time()) + 1800}

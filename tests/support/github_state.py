@@ -42,10 +42,12 @@ class Repository:
         self.default_branch, self.has_issues = "main", True
         self.private, self.pushed_at = False, ago(days=1)
         self.user = BOT  # whose token it is
-        self.workflows, self.runs, self.jobs, self.artifacts, self.runners = {}, {}, {}, {}, {}
+        self.workflows, self.runs, self.jobs, self.artifacts, self.runners = {}, {}, {}, {}, []
         self.issues, self.statuses = [], []
+        self.groups, self._runner_ids = {}, {}  # by id; by name, whether it is registered or not
         self.files, self.files_at, self.changed_at = {}, {}, {}  # by path; by commit, then path; by path
         self.ids = itertools.count(1001)
+        self.default_group = self.group("Default")
 
     def workflow(self, name="nightly", *, cron=None, text=None, **fields):
         """Unless told otherwise, it is scheduled for three hours ago each day."""
@@ -61,12 +63,25 @@ class Repository:
         workflow.hub, self.workflows[workflow["id"]] = self, workflow
         return workflow
 
-    def runner(self, name="runner-x", labels=("gaudi2",), *, status="online", organisation=False):
-        """`labels` are its custom ones."""
-        runner = Runner(id=next(self.ids), name=name, os="linux", status=status, busy=False)
-        runner.scope, self.runners[runner["id"]] = "/orgs/" if organisation else "/repos/", runner
-        runner.set_labels(labels)
+    def runner(self, name="runner-x", labels=("gaudi2",), *, status="online", organisation=False, group=None, **fields):
+        """`labels` are its custom ones, or None for a scale set's runner. One with a `group` is the organisation's."""
+        runner = Runner(id=self.runner_id(name), name=name, os="linux", status=status, busy=False, labels=[])
+        runner.scope, runner.group = "/orgs/" if organisation or group else "/repos/", group or self.default_group
+        runner.update(runner_group_id=runner.group["id"], **fields)
+        if labels is not None:
+            runner.set_labels(labels)
+        self.runners.append(runner)
         return runner
+
+    def runner_id(self, name):
+        """A runner and the jobs that ran on one of its name have the same, unless a test gives another."""
+        return self._runner_ids.setdefault(name, len(self._runner_ids) + 1)
+
+    def group(self, name, *, is_open=True, **fields):
+        """`is_open` says whether this repository may use it."""
+        group = Group(id=len(self.groups) + 1, name=name, **{"inherited": False} | fields)
+        group.is_open, self.groups[group["id"]] = is_open, group
+        return group
 
     def issue(self, title, body, *, user, labels=(), **fields):
         number = len(self.issues) + 1
@@ -145,7 +160,8 @@ class Job(dict):
         start = self.run.start
         end = None if state in _UNFINISHED else start + timedelta(minutes=minutes)
         step = {"name": "Run pytest", "number": 1, "started_at": stamp(start), "completed_at": stamp(end)}
-        self.update(_progress(state), completed_at=stamp(end), runner_name=runner or "", runner_id=7 if runner else 0)
+        self.update(_progress(state), completed_at=stamp(end), runner_name=runner or "")
+        self.update(runner_id=self.run.hub.runner_id(runner) if runner else 0, runner_group_name=runner and "Default")
         self["steps"] = [step | _progress(state)] if runner else []
         self.log = log.encode() if isinstance(log, str) else log
         self.annotations = [
@@ -153,6 +169,10 @@ class Job(dict):
             for note in annotations
         ]
         self.run.follow_jobs()
+        return self
+
+    def ran_on(self, runner):
+        self.update(runner_id=runner["id"], runner_name=runner["name"], runner_group_name=runner.group["name"])
         return self
 
     def record(self, record, *, by_id=True):
@@ -174,6 +194,10 @@ class Runner(dict):
     def set_labels(self, names):
         default = [{"name": name, "type": "read-only"} for name in ("self-hosted", "Linux", "X64")]
         self["labels"] = default + [{"name": name, "type": "custom"} for name in names]
+
+
+class Group(dict):
+    pass
 
 
 class Artifact(dict):

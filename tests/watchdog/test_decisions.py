@@ -142,7 +142,7 @@ def runner(name, *labels):
 )
 def test_sparing(others, faulty, asked, reason):
     broken = runner("x", "gpu", "big", "quarantined-old")
-    given = quarantine.reason_to_spare(broken, [broken, *others], faulty, asked)
+    given = quarantine.reason_to_spare(broken, others, faulty, asked)
     assert given.endswith(reason) and bool(given) == bool(reason)
 
 

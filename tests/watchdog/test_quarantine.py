@@ -119,7 +119,7 @@ def test_it_is_off_by_default(hub, faulty):
 )
 def test_the_last_healthy_runner_of_a_label_stays(hub, faulty, spoil):
     lost_a_device(hub.workflow().run())
-    spoil(hub, next(iter(hub.runners.values())))
+    spoil(hub, hub.runners[0])
     hub.sweep()
     assert asked_for(hub, "/labels") == [] and "no other healthy runner" in json.dumps(hub.issues)
 
@@ -188,7 +188,7 @@ def test_a_quarantined_runner_that_is_removed_is_not_waited_for(hub, faulty):
     workflow = hub.workflow()
     lost_a_device(workflow.run(hours_ago=9))
     hub.sweep()
-    del hub.runners[faulty["id"]]
+    hub.runners.remove(faulty)
     workflow.run().job(runner="runner-y")
     hub.sweep()
     assert states(hub) == ["closed"]

@@ -49,6 +49,28 @@ def test_what_a_later_night_shows(old, later, expected):
 
 
 @pytest.mark.parametrize(
+    ("is_inferred", "is_own", "verdict", "expected"),
+    [
+        (True, True, "failed", "other-cause"),
+        (True, True, "hung", None),
+        (True, False, "failed", None),
+        (False, True, "failed", None),
+    ],
+)
+def test_an_inferred_hit_is_over_once_its_own_job_is_read_and_not_marked(is_inferred, is_own, verdict, expected):
+    read = night(verdict, hours=9)
+    assert outcome(hit(is_inferred=is_inferred, job_id=read.job.id if is_own else 0), read) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "expected"), [(hit(), Outcome.PASSED), (hit(workflow=2), None), (hit("disabled", name=""), None)]
+)
+def test_without_the_list_of_workflows_only_a_jobs_own_news_counts(old, expected):
+    recovery = Recovery([watched(night("passed", "success"))], knows_every_workflow=False)
+    assert recovery.updated(old).outcome is expected
+
+
+@pytest.mark.parametrize(
     ("verdict", "facts", "own", "expected"),
     [
         ("hung", {}, night("passed", "success", 9), "withdrawn"),

@@ -99,14 +99,6 @@ def test_with_a_token_it_says_what_is_seen_of_the_runners(hub, tmp_path, runner,
     assert read_marker(hub.issues[0]["body"]).is_suspected == (not seen)
 
 
-def test_no_token_shows_a_groups_runners(hub):
-    hub.workflow().run().job("tests", "queued", labels=[])
-    hub.runner()
-    hub.env["CI_MATRIX_RUNNER_TOKEN"] = RUNNER_TOKEN
-    report = hub.sweep()
-    assert report["jobs"][0]["suspected"] and "TOKEN" not in report["findings"][0]["fix"]
-
-
 def test_a_token_that_is_set_later_proves_the_outage(hub):
     hub.workflow().run().job("tests", "queued")
     hub.runner(status="offline")
