@@ -14,6 +14,7 @@ BLOCK = 1 << 20
 MARGIN = 48 << 10  # what can be seen on either side of any place: more than GitHub's longest script
 ECHO_COLOUR = b"\x1b[36;1m"  # GitHub paints the script that it echoes, so this one colour is kept
 
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()  # a log that was copied from a page has these
 _LINE_REACH = 1000
 _SHOWN_WIDTH = 300
 _COLOUR = re.compile(rb"\x1b\[(?!36;1m)[0-?]{0,40}[@-~]")
@@ -26,7 +27,7 @@ _STAMP = re.compile(
 
 @dataclass
 class Window:
-    """Text without colours. Each place in the log lies between `start` and `end` of exactly one window."""
+    """Text without colours or no-break spaces. Each place in the log lies from `start` to `end` of one window."""
 
     text: bytes
     start: int
@@ -85,6 +86,8 @@ def windows(chunks: Iterable[bytes]) -> Iterator[Window]:
             yield window
             text, start, line = text[window.end - MARGIN :], MARGIN, window.line_number(window.end - MARGIN)
         text += b"".join(_COLOUR.split(block))
+        if _NO_BREAK_SPACE[:1] in text:  # one byte is found far faster than two
+            text = text.replace(_NO_BREAK_SPACE, b" ")
     yield Window(text, start, len(text), line)
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _SECONDS_PER_READ, _SECONDS_PER_IMAGE = 10, 30
 _LARGEST_REPLY = 4 << 20
+_MOST_MANIFESTS = 16
 _MANIFESTS = ", ".join(
     (
         "application/vnd.oci.image.index.v1+json",
@@ -115,10 +116,17 @@ class _Repository:
         self._authorization: str | None = None
 
     def configuration(self, version: str) -> Any:
+        """Returns the configuration of the image that a runner would pull. An index may list further indexes."""
         manifest = self._read(f"manifests/{version}")
-        if images := objects(dig(manifest, "manifests")):
-            manifest = self._read(f"manifests/{_digest_of(min(images, key=_distance_from_a_runner))}")
-        return self._read(f"blobs/{_digest_of(dig(manifest, 'config'))}")
+        offered: list[dict[str, Any]] = []
+        for _ in range(_MOST_MANIFESTS):
+            if not isinstance(dig(manifest, "manifests"), list):
+                return self._read(f"blobs/{_digest_of(dig(manifest, 'config'))}")
+            offered = sorted([*objects(manifest["manifests"]), *offered], key=_distance_from_a_runner)
+            if not offered:
+                break
+            manifest = self._read(f"manifests/{_digest_of(offered.pop(0))}")
+        raise _RegistryError(f"its index leads to no image within {_MOST_MANIFESTS} manifests")
 
     def _read(self, path: str) -> Any:
         reply = self._get(path)
@@ -195,9 +203,14 @@ class _Repository:
         return bytes(data)
 
 
-def _distance_from_a_runner(entry: Mapping[str, Any]) -> tuple[bool, bool]:
-    """An index also lists attestations, whose platform is `unknown`."""
-    return dig(entry, "platform", "os") != "linux", dig(entry, "platform", "architecture") != "amd64"
+def _distance_from_a_runner(entry: Mapping[str, Any]) -> tuple[bool, ...]:
+    """Orders an index's entries. One with no platform, as a nested index has none, may hold the runner's own.
+
+    An index also lists attestations, whose platform is `unknown`, and signatures, which have an `artifactType`.
+    """
+    system, architecture = dig(entry, "platform", "os"), dig(entry, "platform", "architecture")
+    is_foreign = (system not in ("linux", None), architecture not in ("amd64", None))
+    return ("artifactType" in entry, *is_foreign, architecture is None)
 
 
 def _digest_of(descriptor: Any) -> str:

@@ -102,6 +102,20 @@ def test_a_message_may_be_wrapped_at_any_space(verdict, text, prefix):
         assert judge(red(wrapped)).verdict == verdict, wrapped
 
 
+@pytest.mark.parametrize(("verdict", "text"), EVERY_MESSAGE)
+def test_no_break_spaces_change_nothing(verdict, text):
+    log = red(text)
+    assert judge_log([log.replace(b" ", "\xa0".encode())]) == judge_log([log])
+
+
+def test_a_no_break_space_may_lie_across_two_blocks():
+    before, after = (
+        part.encode() for part in ["Failed to initialize NVML: Driver/library", "version mismatch"]
+    )
+    log = b"\n" * (BLOCK - len(before) - 1) + before + "\xa0".encode() + after + b"\n" + FAILURE.encode()
+    assert judge_log([log]).verdict == "mismatch"
+
+
 def test_the_sign_has_the_line_without_stamp_or_colours():
     cause = judge(red(f"collecting\n\x1b[31m{FULL}\x1b[0m"))
     assert (cause.rule, cause.line, cause.lines) == ("disk-full", 6, (FULL,))

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -13,12 +14,18 @@ CUDA = [
     "CUDA_VERSION=12.4.1",
     "NVIDIA_REQUIRE_CUDA=cuda>=12.4 brand=tesla,driver>=535,driver<536 brand=nvidia,driver>=535,driver<536",
 ]
+PLATFORMS = {"arm64": ["CUDA_VERSION=13.0.0"], "amd64": CUDA}
 
 
 @pytest.fixture(scope="module")
-def images(tmp_path_factory):
+def registry(tmp_path_factory):
     with running_registry(tmp_path_factory.mktemp("registry")) as registry:
-        yield {name: registry.push(name, arm64=["CUDA_VERSION=13.0.0"], amd64=CUDA) for name in ("public", "private")}
+        yield registry
+
+
+@pytest.fixture(scope="module")
+def images(registry):
+    return {name: registry.push(name, **PLATFORMS) for name in ("public", "private")}
 
 
 def inspected(folder, image, driver="550.54.14", docker=None, tools=None):
@@ -39,6 +46,30 @@ def inspected(folder, image, driver="550.54.14", docker=None, tools=None):
 def test_the_release_and_the_requirement_of_the_right_platform(tmp_path, images, driver, verdict):
     report = inspected(tmp_path, images["public"], driver)
     assert report["verdict"] == verdict and "software: cuda 12.4.1" in report["findings"][-1]["fix"]
+
+
+NESTINGS = {
+    "once": lambda index, images: [index(images)],
+    "thrice": lambda index, images: [index([index([index(images)])])],
+    "an-index-for-each-platform": lambda index, images: [index([image]) for image in images],
+    "beside-another-platform": lambda index, images: [images[0], index(images[1:])],
+    "after-an-empty-index": lambda index, images: [index([]), index(images)],
+}
+
+
+@pytest.mark.parametrize("tag", NESTINGS)
+def test_a_nested_index_leads_to_the_right_platform(tmp_path, registry, tag):
+    report = inspected(tmp_path, registry.push("public", tag, NESTINGS[tag], **PLATFORMS))
+    assert report["verdict"] == "ok" and "software: cuda 12.4.1" in report["findings"][-1]["fix"]
+
+
+@pytest.mark.parametrize("depth", [0, 40])
+def test_an_index_with_no_image_in_reach_is_unknown(tmp_path, registry, depth):
+    def nest(index, images):
+        return functools.reduce(lambda entries, _: [index(entries)], range(depth), images if depth else [])
+
+    report = inspected(tmp_path, registry.push("public", f"deep-{depth}", nest, **PLATFORMS))
+    assert report["verdict"] == "unknown" and "leads to no image" in report["findings"][-1]["message"]
 
 
 def test_dockers_saved_credentials_are_used(tmp_path, images):

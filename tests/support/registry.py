@@ -44,8 +44,8 @@ class Registry:
         chain = [base64.b64encode(self.certificate.public_bytes(serialization.Encoding.DER)).decode()]
         return jwt.encode(claims, self._key, "RS256", {"x5c": chain})
 
-    def push(self, name, **environments):
-        """An index with an image for each architecture."""
+    def push(self, name, tag="main", nest=None, **environments):
+        """An index with an image for each architecture. `nest(index, images)` gives its entries, if not those."""
         session, url = requests.Session(), f"http://{self.host}/v2/{name}"
         session.headers["Authorization"] = f"Bearer {self.token(name)}"
 
@@ -71,8 +71,12 @@ class Registry:
             | {"platform": {"os": "linux", "architecture": architecture}}
             for architecture, env in environments.items()
         ]
-        put("index", {"schemaVersion": 2, "mediaType": f"{OCI}.index.v1+json", "manifests": images}, "main")
-        return f"{self.host}/{name}:main"
+
+        def index(entries, tag=None):
+            return put("index", {"schemaVersion": 2, "mediaType": f"{OCI}.index.v1+json", "manifests": entries}, tag)
+
+        index(nest(index, images) if nest else images, tag)
+        return f"{self.host}/{name}:{tag}"
 
 
 @contextlib.contextmanager
