@@ -1,4 +1,4 @@
-"""Steps that start containers, with real engines: Docker's client on GitHub's own runner, and Podman by itself."""
+"""Steps that start containers, with real engines: Docker on GitHub's own runner, and Podman by itself."""
 
 import json
 import shlex
@@ -27,12 +27,12 @@ LISTING = "for name in $(docker ps --format '{{.Names}}'); do echo \"running: $n
 ALIVE = 'cat /proc/[0-9]*/stat | grep -v ") Z" | cut -d" " -f2 | sed s/^/inside:/'  # `sleep` reaps no zombies
 
 
-def job_of(steps, stall="3s", **options):
+def job_of(steps, stall="3s", condition="always()", **options):
     inputs = {"guard-steps": "all", "preflight": "off", "stall-timeout": stall, "busy-timeout": "60s"}
     steps = [
         {"uses": "actions/checkout@v4"},
         {"uses": "acme/ci-matrix@v1", "with": inputs},
-        *({"name": name, "run": script, "if": "always()"} for name, script in steps.items()),
+        *({"name": name, "run": script, "if": condition} for name, script in steps.items()),
         {"uses": "acme/ci-matrix@v1", "with": {"finish": True}, "if": "always()"},
     ]
     workflow = {"on": "push", "jobs": {"test": {"runs-on": "self-hosted", "steps": steps}}}
@@ -83,8 +83,8 @@ def test_on_the_runner_a_hang_in_a_container_is_stopped_with_its_stack_and_all_e
 @pytest.mark.timeout(400)
 def test_on_the_runner_a_cancel_stops_the_steps_container():
     script = f"docker run --rm {MOUNT} sh -c 'sleep 2; touch started; python3 hang.py; true'"
-    run = job_of({"hang": script}, stall="5m", cancel_at="started", limit=300)
-    assert run.conclusion == "cancelled"
+    run = job_of({"hang": script}, stall="5m", condition="success()", cancel_at="started", limit=300)
+    assert (run.conclusion, run.steps["hang"]) == ("cancelled", "cancelled")
     assert run.left_running == []
 
 

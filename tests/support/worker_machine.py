@@ -16,8 +16,7 @@ import tarfile
 import time
 from pathlib import Path
 
-from tests.support.podman import CONFIGURATION
-from tests.support.tools import run, tool
+from tests.support.tools import TOOLS, run, tool
 from tests.support.worker import INSTALLED, USER, JobRun
 from tests.support.worker_service import Service, job_message
 
@@ -25,7 +24,24 @@ _NEW_JOB, _CANCEL = 1, 2  # the runner's MessageType
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _SOCKET = Path("/var/run/docker.sock")
 _CONCLUSIONS = {"succeeded": "success", "failed": "failure", "canceled": "cancelled"}
-_ENGINE_PROGRAMS = ("podman", "conmon")
+_DOCKER_PARTS = TOOLS / "debian/docker"
+_ENGINE_PROGRAMS = ("dockerd", "containerd", "containerd-shim-runc-v2")
+# It sets up no network, and keeps all its files in this machine's own /run.
+_ENGINE_SETTINGS = {
+    **dict.fromkeys(("iptables", "ip6tables", "ip-forward", "ip-masq"), False),
+    "bridge": "none",
+    "containerd": "/run/containerd/containerd.sock",
+    "data-root": "/run/store",
+    "deprecated-key-path": "/run/engine/key.json",
+    "storage-driver": "vfs",
+    "log-level": "error",
+}
+_CONTAINERD_SETTINGS = """
+version = 2
+root = "/run/containerd-store"
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
+debug.level = "error"
+"""
 
 # The real client, less what needs a registry, a bridge or an accelerator.
 _DOCKER = """#!/bin/bash -p
@@ -72,7 +88,7 @@ def _conclusion(result):
 def _prepare(runner):
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    for folder in ("/run", "/dev/shm"):  # where Docker's socket and Podman's locks are
+    for folder in ("/run", "/dev/shm"):  # where Docker's socket and state are
         run("mount", "-t", "tmpfs", "tmpfs", folder)
     node = runner.folder / "externals/node20/bin/node"
     node.parent.mkdir(parents=True, exist_ok=True)
@@ -142,31 +158,38 @@ def _left_running():
 
 @contextlib.contextmanager
 def _engine(runner, images):
-    """Podman, behind Docker's socket and Docker's own client. Its store is in memory, and ends with the job."""
+    """Docker's own engine and client. Its store is in memory, and ends with the job."""
     folder = Path("/run/engine")
-    folder.mkdir()
-    (folder / "real").mkdir()
-    (folder / "docker").write_text(_DOCKER.format(client=shutil.copy(INSTALLED / "bin/docker", folder / "real")))
+    (folder / "real").mkdir(parents=True)
+    client = shutil.copy(_DOCKER_PARTS / "usr/bin/docker", folder / "real")
+    (folder / "docker").write_text(_DOCKER.format(client=client))
     (folder / "docker").chmod(0o755)
-    (folder / "containers.conf").write_text(CONFIGURATION)
-    os.environ["CONTAINERS_CONF"] = str(folder / "containers.conf")
-    podman = [tool("podman"), "--root", "/run/store", "--runroot", "/run/state", "--storage-driver", "vfs"]
-    tools = {f"/usr/local/bin/{path.name}": path.read_text() for path in runner.tools.iterdir()}
-    for reference, image in images.items():
-        _write_layer(folder / "layer.tar", image.python, {**tools, **image.files})
-        variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", **image.env}
-        changes = [f"--change=ENV {name}={value}" for name, value in variables.items()]
-        run(*podman, "import", *changes, folder / "layer.tar", reference)
-    service = subprocess.Popen([*podman, "system", "service", "-t", "0", f"unix://{_SOCKET}"], stdout=sys.stderr)
+    (folder / "daemon.json").write_text(json.dumps(_ENGINE_SETTINGS))
+    os.environ["DOCKER_HOST"] = f"unix://{_SOCKET}"
+    environ = {
+        "PATH": f"{_DOCKER_PARTS}/usr/bin:{_DOCKER_PARTS}/usr/sbin:/usr/sbin:/usr/bin",
+        "LD_LIBRARY_PATH": str(next(_DOCKER_PARTS.glob("lib/*-linux-gnu"))),
+    }
+    (folder / "containerd.toml").write_text(_CONTAINERD_SETTINGS)
+    subprocess.Popen(["containerd", "--config", folder / "containerd.toml"], env=environ, stdout=sys.stderr)
+    engine = subprocess.Popen(["dockerd", "--config-file", folder / "daemon.json"], env=environ, stdout=sys.stderr)
     try:
-        deadline = time.monotonic() + 60
-        while not _SOCKET.exists():
-            assert service.poll() is None and time.monotonic() < deadline, "Podman's service did not start"
-            time.sleep(0.05)
+        deadline = time.monotonic() + 90
+        while subprocess.run([client, "version"], capture_output=True).returncode:
+            assert engine.poll() is None and time.monotonic() < deadline, "Docker's engine did not start"
+            time.sleep(0.1)
         _SOCKET.chmod(0o666)
+        tools = {f"/usr/local/bin/{path.name}": path.read_text() for path in runner.tools.iterdir()}
+        for reference, image in images.items():
+            _write_layer(folder / "layer.tar", image.python, {**tools, **image.files})
+            variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", **image.env}
+            changes = [f"--change=ENV {name}={value}" for name, value in variables.items()]
+            run(client, "import", *changes, folder / "layer.tar", reference)
         yield
     finally:
-        run(*podman, "rm", "--all", "--force", "--time", "0")  # their control groups would outlive the namespaces
+        # Their control groups would outlive the namespaces.
+        if engine.poll() is None and (containers := run(client, "ps", "--all", "--quiet").split()):
+            subprocess.run([client, "rm", "--force", *containers], capture_output=True, timeout=120)
 
 
 def _write_layer(archive, python, files):
@@ -184,10 +207,14 @@ def _write_layer(archive, python, files):
                 setattr(entry, key, value)
             tar.addfile(entry, io.BytesIO(data))
 
+        files = {"/etc/passwd": "root:x:0:0::/root:/bin/sh\n", **files}
+        # The engine would make a folder that is not listed for root alone.
+        for folder in sorted({parent for name in (*links, *files) for parent in Path("/", name).parents[:-1]}):
+            add(str(folder), type=tarfile.DIRTYPE)
         add("tmp", type=tarfile.DIRTYPE, mode=0o1777)
         for name, target in links.items():
             add(name, type=tarfile.SYMTYPE, linkname=target)
-        for name, text in {"/etc/passwd": "root:x:0:0::/root:/bin/sh\n", **files}.items():
+        for name, text in files.items():
             add(name, text.encode())
 
 
