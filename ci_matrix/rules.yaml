@@ -47,6 +47,12 @@ Preflight and devices:
   driver-not-answering:
     means: the vendor's tool or the driver's library hung, or could not reach the driver
     fix: read the host's dmesg, and reload the driver or reboot
+  tool-not-starting:
+    means: the vendor's tool lacks a library of the driver; only a warning where the driver itself answers
+    fix: install the driver's libraries, and keep them on the library path
+  sliced-devices:
+    means: MIG has split the GPUs, so a program gets a slice and not a whole one
+    fix: if the job needs a whole GPU, send it to another runner
   driver-not-asked:
     means: the driver's library could not be loaded, so only the vendor's tool was asked
     fix: if the job uses the device, check its library path

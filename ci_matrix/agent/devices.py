@@ -60,7 +60,9 @@ def visible_problems(reading: Reading, environ: Mapping[str, str], answer: Drive
     selection = selection_of(reading, environ)
     for problem in reading.problems:
         indices = [index for index, own in reading.device_problems if own.message == problem.message]
-        if not selection or problem.verdict is not Verdict.RUNNER_FAULT:
+        if problem.rule == "tool-not-starting" and answer.devices:
+            yield problem.with_verdict(Verdict.WARN, message=f"{problem.message}, but the driver itself answers")
+        elif not selection or problem.verdict is not Verdict.RUNNER_FAULT:
             yield problem
         elif indices:
             is_seen = any(is_visible(index, reading, environ) for index in indices)

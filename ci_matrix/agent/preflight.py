@@ -14,7 +14,7 @@ from ci_matrix.agent.pythons import Environment, find_environments
 from ci_matrix.agent.wheel_fit import judge_wheels
 from ci_matrix.core.findings import Finding, Level, Verdict, rank, worst
 from ci_matrix.core.versions import same_series
-from ci_matrix.vendors.fit import find_drift, judge_needs, judge_software
+from ci_matrix.vendors.fit import find_drift, judge_needs, judge_software, note_slices
 from ci_matrix.vendors.model import DriverAnswer, Host, Needs, Software, TeamRule
 from ci_matrix.vendors.reading import Reading
 from ci_matrix.vendors.registry import VENDORS
@@ -123,7 +123,7 @@ def judge(request: Request, observed: Observed, environ: Mapping[str, str]) -> P
     else:
         host = _jobs_host(request, reading, observed.driver, environ)
         software, of_software = _judge_software(request, software, observed.environments, host)
-        findings += [*devices.visible_problems(reading, environ, observed.driver), *of_software]
+        findings += [*devices.visible_problems(reading, environ, observed.driver), *of_software, *note_slices(host)]
         if not software or software.kind == host.kind:
             findings += _judge_needs(request.needs, reading, host, environ)
         findings += _driver_problems(request, observed.driver)

@@ -12,9 +12,9 @@ from pathlib import Path
 from ci_matrix.agent.facts import runner_name
 from ci_matrix.agent.probe import probe
 from ci_matrix.core.errors import CannotTellError, Problem
-from ci_matrix.core.files import read_bytes
+from ci_matrix.core.files import read_bytes, read_stream
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.fleet.runner_check import Observation
+from ci_matrix.fleet.runner_check import Observation, how_to_get_versions
 from ci_matrix.project.model import Runner
 from ci_matrix.vendors.reading import MAX_OUTPUT
 from ci_matrix.vendors.registry import VENDORS, parse_output
@@ -50,13 +50,13 @@ def probed(runners: Sequence[Runner], progress: Progress) -> list[Observation]:
 
 def from_output(runner: Runner, path: str) -> Observation:
     name = "standard input" if path == "-" else path
-    data = sys.stdin.buffer.read(MAX_OUTPUT) if path == "-" else read_bytes(Path(path), MAX_OUTPUT)
+    data = read_stream(sys.stdin.buffer, MAX_OUTPUT, name) if path == "-" else read_bytes(Path(path), MAX_OUTPUT)
     reading = parse_output(data.decode("utf-8-sig", "replace"), runner.host.kind)
     if reading:
-        return Observation(runner, name, reading.host, reading.problems)
+        return Observation(runner, name, reading.host, reading.problems, is_pasted=True)
     tool = VENDORS[runner.host.kind].rules.tool
     cause = f"{name} holds no output of {tool} that can be read"
-    return Observation(runner, failure=Problem(cause, f"save all that `{tool}` prints, as UTF-8 text"))
+    return Observation(runner, failure=Problem(cause, f"{how_to_get_versions(runner.host.kind)}, as UTF-8 text"))
 
 
 def from_github(runners: Sequence[Runner], repository: str | None, progress: Progress) -> list[Observation]:

@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 from pathlib import Path
-from typing import Mapping
+from typing import IO, Mapping
 
 from ci_matrix.core.errors import BadInputError, Problem
 
@@ -21,10 +21,15 @@ def read_bytes(path: Path, limit: int, name: str | None = None) -> bytes:
     _log.debug("reading %s", name)
     try:
         with path.open("rb") as file:
-            data = file.read(limit + 1)
+            return read_stream(file, limit, name)
     except OSError as error:
         cause = f"cannot read it: {error.strerror}"
         raise BadInputError(Problem(cause, "check the path and its permissions", name)) from None
+
+
+def read_stream(file: IO[bytes], limit: int, name: str) -> bytes:
+    """Reads an open file to its end, and refuses one that is larger than the limit."""
+    data = file.read(limit + 1)
     if len(data) > limit:
         cause = f"it is larger than the limit of {limit:,} bytes"
         raise BadInputError(Problem(cause, "check that it is the right file, or split it", name))

@@ -11,8 +11,9 @@ from ci_matrix.fleet.cells import Cell, cells_of
 from ci_matrix.fleet.upgrade import Upgrade, advice_for_all, effects
 from ci_matrix.fleet.wants import Want, wants_of
 from ci_matrix.project.model import Project, Runner
-from ci_matrix.vendors.fit import find_drift
+from ci_matrix.vendors.fit import find_drift, is_cut_short, note_slices
 from ci_matrix.vendors.model import Host, TeamRule
+from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.workflows.analyser import FoundJob
 from ci_matrix.workflows.runners import Fleet, Selector, name_some
 
@@ -31,6 +32,7 @@ class Observation:
     problems: tuple[Finding, ...] = ()
     failure: Problem | None = None  # why nothing live is known
     upgrade: Upgrade | None = None  # what it is judged as if it had
+    is_pasted: bool = False  # someone chose the tool's command, and another may tell more
 
     @property
     def host(self) -> Host:
@@ -42,7 +44,9 @@ class Observation:
         recorded = self.runner.host
         if not self.live or self.live.kind != recorded.kind:
             return self.live or recorded
-        return replace(self.live, model=self.live.model or recorded.model)
+        model, whole = self.live.model, recorded.model
+        is_its_start = model and whole and is_cut_short(model) and whole.startswith(model.rstrip(". "))
+        return replace(self.live, model=whole if is_its_start or not model else model)
 
     @property
     def has_versions(self) -> bool:
@@ -150,7 +154,7 @@ def _judgements(
         yield None, Finding.of("unreachable", Verdict.UNKNOWN, one.failure.cause, fix=one.failure.fix)
         return
     drift = find_drift(one.runner.host, one.live) if one.live else []
-    yield from ((None, judgement) for judgement in (*one.problems, *drift))
+    yield from ((None, judgement) for judgement in (*one.problems, *drift, *note_slices(one.host)))
     host, everything = one.host, list(dict.fromkeys([*own, *others]))
     wants = everything if one.upgrade else own
     if one.upgrade:
@@ -160,11 +164,14 @@ def _judgements(
         versions = f"driver {host.driver or 'unknown'}, firmware {host.firmware or 'unknown'}"
         caveat = "" if one.live else "; the machine was not asked"
         yield None, Finding.of("versions", Verdict.OK, f"{versions}, from {one.source}{caveat}")
+        if one.is_pasted and not (host.driver and host.firmware):
+            reason = f"{one.source} gives no {'firmware' if host.driver else 'driver'} version"
+            yield None, Finding.of("no-versions", Verdict.OK, reason, how_to_get_versions(host.kind))
     elif one.is_faulty:
         return
     else:
         reason = f"{one.source} gives no driver or firmware version"
-        fix = "read them from the machine with --probe, or from its tool's whole output with --from, and --update"
+        fix = f"{how_to_get_versions(host.kind)}, or ask the machine with --probe; --update records them"
         yield None, Finding.of("no-versions", Verdict.UNKNOWN, reason, fix=fix)
     if not wants:
         reason = "no target in workflows/ matches its labels, so no image was checked"
@@ -178,6 +185,12 @@ def _judgements(
             yield want, replace(judgement, fix=f"{judgement.fix}; {advice}")
         elif one.has_versions or judgement.verdict is not Verdict.UNKNOWN:
             yield want, judgement
+
+
+def how_to_get_versions(kind: str) -> str:
+    """Names the commands whose output holds a host's driver and firmware."""
+    commands = " or ".join(f"`{command}`" for command in VENDORS[kind].rules.version_commands)
+    return f"give --from what {commands} prints" if commands else "write them in its runner file"
 
 
 def _is_about_versions(judgement: Finding) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import Iterator, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict, rank
@@ -46,6 +47,13 @@ def judge_software(software: Software | None, host: Host, team_rules: Sequence[T
     return _team_judgement(software, host, team_rules) or max(of_vendor, key=lambda found: rank(found.verdict))
 
 
+def note_slices(host: Host) -> list[Finding]:
+    """Returns a note where MIG has split the host's GPUs."""
+    named = ", ".join(f"{count} x {name}" for name, count in Counter(host.slices).items())
+    message = f"a program gets a MIG slice of its {host.model or 'GPU'}, and not the whole: {named}"
+    return [Finding.of("sliced-devices", Verdict.OK, message)] if host.slices else []
+
+
 def judge_image_settings(settings: Mapping[str, str], host: Host) -> list[Finding]:
     return VENDORS[host.kind].judge_image_settings(settings, host)
 
@@ -75,6 +83,8 @@ def _apart_from_details(rules: Rules, model: str) -> tuple[str, dict[str, str]]:
 
 
 def _same_chip(rules: Rules, wanted: str, actual: str) -> bool | None:
+    if _is_of_another_family(wanted, actual) or _is_of_another_family(actual, wanted):
+        return False
     ours, theirs = (set(re.findall("[a-z]+", name.lower())) for name in (wanted, actual))
     if (ours - theirs).intersection(rules.model_variants):  # `RTX 3080` is within `RTX 3080 Ti`, and yet is not one
         return None if is_vague(actual) else False
@@ -90,9 +100,23 @@ def _same_chip(rules: Rules, wanted: str, actual: str) -> bool | None:
     return None if is_vague(actual) or is_vague(wanted) else False
 
 
+def _is_of_another_family(cut: str, other: str) -> bool:
+    """Says whether a name that is cut short still shows another chip's number, as `A100-SX...` does beside `H100`."""
+    whole_words, other_words = _words(cut)[: None if re.search(r"\W\.\.\.$", cut) else -1], _words(other)
+    numbered = [word for word in whole_words if not word.isalpha()]
+    others = "".join(word for word in other_words if not word.isalpha())
+    if not is_cut_short(cut) or is_cut_short(other) or not numbered or not others:
+        return False
+    return numbered[0] not in "".join(other_words) and others not in "".join(whole_words)
+
+
+def is_cut_short(model: str) -> bool:
+    return model.endswith("...")
+
+
 def is_vague(model: str) -> bool:
     """Says whether a table cut the name short, or a tool gives it to any device that it does not know."""
-    return model.endswith("...") or any(re.search(vendor.rules.vague_models, model) for vendor in VENDORS.values())
+    return is_cut_short(model) or any(re.search(vendor.rules.vague_models, model) for vendor in VENDORS.values())
 
 
 def same_version(kind: str, field: str, recorded: str, live: str) -> bool | None:

@@ -8,7 +8,9 @@ from typing import Mapping, Tuple
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound
 
-Bounds = Tuple[Bound, ...]  # named, so that Python 3.8 can read it back from a file
+# These are named, so that Python 3.8 can read them back from a file.
+Bounds = Tuple[Bound, ...]
+Slices = Tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Host:
     firmware: str | None = None
     capability: str | None = None  # the devices' architecture, such as 9.0 or gfx942, where a probe gave it
     driver_supports: str | None = None  # the newest release of the driver's library, as the job's steps load it
+    slices: Slices | None = None  # what MIG has split its GPUs into, as the tool says: `1g.10gb` or `9728 MiB`
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,10 @@ _BEFORE_TABLE = re.compile(r"^[ \t>]{1,40}(?=\||\+[-=]{3})", re.MULTILINE)
 _NOT_A_VALUE = re.compile(r"|n/?a|unknown|none|err!|\[.*\]", re.IGNORECASE)
 _JSON_OPENING = re.compile(r"^[ \t]{0,20}(?:\{|\[(?=\s{0,80}\{))", re.MULTILINE)
 _MEMORY = re.compile(r"(\d{1,9}) ?MiB {0,9}/ {0,9}(\d{1,9}) ?MiB")
-_TABLE_ROW = re.compile(r"\| {0,5}(\d{1,3}) {1,5}(\S[^|]{0,60})\| {0,9}[0-9A-Fa-f]{4,8}:[^|]{0,40}\|")
+# The second cell starts with the bus id, which a GPU inside a system on a chip lacks.
+_TABLE_ROW = re.compile(r"\| {0,5}(\d{1,3}) {1,5}([^\s\d][^|]{0,60})\| {0,9}(?:[0-9A-Fa-f]{4,8}:|N/A )[^|]{0,40}\|")
 _REST_OF_NAME = re.compile(r"\| {4,9}(\S[^|]{0,60})\| {1,80}\| {1,80}\|")
+_THIRD_ROW = re.compile(r"\| {1,80}\| {1,80}\|[^|]{1,40}\|")
 
 
 @dataclass(frozen=True)
@@ -93,10 +95,18 @@ def make_reading(
 
 
 def known_faults(rules: Rules, text: str, index: str = "") -> Iterator[tuple[str, Finding]]:
-    """Gives each with its device's index, or "" for the whole machine. `index` says that the text is one device's."""
+    """Yields the faults that the text tells of. For each line, the first of the rules' patterns that matches wins.
+
+    Each comes with its device's index, or "" for the whole machine. `index` says that the text is one device's.
+    """
+    explained = set()
     for fault in rules.faults:
         for match in itertools.islice(re.finditer(fault["pattern"], text, re.IGNORECASE), _MOST_DEVICES):
-            line = text[text.rfind("\n", 0, match.start()) + 1 : match.end() + 300].partition("\n")[0].strip()[:300]
+            start = text.rfind("\n", 0, match.start()) + 1
+            if start in explained:
+                continue
+            explained.add(start)
+            line = text[start : match.end() + 300].partition("\n")[0].strip()[:300]
             verdict, evidence = Verdict(fault["verdict"]), f"the tool said: {line}"
             finding = Finding.of(fault["rule"], verdict, fault["reason"], fault["fix"], evidence=evidence)
             yield match.groupdict().get("device") or index, finding
@@ -130,20 +140,22 @@ def blocks(heading: str, text: str) -> Iterator[tuple[str, str]]:
 
 
 def table_devices(text: str) -> Iterator[tuple[Device, str]]:
-    """Reads the table that several vendors' tools print alike, and gives each device with its two rows."""
+    """Reads the table that several vendors' tools print alike, and gives each device with its rows."""
     lines = [*text.split("\n"), ""]
     for position, line in enumerate(lines):
         row = _TABLE_ROW.search(line)
         if row:
             name = row[2].strip().rpartition(" ")[0].strip()  # the cell ends with the persistence mode
-            for below in lines[position + 1 : position + 4]:
+            for last in range(position + 1, min(position + 4, len(lines))):
+                below = lines[last]
                 rest = _REST_OF_NAME.fullmatch(below)  # a long name can be wrapped
                 if not rest:
                     break
                 name += f" {rest[1].strip()}"
             memory = _MEMORY.search(below)
             used, total = map(int, memory.groups()) if memory else (None, None)
-            yield Device(row[1], value(name), memory_used=used, memory_total=total), f"{line}\n{below}"
+            rows = [line, below, *filter(_THIRD_ROW.fullmatch, lines[last + 1 : last + 2])]
+            yield Device(row[1], value(name), memory_used=used, memory_total=total), "\n".join(rows)
 
 
 def csv_rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
@@ -151,6 +163,8 @@ def csv_rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
     header: list[str] = []
     position = 0
     for line in text.replace("\0", "").splitlines():
+        if not header and not any(name in line for name in columns):
+            continue
         cells = next(csv.reader([line[:100_000]], skipinitialspace=True, quoting=csv.QUOTE_NONE), [])
         names = [cell.partition(" [")[0].strip() for cell in cells]
         if any(name in columns for name in names):

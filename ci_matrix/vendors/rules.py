@@ -46,6 +46,7 @@ class Rules:
 
     # Probing a machine.
     tool: str = ""
+    version_commands: Sequence[str] = ()  # any of them prints both the driver and the firmware
     tool_folders: Sequence[str] = ()  # where the tool is when PATH lacks it
     tool_variables: Mapping[str, str] = field(default_factory=dict)  # what the tool needs in order to print
     driver_files: Mapping[str, str] = field(default_factory=dict)  # without the tool: a path, and words before its text

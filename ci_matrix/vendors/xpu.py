@@ -46,7 +46,7 @@ def parse(text: str) -> Reading | None:
         states.append((index, field("Device State", block) or ""))
     # From 2.0, xpu-smi with no arguments prints a table like nvidia-smi's.
     driver = find(r"XPU-SMI .{0,80}?(?:Driver|KMD)(?: Version)?: {0,9}(\S{1,80})", text)
-    listed += [device for device, _ in reading.table_devices(text) if "XPU-SMI" in text]
+    listed += [device for device, _ in reading.table_devices(text)] if "XPU-SMI" in text else []
     if not (listed or single or driver or any(reading.known_faults(RULES, text))):
         return None
     faults = [

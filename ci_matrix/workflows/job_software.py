@@ -25,7 +25,8 @@ from ci_matrix.workflows.steps import JobSteps
 _REFERENCE = re.compile(r"[\w.-]+(?::\d+)?(?:/[\w.-]+)+(?::[\w.-]+)?(?:@sha256:\w+)?", re.ASCII)
 # A variable may hold options.
 _MAY_GIVE_DEVICES = re.compile(r"--device|--runtime[= ](?!runc|crun)|(?<!-\w)(?:^| )\$[^\s:=/]{0,200}(?!\S)")
-_HIDES_DEVICES = re.compile(r"_VISIBLE_DEVICES=(?:void|none)\b")
+# The variable speaks only to a vendor's runtime. Beside `--gpus` or CDI's `--device`, `void` is the usual value.
+_HIDES_DEVICES = re.compile(r"\A(?!.*--(?:gpus|device)\b).*_VISIBLE_DEVICES=(?:void|none)\b", re.DOTALL)
 _IMAGE_INPUT = re.compile(r"(?:.*[-_])?(?:image(?:[-_](?:name|uri))?|container)", re.IGNORECASE)
 
 

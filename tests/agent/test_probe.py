@@ -26,8 +26,8 @@ def test_gaudi(machine):
     )
 
 
-def test_an_older_nvidia_driver_is_asked_for_less(machine):
-    refusal = 'case "$1" in *recovery*) echo Field is not a valid field to query.; exit 2 ;; esac\n'
+def test_an_nvidia_smi_that_refuses_the_query_in_unknown_words_is_run_with_no_arguments(machine):
+    refusal = 'case "$1" in --query*) echo No such thing.; exit 2 ;; esac\n'
     machine({"nvidia-smi": script(nvidia_csv("470.82.01")).replace("\n", f"\n{refusal}", 1)})
     reading = probe("cuda")
     assert (reading.host.driver, reading.problems) == ("470.82.01", ())
@@ -87,3 +87,10 @@ def test_installed_software(tmp_path):
     (tmp_path / "var/lib/dpkg/status").write_text(status)
     assert str(installed_software("gaudi", tmp_path)) == "gaudi 1.20.0"
     assert installed_software("rocm", tmp_path) is None
+
+
+@pytest.mark.parametrize(("kernel", "driver"), [("6.12.12", None), ("6.8.0", "6.12.12")])
+def test_a_kernel_whose_release_is_only_numbers_is_not_taken_for_amdgpu(machine, kernel, driver):
+    said = json.dumps({"card0": {"VBIOS version": "113-A1"}, "system": {"Driver version": "6.12.12"}})
+    machine({"rocm-smi": script(said), "uname": script(f"{kernel}\n")})
+    assert probe("rocm").host.driver == driver

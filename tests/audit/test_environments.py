@@ -78,8 +78,9 @@ def test_other_ways_to_name_a_build(tmp_path, script, expected):
         (f"docker run --rm $FLAGS {IMAGE} make", "mismatch"),
         (f"docker run --runtime=ours {IMAGE} make", "mismatch"),
         (f"nvidia-docker run {IMAGE} make", "mismatch"),
+        (f"docker run -e NVIDIA_VISIBLE_DEVICES=void --device nvidia.com/gpu=all {IMAGE} make", "mismatch"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_container_with_no_device_needs_no_driver(tmp_path, script, expected):
     assert verdict(audited(tmp_path, job(script))) == expected

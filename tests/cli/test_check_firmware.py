@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from tests.support.cli import ci_matrix, write_files
 from tests.support.machines import GAUDI_IMAGE, gaudi, hl_list, hl_table, nvidia_csv, path_with
@@ -117,3 +118,30 @@ def test_like_runners_are_grouped(tmp_path):
 def test_preflight_from_a_terminal(tmp_path, driver, code):
     env = {"PATH": path_with(tmp_path, gaudi(driver))}
     assert ci_matrix(tmp_path, "preflight", "--software", "gaudi 1.20.0", "--devices", "8", env=env).code == code
+
+
+@pytest.mark.parametrize(
+    ("text", "lacking"),
+    [
+        (hl_table("1.18.0"), "no firmware"),
+        ("Firmware [SPI] Version : hl-gaudi2-1.18.0-fw-53", "no driver"),
+        ("a", "no"),
+    ],
+)
+def test_pasted_output_that_lacks_a_version_gets_the_command_that_gives_it(tmp_path, text, lacking):
+    result = ci_matrix(project(tmp_path), "check-firmware", "runner-x", "--from", "-", "--format", "json", stdin=text)
+    (said,) = (finding for finding in result.json["findings"] if "`hl-smi -L`" in finding["fix"])
+    assert lacking in said["message"]
+
+
+def test_a_name_that_is_cut_short_is_recorded_until_a_whole_one_comes(tmp_path):
+    folder, recorded = project(tmp_path, runners={"a": "kind: cuda\nlabels: [gpu]"}), []
+    for name in ("NVIDIA RTX PRO 6000 Blac...", "NVIDIA RTX PRO 6000 Blackwell", "NVIDIA RTX PRO 6000 Blac..."):
+        ci_matrix(folder, "check-firmware", "a", "--from", "-", "--update", stdin=nvidia_csv("580.95.05", [name]))
+        recorded.append(yaml.safe_load((folder / "runners/a.yaml").read_text())["model"].split()[-1])
+    assert recorded == ["Blac...", "Blackwell", "Blackwell"]
+
+
+def test_standard_input_over_the_limit_is_refused_like_a_file(tmp_path):
+    result = ci_matrix(project(tmp_path), "check-firmware", "runner-x", "--from", "-", stdin=b" " * 16_000_001)
+    assert result.code == 2 and "larger than the limit" in result.err

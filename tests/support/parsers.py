@@ -68,7 +68,10 @@ PARSERS = {
         "HL-225, ",
     ),
     "nvidia-smi": _tool(
-        "cuda", nvidia_csv("550.120"), "NVRM version: ", '<gpu id="1">', "GPU 0: a", "name, name\n", "NVIDIA a, "
+        "cuda",
+        nvidia_csv("550.120"),
+        *("NVRM version: ", '<gpu id="1">', "GPU 0: a", "name, name\n", "NVIDIA a, ", "GPU 0: a (UUID\n  MIG a\n"),
+        "| 0 a On | 0000:1 | 0 |\n",
     ),
     "amd-smi": _tool(
         "rocm", amd_static("6.14.14"), '{"gpu_data": 1}\n', '{"card0": {"Card series": []}}\n', "amdgpu/6.1"

@@ -13,6 +13,7 @@ RULES = Rules.load("cuda")
 
 _RULE = "cuda-driver"
 _DRIVERS, _MINOR, _FORWARD = (RULES.compatibility[name] for name in ("drivers", "minor_version", "forward"))
+_JETSON = RULES.compatibility["jetson"]
 _MINOR_VERSION_LIMITS = "most programs run, but new features and compiling PTX do not"
 _SHIPPED = {numbers(release): driver for release, driver in _DRIVERS["by_release"].items()}
 
@@ -28,6 +29,8 @@ def judge(release: str, host: Host) -> Finding:
     needed, floor = _driver_for(software), _MINOR["by_major"].get(str(software[0]))
     if needed and _reaches(driver, needed):
         return Finding.of(_RULE, Verdict.OK, f"{what} runs on {on}", evidence=_DRIVERS["source"])
+    if any(software[:2] <= own for own in _jetson_releases(driver)):
+        return Finding.of(_RULE, Verdict.OK, f"{what} runs on {on}", evidence=_JETSON["source"])
     if floor and not _reaches(driver, floor):
         return _judge_forward(release, floor, driver, host.model)
     if not needed or not floor:
@@ -64,7 +67,13 @@ def newest_release_for(driver: str) -> str | None:
     branch = numbers(driver)[0]
     releases = [release for release, first in _SHIPPED.items() if numbers(first)[0] <= branch]
     is_known = releases and branch <= numbers(_SHIPPED[max(_SHIPPED)])[0]
-    return format_version(max(releases)) if is_known else None
+    return format_version(max(releases + _jetson_releases(driver))) if is_known else None
+
+
+def _jetson_releases(driver: str) -> list[Version]:
+    """Lists the releases that a Jetson's driver runs, which are later than its number suggests."""
+    is_jetson = numbers(driver)[0] == _JETSON["branch"]
+    return [numbers(name) for name, first in _JETSON["by_release"].items() if is_jetson and _reaches(driver, first)]
 
 
 def _driver_for(software: Version) -> str | None:

@@ -1,55 +1,75 @@
-"""Runs nvidia-smi, and reads each of its formats."""
+"""Runs nvidia-smi, and makes one reading of whatever formats its output has."""
 
 from __future__ import annotations
 
 import re
-from typing import Iterator
+from dataclasses import replace
+from typing import Sequence
 
-from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.vendors import reading
 from ci_matrix.vendors.base import Run
+from ci_matrix.vendors.cuda import smi_formats
+from ci_matrix.vendors.cuda.health import answer, judge_row, without_slices
 from ci_matrix.vendors.cuda.judging import RULES
+from ci_matrix.vendors.cuda.smi_formats import DRIVER, ECC_ERRORS, MIG_MODE, Listing, Row
 from ci_matrix.vendors.reading import Device, Reading, field, find, number, value
 from ci_matrix.vendors.usage import Usage, amount, pids
 
-_BASIC_FIELDS = "index,uuid,name,driver_version,vbios_version,memory.used,memory.total,temperature.gpu"
-_NEWER_FIELDS = "compute_cap,ecc.errors.uncorrected.volatile.total,gpu_recovery_action"
+_FIELDS = (
+    *("index", "uuid", "name", "driver_version", "vbios_version", "memory.used", "memory.total", "temperature.gpu"),
+    *("compute_cap", ECC_ERRORS, MIG_MODE, "gpu_recovery_action"),
+)
 _USAGE_FIELDS = "index,uuid,name,memory.used,memory.total,utilization.gpu,power.draw"
-_MARKS = re.compile(r"NVIDIA|nvidia|NVSMI|NVML|Tesla|Quadro|vbios_version")
-_DRIVER = r"(\d{3,4}\.\d{1,3}(?:\.\d{1,3})?)\b"
+_MARKS = re.compile(r"NVIDIA|nvidia|NVSMI|NVML|Tesla|Quadro|vbios_version|\(nvgpu\)")
 # From R610 the driver is the KMD. `NVML library version` is not the loaded driver's, and is left alone.
 _DRIVER_LINES = (
-    rf"(?i)(?:KMD|Driver) Version {{0,80}}: {{0,9}}{_DRIVER}",
-    rf"<(?:kmd|driver)_version>{_DRIVER}",
-    rf"NVRM version: .{{0,80}}? {_DRIVER}",
-    rf"don't match with driver version {_DRIVER}",
-    rf"version {_DRIVER} was detected",
-    rf"\A\s{{0,9}}{_DRIVER}$",
+    rf"(?i)(?:KMD|Driver) Version {{0,80}}: {{0,9}}{DRIVER}",
+    rf"<(?:kmd|driver)_version>{DRIVER}",
+    rf"NVRM version: .{{0,80}}? {DRIVER}",
+    rf"don't match with driver version {DRIVER}",
+    rf"version {DRIVER} was detected",
+    rf"\A\s{{0,9}}{DRIVER}$",
 )
 
 
 def probe(run: Run) -> str:
-    # An older driver refuses a whole query for one field that it lacks.
-    for fields in (f"{_BASIC_FIELDS},{_NEWER_FIELDS}", _BASIC_FIELDS):
-        text = run("nvidia-smi", f"--query-gpu={fields}", "--format=csv")
-        found = parse(text)
-        if not text or (found and (found.host.driver or found.is_faulty)):
-            return text
-    return run("nvidia-smi")
+    text = _query(run, _FIELDS)
+    found = parse(text)
+    if text and not (found and (found.host.driver or found.is_faulty)):
+        return run("nvidia-smi")
+    has_mig = any(row.get(MIG_MODE) == "Enabled" for row, _ in smi_formats.csv(text))
+    return f"{text}\n{run('nvidia-smi', '-L')}" if has_mig else text
+
+
+def _query(run: Run, fields: Sequence[str]) -> str:
+    """Asks for those of the fields that the tool knows. It refuses a whole query for one that it does not."""
+    text = run("nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv")
+    refused = find(r'Field "([^"]{1,80})" is not a valid field', text)
+    return _query(run, [name for name in fields if name != refused]) if refused in fields else text
 
 
 def parse(text: str) -> Reading | None:
-    table, rows = list(reading.table_devices(text)), list(_csv_rows(text))
+    counted = [*smi_formats.table(text), *smi_formats.csv(text), *smi_formats.short_list(text)]
     driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
     if not (driver or _MARKS.search(text) or any(reading.known_faults(RULES, text))):
         return None
-    counted = [device for device, _ in table] + [_csv_device(row) for row in rows]
-    counted += [Device(*match) for match in re.findall(r"(?m)^GPU (\d{1,3}): (.{1,80}) \(UUID", text)]
-    detailed = [*_query_devices(text), *_xml_devices(text)]
+    detailed = [*smi_formats.query(text), *smi_formats.xml(text)]
     attached = number(field("Attached GPUs", text) or find(r"<attached_gpus>(\d{1,9})<", text))
-    problems = [*_table_errors(table), *_csv_errors(rows)]
-    is_whole = bool(counted) or attached == len({device.index for device in detailed})
-    return reading.make_reading(RULES, text, counted + detailed, driver, problems, is_whole)
+    is_whole = bool(counted) or attached == len({row["index"] for row, _ in detailed})
+    rows, slices = [row for row, _ in counted + detailed], _slices(counted + detailed)
+    problems = [(row["index"], problem) for row in rows for problem in judge_row(row)]
+    problems += [(index, without_slices(index)) for index, own in slices.items() if not own]
+    # The memory in use on a split GPU is that of every slice, those of other jobs too.
+    devices = [replace(device, memory_used=None) if device.index in slices else device for device in map(_device, rows)]
+    found = reading.make_reading(RULES, text, devices, driver, problems, is_whole)
+    every_slice = tuple(each for own in slices.values() for each in own)
+    return replace(found, host=replace(found.host, slices=every_slice or None))
+
+
+def _slices(listings: Sequence[Listing]) -> dict[str, tuple[str, ...]]:
+    """Returns the slices of each GPU that is split by MIG, where the text lists them."""
+    split = {row["index"] for row, slices in listings if slices or row.get(MIG_MODE) == "Enabled"}
+    return {row["index"]: slices for row, slices in listings if row["index"] in split and slices is not None}
 
 
 def read_usage(run: Run) -> list[Usage]:
@@ -60,7 +80,7 @@ def read_usage(run: Run) -> list[Usage]:
     processes = run("nvidia-smi", "--query-compute-apps=gpu_uuid,pid", "--format=csv")
     return [
         Usage(
-            _csv_device(row),
+            _device(row),
             amount(row.get("utilization.gpu"), "%"),
             amount(row.get("power.draw"), "W"),
             _holders(processes, value(row.get("uuid"))),
@@ -76,71 +96,15 @@ def _holders(text: str, uuid: str | None) -> tuple[int, ...] | None:
     return pids(row.get("pid") for row in reading.csv_rows(text, ("gpu_uuid",)) if row["gpu_uuid"] == uuid)
 
 
-def _csv_rows(text: str) -> Iterator[dict[str, str]]:
-    rows = list(reading.csv_rows(text, ("name", "driver_version", "kmd_version", "memory.used")))
-    yield from rows
-    # With `noheader`, a model and a driver are still known by their looks.
-    lines = () if rows else re.finditer(r"(?m)^(?:\d{1,3}, )?((?:NVIDIA|Tesla|Quadro) [^,\n]{1,60}), .*", text)
-    for index, line in enumerate(lines):
-        yield {"index": str(index), "name": line[1], "driver_version": find(f", {_DRIVER}(?:,|$)", line[0]) or ""}
-
-
-def _csv_device(row: dict[str, str]) -> Device:
-    drivers = (RULES.comparable("driver", value(row.get(key))) for key in ("kmd_version", "driver_version"))
+def _device(row: Row) -> Device:
+    drivers = (RULES.comparable("driver", answer(row, key)) for key in ("kmd_version", "driver_version"))
     return Device(
         row["index"],
-        value(row.get("name")),
+        answer(row, "name"),
         next(filter(None, drivers), None),
-        value(row.get("vbios_version")),
+        answer(row, "vbios_version"),
         number(row.get("memory.used")),
         number(row.get("memory.total")),
-        value(row.get("compute_cap")),
-        value(row.get("uuid")),
+        answer(row, "compute_cap"),
+        answer(row, "uuid"),
     )
-
-
-def _query_devices(text: str) -> Iterator[Device]:
-    """From `nvidia-smi -q`."""
-    found = dict(reading.blocks(r"^GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]{7})$", text))
-    for index, block in enumerate(found.values()):
-        memory = block.rpartition("FB Memory Usage")[2]  # the GPU's own comes after its MIG devices'
-        used, total = number(field("Used", memory)), number(field("Total", memory))
-        yield Device(str(index), field("Product Name", block), None, field("VBIOS Version", block), used, total)
-
-
-def _xml_devices(text: str) -> Iterator[Device]:
-    """From `nvidia-smi -q -x`. No XML parser: pasted text is seldom a whole document."""
-
-    def element(name: str, within: str) -> str | None:
-        return find(f"<{name}>([^<]{{0,200}})<", within)
-
-    for index, block in enumerate(dict(reading.blocks(r'<gpu id="([^"]{1,40})"', text)).values()):
-        memory = block.rpartition("<fb_memory_usage>")[2]
-        used, total = number(element("used", memory)), number(element("total", memory))
-        yield Device(str(index), element("product_name", block), None, element("vbios_version", block), used, total)
-
-
-def _table_errors(table: list[tuple[Device, str]]) -> Iterator[tuple[str, Finding]]:
-    for device, rows in table:
-        if "ERR!" in rows and not device.model:
-            fix = "read dmesg on the host for Xid errors, and have its owner reset the GPU"
-            yield device.index, Finding.of("device-error", Verdict.RUNNER_FAULT, f"GPU {device.index} reads ERR!", fix)
-        elif "ERR!" in rows:
-            reason = f"a sensor of GPU {device.index}, such as its fan's, reads ERR!"
-            yield device.index, Finding.of("device-warning", Verdict.WARN, reason, fix="tell the host's owner")
-
-
-def _csv_errors(rows: list[dict[str, str]]) -> Iterator[tuple[str, Finding]]:
-    for row in rows:
-        index, action = row["index"], value(row.get("gpu_recovery_action"))
-        gpu = f"GPU {index}"
-        yield from reading.known_faults(RULES, ", ".join(row.values()), index)
-        fix = "have the host's owner reset the GPU"
-        if action:  # while it is only to be drained, it still works
-            verdict = Verdict.WARN if "drain" in action.lower() else Verdict.RUNNER_FAULT
-            yield index, Finding.of("device-error", verdict, f"{gpu} asks for the recovery action {action}", fix=fix)
-        elif "ERR!" in row.get("name", ""):
-            yield index, Finding.of("device-error", Verdict.RUNNER_FAULT, f"{gpu} reads ERR!", fix=fix)
-        elif number(row.get("ecc.errors.uncorrected.volatile.total")):
-            reason = f"{gpu} has had uncorrected memory errors since the driver was loaded"
-            yield index, Finding.of("device-warning", Verdict.WARN, reason, fix=fix)

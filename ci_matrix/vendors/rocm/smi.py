@@ -12,13 +12,15 @@ from ci_matrix.vendors.rocm.judging import RULES
 from ci_matrix.vendors.usage import Usage, amount
 from ci_matrix.vendors.visibility import Selection, listed_ids
 
-_MARKS = re.compile(r'AMD-?SMI|MARKET_NAME|amdgpu|ROC[mk]|"card\d|"gpu_data"|"asic"')
-# `ROCm version` is the tool's own install, and an in-kernel driver prints `Linuxversion...`: neither is read.
-_VERSION = r"(\d{1,2}(?:\.\d{1,9}){1,3})\b"
+_MARKS = re.compile(r'AMD-?SMI|MARKET_NAME|amdgpu|ROC[mk]|"card\d|GPU\[\d|"gpu_data"|"asic"')
+# `ROCm version` is the tool's own install, and is not read. Nor is the kernel's release, which the tools print for an
+# in-kernel driver: a module's version is only numbers, and `6.8.0-45-generic` goes on.
+_NUMBERS = r"(\d{1,2}(?:\.\d{1,9}){1,3})"
+_VERSION = rf"{_NUMBERS}(?![\w+-]|\.\w)"
 _DRIVER_LINES = (
     rf'(?i)amdgpu[ _]version"?: {{0,9}}"?{_VERSION}',
     rf'Driver version"?: {{0,9}}"?{_VERSION}',
-    rf"^amdgpu[/,] ?{_VERSION}.{{0,200}}: installed",
+    rf"^amdgpu[/,] ?{_NUMBERS}\b.{{0,200}}: installed",
 )
 # amd-smi with no arguments gives each GPU two rows.
 _TABLE_ROWS = re.compile(
@@ -34,6 +36,14 @@ _USAGE_COMMANDS = (
 
 
 def probe(run: Run) -> str:
+    text = _ask_either_tool(run)
+    found = parse(text)
+    # A kernel that was built from source has a release that looks like a module's version.
+    driver = found and found.devices and found.host.driver
+    return text.replace(driver, "N/A") if driver and driver == run("uname", "-r").strip() else text
+
+
+def _ask_either_tool(run: Run) -> str:
     static = run("amd-smi", "static", "--json")
     found = parse(static)
     if found and found.devices:
@@ -48,7 +58,7 @@ def parse(text: str) -> Reading | None:
     if not _MARKS.search(text) and not any(reading.known_faults(RULES, text)):
         return None
     devices = [usage.device for usage in _json_usage(text)]
-    devices += [*_table_devices(text), *_static_devices(text)]
+    devices += [*_table_devices(text), *_static_devices(text), *_rocm_smi_devices(text)]
     driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
     return reading.make_reading(RULES, text, devices, driver)
 
@@ -79,6 +89,14 @@ def _static_devices(text: str) -> Iterator[Device]:
         yield Device(index, _model(field("MARKET_NAME", block)), driver, image, capability=target)
 
 
+def _rocm_smi_devices(text: str) -> Iterator[Device]:
+    """Reads rocm-smi without --json."""
+    cards: dict[str, dict[str, str]] = {}
+    for index, name, fact in re.findall(r"(?m)^GPU\[(\d{1,3})\]\s{0,20}: ([^:\n]{1,80}):(.{0,200})", text):
+        cards.setdefault(index, {})[name] = fact
+    return (_rocm_smi_usage(index, card).device for index, card in cards.items())
+
+
 def _json_usage(text: str) -> Iterator[Usage]:
     for document in reading.json_objects(text):
         for gpu in reading.objects(document.get("gpu_data", document)):  # amd-smi 6 prints a bare list
@@ -90,12 +108,12 @@ def _json_usage(text: str) -> Iterator[Usage]:
 
 
 def _amd_smi_usage(gpu: dict[str, Any]) -> Usage:
-    driver = value(dig(gpu, "driver", "version") or dig(gpu, "driver", "driver_version"))
+    driver = find(f"^{_VERSION}", value(dig(gpu, "driver", "version") or dig(gpu, "driver", "driver_version")) or "")
     image = gpu.get("ifwi") or gpu.get("vbios")
     device = Device(
         str(gpu["gpu"]),
         _model(dig(gpu, "asic", "market_name")),
-        RULES.comparable("driver", driver),
+        driver,
         value(dig(image, "part_number")) or value(dig(image, "version")),
         number(_figure(gpu.get("mem_usage"), "used_vram")),
         number(dig(gpu, "vram", "size", "value") or _figure(gpu.get("mem_usage"), "total_vram")),

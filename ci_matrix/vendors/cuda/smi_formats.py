@@ -1,0 +1,119 @@
+"""Reads each of nvidia-smi's formats into rows, whose keys are the names of `--query-gpu`'s fields."""
+
+from __future__ import annotations
+
+import re
+from typing import Dict, Iterator, NamedTuple
+
+from ci_matrix.vendors import reading
+from ci_matrix.vendors.reading import find, number
+
+Row = Dict[str, str]
+
+ECC_ERRORS, MIG_MODE = "ecc.errors.uncorrected.volatile.total", "mig.mode.current"
+DRIVER = r"(\d{3,4}\.\d{1,3}(?:\.\d{1,3})?)\b"
+
+_LISTED_GPU = r"^GPU (\d{1,3}): (.{1,80}) \(UUID.*\n?((?: {1,9}MIG .*\n?){0,64})"
+_TABLE_SLICE = r"^\| {1,5}(\d{1,3})(?: {1,5}\d{1,3}){3} {0,5}\| {0,40}(?:\d{1,9}MiB / {0,9}(\d{1,9})MiB)?"
+
+
+class Listing(NamedTuple):
+    """What one format says of one GPU. Its MIG slices are None where the format does not list them."""
+
+    row: Row
+    slices: tuple[str, ...] | None = None
+
+
+def table(text: str) -> Iterator[Listing]:
+    """Reads what nvidia-smi prints with no arguments."""
+    slices: dict[str, list[str]] = {}
+    for index, memory in re.findall(_TABLE_SLICE, text.rpartition("| MIG devices:")[2], re.MULTILINE):
+        slices.setdefault(index, []).append(f"{memory} MiB" if memory else "of unknown size")
+    lists_slices = "| MIG devices:" in text
+    for device, lines in reading.table_devices(text):
+        first, *_, last = lines.split("\n")
+        row = {
+            "index": device.index,
+            "name": device.model or ("ERR!" if "ERR!" in first else ""),
+            "memory.used": str(device.memory_used),
+            "memory.total": str(device.memory_total),
+            ECC_ERRORS: _last_cell(first),
+            MIG_MODE: _last_cell(last),
+            "a sensor": "ERR!" if "ERR!" in lines else "",
+        }
+        yield Listing(row, tuple(slices.get(device.index, ())) if lists_slices else None)
+
+
+def _last_cell(line: str) -> str:
+    return line.rstrip("| ").rpartition("|")[2].strip()
+
+
+def csv(text: str) -> Iterator[Listing]:
+    """Reads `nvidia-smi --query-gpu=... --format=csv`."""
+    rows = list(reading.csv_rows(text, ("name", "driver_version", "kmd_version", "memory.used")))
+    yield from map(Listing, rows)
+    # With `noheader`, a model and a driver are still known by their looks.
+    lines = () if rows else re.finditer(r"(?m)^(?:\d{1,3}, )?((?:NVIDIA|Tesla|Quadro) [^,\n]{1,60}), .*", text)
+    for index, line in enumerate(lines):
+        driver = find(f", {DRIVER}(?:,|$)", line[0]) or ""
+        yield Listing({"index": str(index), "name": line[1], "driver_version": driver})
+
+
+def short_list(text: str) -> Iterator[Listing]:
+    """Reads `nvidia-smi -L`."""
+    for index, name, below in re.findall(_LISTED_GPU, text, re.MULTILINE):
+        yield Listing({"index": index, "name": name}, tuple(re.findall(r" MIG (\w[\w.+-]{0,30})", below)))
+
+
+def query(text: str) -> Iterator[Listing]:
+    """Reads `nvidia-smi -q`."""
+
+    def line(name: str, within: str) -> str:
+        return _first(rf"^ {{0,40}}{name} {{0,80}}: (.{{0,200}})", within)
+
+    found = dict(reading.blocks(r"^GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]{7})$", text))
+    for index, block in enumerate(found.values()):
+        *of_slices, memory = block.split("FB Memory Usage")[1:] or [""]  # the GPU's own comes after its slices'
+        volatile = block.rpartition(" Volatile\n")[2].partition(" Aggregate\n")[0] if " Aggregate\n" in block else ""
+        counts = re.findall(r"Uncorrectable[\w -]{0,80}: (\d{1,18})", volatile)
+        row = {
+            "index": str(index),
+            "name": line("Product Name", block),
+            "vbios_version": line("VBIOS Version", block),
+            "memory.used": line("Used", memory),
+            "memory.total": line("Total", memory),
+            ECC_ERRORS: _total([*counts, line("Total", volatile.partition("Double Bit")[2])]),
+            MIG_MODE: line("Current", block.partition("MIG Mode\n")[2]),
+        }
+        yield Listing(row, tuple(line("Total", each) for each in of_slices) if memory else None)
+
+
+def xml(text: str) -> Iterator[Listing]:
+    """Reads `nvidia-smi -q -x`. It uses no XML parser, since pasted text is seldom a whole document."""
+
+    def element(name: str, within: str) -> str:
+        return _first(f"<{name}>([^<]{{0,200}})<", within)
+
+    for index, block in enumerate(dict(reading.blocks(r'<gpu id="([^"]{1,40})"', text)).values()):
+        *of_slices, memory = block.split("<fb_memory_usage>")[1:] or [""]
+        volatile = block.partition("<volatile>")[2].partition("</volatile>")[0]
+        counts = re.findall(r"_uncorrectable\w{0,40}>(\d{1,18})<", volatile)
+        row = {
+            "index": str(index),
+            "name": element("product_name", block),
+            "vbios_version": element("vbios_version", block),
+            "memory.used": element("used", memory),
+            "memory.total": element("total", memory),
+            ECC_ERRORS: _total([*counts, element("total", volatile.partition("<double_bit>")[2])]),
+            MIG_MODE: element("current_mig", block),
+        }
+        yield Listing(row, tuple(element("total", each) for each in of_slices) if memory else None)
+
+
+def _first(pattern: str, text: str) -> str:
+    match = re.search(pattern, text, re.MULTILINE)
+    return match[1].strip() if match else ""
+
+
+def _total(counts: list[str]) -> str:
+    return str(sum(number(count) or 0 for count in counts))
