@@ -19,6 +19,8 @@ from ci_matrix.records.record import Step
 if TYPE_CHECKING:
     from ci_matrix.agent.pythons import PythonUse
 
+IN_PARALLEL = "CI_MATRIX_PARALLEL"  # `true` in a step under `parallel:`, which the runner does not tell it
+
 _STATE_FILE = "save_state_"  # the runner makes one as each step begins, and no `run:` step has cause to write it
 _SHORTEST_TIMEOUT = 55  # seconds; a step's timeout-minutes is at least 1
 _INTERRUPT_SECONDS = 45  # for a guard to save its evidence and stop its command
@@ -53,6 +55,11 @@ def next_step_began(began: int | None) -> int | None:
             later.append(path.stat().st_mtime_ns)
     own = step_began()
     return min((at for at in later if began and at > began and at != own), default=None)
+
+
+def is_in_background(began: int | None) -> bool:
+    """Says whether the job has gone on without this step. It does not while it waits for a `parallel:` group."""
+    return os.environ.get(IN_PARALLEL) != "true" and bool(next_step_began(began))
 
 
 def interrupt_abandoned(job: JobState, status: str | None) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.project.fields import is_computed, step_minutes_problem
+from ci_matrix.project.steps import steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.analyser import FoundJob
 from ci_matrix.workflows.guarding import WRAPPED_PREFIX, is_guarded, runs_on_windows, unguarded_steps
@@ -24,12 +25,12 @@ def hang_findings(job: FoundJob) -> Iterator[tuple[Place, Finding]]:
 def can_be_guarded(job: FoundJob) -> bool:
     """The guard wraps `run:` steps, also those of local actions, and it does not run on Windows."""
     is_windows = runs_on_windows(job.workflow, job.node, (site.selector for site in job.sites))
-    steps = job.node.items_at("steps")
+    steps = steps_of(job.node)
     return not is_windows and any("run" in s.entries or (s.text_at("uses") or "").startswith("./") for s in steps)
 
 
 def _timeouts(job: FoundJob) -> Iterator[tuple[Place, Finding]]:
-    steps, node = job.node.items_at("steps"), job.node.get("timeout-minutes")
+    steps, node = steps_of(job.node), job.node.get("timeout-minutes")
     text = (node.text if node else None) or ""
     scripts = [step for step in steps if "run" in step.entries]
     if not node and not (scripts and all("timeout-minutes" in step.entries for step in scripts)):

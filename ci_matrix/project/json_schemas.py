@@ -35,10 +35,12 @@ def _workflow() -> dict[str, Any]:
     """Only the keys that ci-matrix owns; GitHub's pass."""
     block = AcceleratorKeys.model_json_schema()
     definitions = block.pop("$defs")
-    step = {"type": "object", "properties": StepKeys.model_json_schema()["properties"]}
+    steps = {"type": "array", "items": {"$ref": "#/$defs/Step"}}
+    step_keys = StepKeys.model_json_schema()["properties"]
+    definitions["Step"] = {"type": "object", "properties": {**step_keys, "parallel": steps}}
     job = {
         "type": "object",
-        "properties": {"accelerator": {"anyOf": [block, {"type": "null"}]}, "steps": {"type": "array", "items": step}},
+        "properties": {"accelerator": {"anyOf": [block, {"type": "null"}]}, "steps": steps},
     }
     jobs = {"type": "object", "additionalProperties": job}
     return {"title": "workflows/NAME.yml", "type": "object", "properties": {"jobs": jobs}, "$defs": definitions}

@@ -77,7 +77,7 @@ class AcceleratorJob:
     key: Node
     node: Node
     targets: tuple[Target, ...]  # none without an `accelerator:` block
-    step_keys: Mapping[int, StepKeys]  # by index, for the steps that have any
+    step_keys: Mapping[Node, StepKeys]  # for the steps that have any
 
     @property
     def calls_workflow(self) -> bool:

@@ -9,6 +9,7 @@ from ci_matrix.core.errors import Problem
 from ci_matrix.project.fields import check_cron, choose_from, is_computed, step_minutes_problem
 from ci_matrix.project.model import AcceleratorJob, Target, Workflow
 from ci_matrix.project.schema import AcceleratorKeys, LimitKeys, StepKeys, TargetKeys
+from ci_matrix.project.steps import is_group, steps_of
 from ci_matrix.project.validate import key_names, validate
 from ci_matrix.project.yaml_nodes import Node
 
@@ -81,10 +82,13 @@ def _job(name: str, key: Node, node: Node, problems: list[Problem]) -> Accelerat
     block_key, block = node.entries.get("accelerator", (None, None))
     targets = tuple(_targets(block_key, block, problems)) if block_key and block else ()
     step_keys = {}
-    for index, step in enumerate(node.items_at("steps")):
+    for step in steps_of(node):
         problems += filter(None, [step_minutes_problem(step)])
         if keys := _step_keys(step, block is not None, problems):
-            step_keys[index] = keys
+            step_keys[step] = keys
+    for group in filter(is_group, node.items_at("steps")):
+        for ours in sorted(group.entries.keys() & STEP_KEYS):
+            problems.append(group.entries[ours][0].problem(f"{ours!r} is on a group", "put it on the steps within"))
     job = AcceleratorJob(name, key, node, targets, step_keys)
     if targets and not job.calls_workflow:
         problems += _shape_problems(job)
@@ -120,6 +124,8 @@ def _step_keys(step: Node, in_accelerator_job: bool, problems: list[Problem]) ->
     key = step.entries[ours[0]][0]
     if not in_accelerator_job:
         problems.append(key.problem(f"{ours[0]!r} needs an accelerator job", "add `accelerator: {}` to the job"))
+    elif "run" not in step.entries and "uses" not in step.entries:
+        problems.append(key.problem(f"{ours[0]!r} is on a step that runs nothing", "remove it"))
     elif "run" not in step.entries and not (step.text_at("uses") or "").startswith("./") and ours != ["guard"]:
         fix = "remove it, and limit this step with timeout-minutes"
         problems.append(key.problem(f"{ours[0]!r} works only on a `run:` step or a local action", fix))
@@ -135,7 +141,7 @@ def _slips(node: Node, ours: list[str]) -> Iterator[Problem]:
 
 
 def _shape_problems(job: AcceleratorJob) -> Iterator[Problem]:
-    steps = job.node.items_at("steps")
+    steps = steps_of(job.node)
     if not steps:
         yield job.key.problem(f"the job {job.id!r} has no list of steps", "add `steps:`")
     yield from (s.problem("this step is not a map", "write `- run: COMMAND`") for s in steps if s.shape != "map")

@@ -14,6 +14,7 @@ from ci_matrix.project.schema import LimitKeys
 from ci_matrix.project.workflow import LIMIT_KEYS
 from ci_matrix.render.container import image_of
 from ci_matrix.render.per_row import per_row
+from ci_matrix.render.pins import UPLOAD, pin_of
 from ci_matrix.render.secrets import without_secrets
 from ci_matrix.render.step_names import names_by_script
 from ci_matrix.render.yaml_text import Entries
@@ -74,6 +75,7 @@ class ActionInputs:
             "compatibility": rules or None,
             "runners": self._runners_of(cells) or None,
             "steps": names_by_script(cells[0].job.node) or None,
+            "upload-v3": pin_of(project, UPLOAD).is_v3 or None,
         }
         plan = {name: part for name, part in parts.items() if part is not None}
         # GitHub would evaluate `${{` in a reason; JSON can spell it another way.

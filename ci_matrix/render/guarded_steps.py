@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ci_matrix.agent.job import PASTED_SECRET, limit_variable
 from ci_matrix.agent.step_scripts import STEP_NAME, script_key
+from ci_matrix.agent.steps import IN_PARALLEL
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.project.fields import is_computed
 from ci_matrix.project.schema import StepKeys
+from ci_matrix.project.steps import is_group, is_in_background, steps_of, ungrouped
 from ci_matrix.project.workflow import STEP_KEYS
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render.action_inputs import limits_of
@@ -33,41 +35,46 @@ _LINK_FOLDERS = ("/usr/local/sbin", "/usr/sbin")  # as in launcher.sh
 
 
 def guarded_steps(cell: Cell, first: int, in_container: bool, notes: Notes) -> tuple[list[Placed], str | None]:
-    """Gives the job's steps, guarded from the index `first` on, and a default shell if that takes fewer lines."""
-    steps, keys = cell.job.node.items_at("steps"), cell.job.step_keys
-    exempt = {n for n, step in enumerate(steps) if _is_in_background(step) or (n in keys and not keys[n].guard)}
-    for index, step in enumerate(steps):
-        if cause := _why_unguarded(step, keys.get(index), is_early=index < first):
+    """Gives the job's steps, guarded from the item `first` on, and a default shell if that takes fewer lines."""
+    items, keys = cell.job.node.items_at("steps"), cell.job.step_keys
+    steps, early = steps_of(cell.job.node), set(ungrouped(items[:first]))
+    exempt = {step for step in steps if is_in_background(step) or (step in keys and not keys[step].guard)}
+    for step in steps:
+        if cause := _why_unguarded(step, keys.get(step), is_early=step in early):
             _warn_unguarded(step, cause, notes)
-    shells = {
-        index: shell
-        for index, step in enumerate(steps[first:], first)
-        if index not in exempt and (shell := _guarded_shell(cell, step, in_container, notes))
-    }
-    heirs = [index for index, step in enumerate(steps) if "run" in step.entries and "shell" not in step.entries]
-    missed = [index for index in heirs if index in shells]
-    can_share = len(missed) > 1 and heirs[0] >= first and exempt.isdisjoint(heirs)
-    default = shells[missed[0]] if can_share else None
-    rewritten, named = unguarded_steps(cell)[:first], names_by_script(cell.job.node)
-    for index, step in enumerate(steps[first:], first):
-        shell = None if default and index in heirs else shells.get(index)
-        variables = (
-            {"CI_MATRIX_GUARD": "off"} if index in exempt else dict(_guard_variables(step, keys.get(index), named))
-        )
-        if index not in exempt and cell.target.keys.upload_output:
+    unguarded = early | exempt
+    shells = {step: _guarded_shell(cell, step, in_container, notes) for step in steps if step not in unguarded}
+    heirs = [step for step in steps if "run" in step.entries and "shell" not in step.entries]
+    missed = [step for step in heirs if shells.get(step)]
+    default = shells[missed[0]] if len(missed) > 1 and unguarded.isdisjoint(heirs) else None
+    named, in_groups = names_by_script(cell.job.node), set(ungrouped(filter(is_group, items)))
+
+    def guarded(step: Node) -> Placed:
+        if step in exempt:
+            return _rewritten(step, None, {"CI_MATRIX_GUARD": "off"}, notes)
+        variables = dict(_guard_variables(step, keys.get(step), named, is_parallel=step in in_groups))
+        if cell.target.keys.upload_output:
             variables |= _pasted_secrets(step)
-        if index not in exempt and in_container:
+        if in_container:
             _warn_of_own_path(step, notes)
-        rewritten.append(_rewritten(step, shell, variables, notes))
-    return rewritten, default
+        return _rewritten(step, None if default and step in heirs else shells.get(step), variables, notes)
+
+    return [*unguarded_steps(cell)[:first], *_with_each_step(items[first:], guarded)], default
 
 
 def unguarded_steps(cell: Cell) -> list[Placed]:
-    return [_rewritten(step, None, {}, Notes()) for step in cell.job.node.items_at("steps")]
+    return _with_each_step(cell.job.node.items_at("steps"), lambda step: _rewritten(step, None, {}, Notes()))
 
 
-def _is_in_background(step: Node) -> bool:
-    return (step.text_at("background") or "false").lower() != "false"
+def _with_each_step(items: Sequence[Node], rewrite: Callable[[Node], Placed]) -> list[Placed]:
+    """Rewrites a list of steps, and keeps its `parallel:` groups."""
+
+    def group(item: Node) -> Placed:
+        tree = entries(item)
+        put(tree, "parallel", _with_each_step(item.items_at("parallel"), rewrite))
+        return Placed(tree, item, item)
+
+    return [group(item) if is_group(item) else rewrite(item) for item in items]
 
 
 def _why_unguarded(step: Node, keys: StepKeys | None, *, is_early: bool) -> str | None:
@@ -75,7 +82,7 @@ def _why_unguarded(step: Node, keys: StepKeys | None, *, is_early: bool) -> str 
         return None
     if is_early:
         return "it runs before ci-matrix is fetched, which has to follow the job's repair of its workspace"
-    return "a step in the background may well be silent" if _is_in_background(step) else None
+    return "a step in the background may well be silent" if is_in_background(step) else None
 
 
 def _warn_unguarded(step: Node, cause: str, notes: Notes) -> None:
@@ -101,7 +108,9 @@ def _guarded_shell(cell: Cell, step: Node, in_container: bool, notes: Notes) -> 
     return f"{WRAPPED_PREFIX} {command}"
 
 
-def _guard_variables(step: Node, keys: StepKeys | None, named: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _guard_variables(
+    step: Node, keys: StepKeys | None, named: Mapping[str, str], *, is_parallel: bool
+) -> Iterator[tuple[str, str]]:
     """What the guard cannot learn by itself, for the few steps that have any."""
     limits, script = limits_of(keys) if keys else {}, step.text_at("run")
     if name_of(step) and (script_key(script) not in named if script else limits):
@@ -109,6 +118,8 @@ def _guard_variables(step: Node, keys: StepKeys | None, named: Mapping[str, str]
     yield from ((limit_variable(name), text) for name, text in limits.items())
     if "run" in step.entries and (minutes := step.text_at("timeout-minutes")):
         yield "CI_MATRIX_STEP_MINUTES", minutes
+    if is_parallel and ("run" in step.entries or (step.text_at("uses") or "").startswith("./")):
+        yield IN_PARALLEL, "true"
 
 
 def _pasted_secrets(step: Node) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.routing import Route
+from ci_matrix.project.steps import steps_of
 from ci_matrix.render import container as placement
 from ci_matrix.render.action_inputs import DEFAULT_JOB_MINUTES
 from ci_matrix.render.guarded_steps import guarded_steps, unguarded_steps
@@ -53,7 +54,7 @@ def _tell_apart(tree: Entries, cell: Cell, notes: Notes) -> None:
     node = cell.job.node
     if name := node.text_at("name"):
         put(tree, "name", f"{name.strip()} ({cell.name})")
-    for step in node.items_at("steps"):
+    for step in steps_of(node):
         is_upload = (step.text_at("uses") or "").startswith("actions/upload-artifact@")
         artifact = step.text_at("with", "name") or ""
         if is_upload and not any(word in artifact for word in ("env.", "github.job", "steps.", "runner.name")):
@@ -86,7 +87,7 @@ def _add_env(tree: Entries, cells: Sequence[Cell], notes: Notes) -> None:
 
 def _add_own_steps(tree: Entries, cells: Sequence[Cell], own: OwnSteps, notes: Notes) -> None:
     cell, job = cells[0], cells[0].job.node
-    for step in job.items_at("steps"):
+    for step in steps_of(job):
         if step.text_at("id") in (FETCH_ID, PREFLIGHT_ID, FINISH_ID):
             notes.refuse(step, f"the step id {step.text_at('id')!r} is one that render adds", "choose another")
     if own.need_checkout:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.routing import Plan
+from ci_matrix.project.steps import leaves_steps_running, ungrouped
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render.action_inputs import ActionInputs
 from ci_matrix.render.pins import CHECKOUT, UPLOAD, own_action, pin_of
@@ -45,9 +46,9 @@ class OwnSteps:
         ours follow that repair.
         """
         steps = job.items_at("steps") if self.need_checkout else ()
-        checkouts = (n for n, step in enumerate(steps) if (step.text_at("uses") or "").lower().startswith(CHECKOUT))
-        before_checkout = steps[: next(checkouts, 0)]
-        return max((number for number, step in enumerate(before_checkout, 1) if _repairs_workspace(step)), default=0)
+        groups = [list(ungrouped([step])) for step in steps]
+        before_checkout = groups[: next((n for n, group in enumerate(groups) if any(map(_checks_out, group))), 0)]
+        return max((n for n, group in enumerate(before_checkout, 1) if any(map(_repairs_workspace, group))), default=0)
 
     def opening(self, cells: Sequence[Cell]) -> list[Any]:
         comments = comments_of(*cells[0].job.node.entries["accelerator"])
@@ -75,6 +76,11 @@ class OwnSteps:
         return [fetch, Placed(preflight, above=comments)]
 
     def closing(self, cell: Cell) -> list[Any]:
+        # The runner would wait for them in any case, but only once the record had told how the job ended.
+        wait = [{"wait-all": None}] if leaves_steps_running(cell.job.node) else []
+        return [*wait, *self._finishing(cell)]
+
+    def _finishing(self, cell: Cell) -> list[Any]:
         # Where the job's container failed to start, these steps would only add errors that hide that one.
         started = f"always() && steps.{FETCH_ID if self.need_checkout else PREFLIGHT_ID}.outcome != 'skipped'"
         head = {"name": "Finish the run record", "id": FINISH_ID, "if": started}
@@ -101,6 +107,10 @@ class OwnSteps:
             "uses": self._upload.placed,
             "with": Flow(name=f"${{{{ {output}artifact }}}}", path=f"${{{{ {output}path }}}}"),
         }
+
+
+def _checks_out(step: Node) -> bool:
+    return (step.text_at("uses") or "").lower().startswith(CHECKOUT)
 
 
 def _repairs_workspace(step: Node) -> bool:

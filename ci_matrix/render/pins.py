@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from ci_matrix.project.model import Project
@@ -21,6 +22,11 @@ class Pin:
 
     def __str__(self) -> str:
         return f"{self.uses} {self.comment}".rstrip()
+
+    @property
+    def is_v3(self) -> bool:
+        """Says whether its tag or its comment names release 3, the last upload-artifact for Enterprise Server."""
+        return bool(re.search(r"[@#] *v3\b", str(self)))
 
     @property
     def placed(self) -> Placed:

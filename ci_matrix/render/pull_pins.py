@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.project.model import Project, Workflow
+from ci_matrix.project.steps import steps_of
 from ci_matrix.project.yaml_edit import (
     Splice,
     apply_splices,
@@ -58,7 +59,7 @@ def _uses(root: Node) -> dict[_Place, Node]:
     return {
         (name, index): node
         for name, owner in owners.items()
-        for index, step in enumerate([owner, *owner.items_at("steps")], -1)
+        for index, step in enumerate([owner, *steps_of(owner)], -1)
         if (node := step.get("uses"))
     }
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ci_matrix.fleet.cells import Cell
+from ci_matrix.project.steps import steps_of
 from ci_matrix.workflows.expressions import split
 
 _SECRET = re.compile(r"\bsecrets\b|\bgithub\.token\b", re.IGNORECASE)
@@ -19,7 +20,7 @@ def secrets_in(text: str | None) -> Iterator[str]:
 def secret_variables(cell: Cell) -> list[str]:
     """Returns the names of the variables that are set from `secrets`."""
     job = cell.job.node
-    owners = (cell.workflow.node, job, job.get("container"), *job.items_at("steps"))
+    owners = (cell.workflow.node, job, job.get("container"), *steps_of(job))
     variables = [(name, value) for o in owners if o for name, (_, value) in o.entries_at("env").items()]
     variables += cell.target.env.items()
     return sorted({name for name, value in variables if any(secrets_in(value.text))})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ci_matrix.agent.step_scripts import script_key
 from ci_matrix.project.fields import is_computed
+from ci_matrix.project.steps import steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.expressions import split
 
@@ -17,7 +18,7 @@ def name_of(step: Node) -> str:
 def names_by_script(job: Node) -> dict[str, str]:
     """Returns the names of the steps that the guard can know by their scripts, which then need no added line."""
     names: dict[str, set[str]] = {}
-    for step in job.items_at("steps"):
+    for step in steps_of(job):
         script = step.text_at("run")
         if script and not is_computed(script):
             names.setdefault(script_key(script), set()).add(name_of(step))

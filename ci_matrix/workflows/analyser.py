@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from ci_matrix.project.model import Images, Target
+from ci_matrix.project.steps import steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.software.installer_files import ReadFile
 from ci_matrix.vendors.registry import VENDORS, kind_hinted
@@ -176,7 +177,7 @@ class Analyser:
         options: str,
     ) -> Site:
         labels = f"{selector or _words(job, contexts)} {_words(job, contexts) if 'uses' in job.entries else ''}"
-        scripts = "\n".join(re.sub(r"(?m)(?<!\S)#.*", "", s.text_at("run") or "") for s in job.items_at("steps"))
+        scripts = "\n".join(re.sub(r"(?m)(?<!\S)#.*", "", s.text_at("run") or "") for s in steps_of(job))
         kind = kind_hinted("label", labels) or kind_hinted("options", options) or kind_hinted("command", scripts)
         if not kind and not _NO_ACCELERATOR.search(labels):  # there, a vendor's software may only be compiling
             kind = next((use.software.kind for use in uses if use.software and _is_chosen(use)), None)

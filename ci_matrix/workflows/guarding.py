@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ci_matrix.project.fields import is_computed
+from ci_matrix.project.steps import steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.runners import Selector
 
@@ -22,7 +23,7 @@ _ADDS_ENVIRONMENT = re.compile(r"/setup-(?:miniconda|conda|micromamba|miniforge|
 
 def action_step(job: Node) -> Node | None:
     """The step that uses ci-matrix's action, under whatever name the team keeps it."""
-    for step in job.items_at("steps"):
+    for step in steps_of(job):
         is_named = re.search(r"ci[-_]matrix[^/]*/?$", (step.text_at("uses") or "").partition("@")[0], re.IGNORECASE)
         if step.get("with", "guard-steps") or (is_named and step.text_at("with", "finish") != "true"):
             return step
@@ -36,14 +37,14 @@ def is_guarded(workflow: Node, job: Node) -> bool:
 
 def commands_naming_the_guard(workflow: Node, job: Node) -> list[str]:
     """Returns the shell and the script of each step that calls the guard itself."""
-    steps = (step for step in job.items_at("steps") if "run" in step.entries)
+    steps = (step for step in steps_of(job) if "run" in step.entries)
     commands = (f"{shell_of(workflow, job, step)} {step.text_at('run')}" for step in steps)
     return [command for command in commands if _GUARD.search(command)]
 
 
 def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
     """The steps that `guard-steps: all` is meant to cover and does not, each with the cause."""
-    action, steps = action_step(job), list(job.items_at("steps"))
+    action, steps = action_step(job), steps_of(job)
     if not action or not _guards_all(action):
         return
     for step in steps[steps.index(action) :]:
@@ -61,7 +62,7 @@ def _guards_all(action: Node | None) -> bool:
 def runs_on_windows(workflow: Node, job: Node, selectors: Iterable[Selector | None]) -> bool:
     """Where the labels do not tell, a shell that only Windows has does, or else the file's name."""
     places = (str(selector) if selector else workflow.source.name.rpartition("/")[2] for selector in selectors)
-    steps = (step for step in job.items_at("steps") if "run" in step.entries and "if" not in step.entries)
+    steps = (step for step in steps_of(job) if "run" in step.entries and "if" not in step.entries)
     shells = (shell_of(workflow, job, step) for step in steps)
     return any("windows" in place.lower() for place in places) or any(map(_WINDOWS_SHELL.match, shells))
 
@@ -81,7 +82,7 @@ def missed_by_wrapper(workflow: Node, job: Node, step: Node, *, in_container: bo
         return cause
     if in_container and shell.startswith("bash") and (_LOGIN.search(shell) or step.get("env", "BASH_ENV")):
         return "in a job container, the guard reaches bash through BASH_ENV, and not a login shell or one that sets it"
-    for earlier in job.items_at("steps"):
+    for earlier in steps_of(job):
         if earlier is step:
             break
         if _ADDS_ENVIRONMENT.search(uses := earlier.text_at("uses") or ""):

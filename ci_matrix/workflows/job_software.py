@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ci_matrix.project.model import Image, Images, Target
+from ci_matrix.project.steps import steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.software.environment import lasting_installs
 from ci_matrix.software.installs import Install
@@ -112,7 +113,7 @@ class JobSoftware:
 
     def _publishes_images(self) -> bool:
         """Such a job builds and names images that are meant for other machines."""
-        steps = self._job.items_at("steps")
+        steps = steps_of(self._job)
         last_script = next((step.text_at("run") or "" for step in reversed(steps) if "run" in step.entries), "")
         has_push = any(step.text_at("with", "push") not in (None, "false") for step in steps)
         return has_push or bool(re.search(r"\bdocker +push\b|\s--push\b", last_script))
@@ -124,7 +125,7 @@ class JobSoftware:
             doubt = "the job builds it, and was not seen to start it"
             yield SoftwareUse(self._resolve(build.base).software, place, build.base, doubt=doubt)
         values = [*self._steps.environment.values(), *self._contexts["matrix"].values()]
-        for step in self._job.items_at("steps"):
+        for step in steps_of(self._job):
             nodes = (node for key in ("env", "with") for _, node in step.entries_at(key).values())
             values += [substitute(node.text or "", self._contexts) for node in nodes]
         for value in values:

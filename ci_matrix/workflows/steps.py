@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Any
 
 from ci_matrix.core.errors import BadInputError
+from ci_matrix.project.steps import steps_of
 from ci_matrix.project.yaml_nodes import Node, parse_yaml
 from ci_matrix.software.docker_commands import DockerBuild
 from ci_matrix.software.installs import Install
@@ -53,7 +54,7 @@ class JobSteps:
         self.contexts["steps"] = Partial()
         if "uses" in job.entries:  # the inputs of a remote workflow may hold the script that it runs
             self._script_inputs(job, self._scope(self.contexts, {}), ())
-        for step in job.items_at("steps"):
+        for step in steps_of(job):
             self._step(step, self.contexts, {}, (), 0)
             self._note(step.get("run") or step.get("uses") or step)
 
@@ -176,7 +177,7 @@ def _assignments(appended: Sequence[tuple[str, bool]]) -> dict[str, str]:
 
 def _checkouts(job: Node, contexts: Contexts) -> dict[str, str]:
     """Where the job puts this repository. The files of another repository cannot be read."""
-    steps = [step for step in job.items_at("steps") if (step.text_at("uses") or "").startswith("actions/checkout@")]
+    steps = [step for step in steps_of(job) if (step.text_at("uses") or "").startswith("actions/checkout@")]
     places = {WORKSPACE: "."}
     for step in steps:
         path = substitute(step.text_at("with", "path") or "", {**contexts, "github": Partial(workspace=WORKSPACE)})

@@ -249,6 +249,7 @@ def log_job(runner, *steps, container="image", **message):
         ({"environmentVariables": [{"key": "BASH_ENV"}]}, (True, True)),
         ({"outputs": '{"BASH_ENV": "/etc/mine"}'}, (True, True)),
         ({"script": 'echo "$BASH_ENV"'}, (True, False)),
+        ({"steps": [{"type": "backgroundStepControl", "controlType": "wait", "stepIds": ["a"]}]}, (True, False)),
     ],
 )
 def test_the_newest_log_tells_of_the_job_though_masking_has_broken_its_json(runner, keys, expected):

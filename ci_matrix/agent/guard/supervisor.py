@@ -137,7 +137,7 @@ class Supervisor:
         observed = self.observer.observed(now)
         stop = self.judge.verdict(now, observed)
         notice = None if stop else self.judge.notice(now, observed)
-        if (notice or (stop and stop.limit != "timeout")) and steps.next_step_began(self._step_began):
+        if (notice or (stop and stop.limit != "timeout")) and steps.is_in_background(self._step_began):
             self.judge.limits = without_hang_limits(self.limits)
             stop, notice = None, "this step runs in the background, so it is not stopped for being quiet"
         if notice:
