@@ -12,6 +12,7 @@ from ci_matrix.agent.baseline import load_baseline
 from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.profiling.job import with_training
 from ci_matrix.agent.step_scripts import StepName
+from ci_matrix.agent.uploads import rename_for_upload
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.records.artifacts import PROFILE, artifact_name
@@ -33,14 +34,22 @@ def main(argv: list[str]) -> int:
         record = with_training(_final_record(job, status), job)
         job.forget_masks()
         job.save_record(record)
-        announce.set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
-        if any(path.is_file() for path in job.profile_folder.rglob("*")):
-            name = artifact_name(record, job.nonce, PROFILE)
-            announce.set_outputs({"profile-artifact": name, "profile-path": job.profile_folder})
+        if job.can_upload:
+            _offer_artifacts(job, record)
         print(f"ci-matrix finish: the run record says {record.verdict}")
     except Exception as error:
         announce.warn(f"The run record could not be finished: {error}")
     return 0
+
+
+def _offer_artifacts(job: JobState, record: Record) -> None:
+    """Sets the outputs that tell the next steps what to upload."""
+    rename_for_upload(job.artifact_folder)
+    announce.set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
+    if any(path.is_file() for path in job.profile_folder.rglob("*")):
+        rename_for_upload(job.profile_folder)
+        name = artifact_name(record, job.nonce, PROFILE)
+        announce.set_outputs({"profile-artifact": name, "profile-path": job.profile_folder})
 
 
 def final_verdict(status: str | None, stopped_by: Finding | None, guarded: Sequence[Step]) -> Verdict:

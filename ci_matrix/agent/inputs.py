@@ -36,6 +36,7 @@ class Inputs:
     traces: dict[str, str]
     upload_output: bool
     step_names: dict[str, str]
+    uploads_with_v3: bool
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class _Plan:
     fleet: tuple[TrackedHost, ...] = ()
     traces: dict[str, str] = field(default_factory=dict)
     step_names: dict[str, str] = field(default_factory=dict)
+    uploads_with_v3: bool = False
 
 
 def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | None = None) -> Inputs:
@@ -81,6 +83,7 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
         traces=plan.traces,
         upload_output=read("upload-output", _one_of("true", "false")) == "true",
         step_names=plan.step_names,
+        uploads_with_v3=plan.uploads_with_v3,
     )
     if problems:
         raise BadInputError(*problems)
@@ -133,6 +136,7 @@ def _plan(text: str) -> _Plan:
             fleet=tuple(map(_tracked, plan.get("runners", ()))),
             traces={key: str(text) for key, text in plan.get("traces", {}).items()},
             step_names={key: str(name) for key, name in plan.get("steps", {}).items()},
+            uploads_with_v3=plan.get("upload-v3") is True,
         )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise ValueError("it is not as render writes it; run `ci-matrix render`, or leave it out") from None

@@ -63,6 +63,7 @@ class JobState:
     step_names: Dict[str, str] = field(default_factory=dict)  # from render, by `script_key`
     temp_name: Optional[str] = None  # of its folder in RUNNER_TEMP; the hook uploads nothing, and has none
     nonce: str = "0"  # see artifact_name
+    can_upload: bool = True  # false on Enterprise Server, unless the job has an upload-artifact that works there
     kept_by_hook: Optional[str] = None  # in the state of the runner's hook: where it will keep the evidence
 
     @property
@@ -107,7 +108,7 @@ class JobState:
         """Says where a person will find a folder of the artifact."""
         if self.kept_by_hook:
             return f"{inside.replace('evidence', self.kept_by_hook, 1)} on the runner"
-        return f"{inside} in the job's ci-matrix artifact"
+        return f"{inside} in the job's ci-matrix artifact" if self.can_upload else "the folded groups of the job's log"
 
     def add_step(self, step: Step) -> None:
         """Records a step, in place of what this process said of it before. A full disk does not fail the step."""

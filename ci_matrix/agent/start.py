@@ -19,11 +19,17 @@ from ci_matrix.agent.inputs import ENFORCE, OFF, WARN, Inputs, read_inputs
 from ci_matrix.agent.job import STOP_JOB, JobState, job_home, read_job, runner_temp
 from ci_matrix.agent.preflight import PreflightResult, Request, check
 from ci_matrix.agent.programs import add_bash_env, save_own_bash_env
+from ci_matrix.agent.uploads import is_enterprise_server
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import log_line, workflow_command
 from ci_matrix.core.findings import Finding, Level, Verdict
 from ci_matrix.records.artifacts import artifact_name
 from ci_matrix.records.record import PREFLIGHT, DeviceFacts, Record, now
+
+_NO_UPLOADS = (
+    "upload-artifact refuses GitHub Enterprise Server, so no run record, evidence or profile is uploaded; "
+    "a hang's stacks are in this log"
+)
 
 
 def main(argv: list[str]) -> int:
@@ -52,6 +58,8 @@ def main(argv: list[str]) -> int:
     announce.add_summary(announce.preflight_summary(record, stopped=bool(job.stopped_by)))
     if not job.stopped_by and caller != "finish":
         announce.add_summary(announce.guarding_summary(job.guards_all))
+    if not job.can_upload and not read_job(home):
+        print(f"ci-matrix: {_NO_UPLOADS}")
     try:
         job.save()
         job.save_record(record)
@@ -60,7 +68,8 @@ def main(argv: list[str]) -> int:
     except BadInputError as error:
         announce.warn(f"There will be no run record: {error}")
     else:
-        set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
+        if not is_enterprise_server(os.environ):  # this upload is the action's own, whatever the job has pinned
+            set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
     return STOP_JOB if job.stopped_by else 0
 
 
@@ -146,4 +155,5 @@ def _job(home: Path, inputs: Inputs, outcome: PreflightResult, record: Record, s
         step_names=inputs.step_names,
         temp_name=earlier.temp_name if earlier else unused_name,
         nonce=nonce,
+        can_upload=inputs.uploads_with_v3 or not is_enterprise_server(os.environ),
     )

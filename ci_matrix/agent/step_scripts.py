@@ -23,6 +23,8 @@ STEP_NAME = "CI_MATRIX_STEP"  # from render, for a step whose script it cannot k
 _SCRIPT_NAME = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:\.sh|\.py|\.ps1)?")
 _SCRIPT_LIMIT = 512_000  # bytes, as for a whole workflow: a larger file is an action's download
 _OWN_SCRIPT = re.compile(r'/agent/setup\.sh"|\$CI_MATRIX_HOME/bin/ci-matrix|\Arm -rf \.ci-matrix\s*\Z')
+# In Kubernetes mode, the runner's hooks start each step, and prepare the job, with a script that is named alike.
+_KUBERNETES_SCRIPT = re.compile(r"#!/bin/sh -l\n.*(?:&&[\s\\]{1,9}exec |/__w/_temp/_github_home )", re.DOTALL)
 _REACH_THE_GUARD = "put `nice -n 0` before its shell, as in `shell: nice -n 0 python {0}`"
 
 # Why a step ran unguarded, and how to cover it. launcher.sh writes all of these words but the last three.
@@ -147,7 +149,7 @@ def _read_scripts(but: Collection[str]) -> Iterator[tuple[int, str, str]]:
         with contextlib.suppress(OSError, UnicodeDecodeError):
             if named and named[1] not in but and path.is_file() and path.stat().st_size <= _SCRIPT_LIMIT:
                 text = path.read_text(encoding="utf-8")
-                if not _OWN_SCRIPT.search(text):
+                if not (_OWN_SCRIPT.search(text) or _KUBERNETES_SCRIPT.match(text)):
                     yield path.stat().st_mtime_ns, named[1], script_key(text)
 
 

@@ -35,6 +35,9 @@ _POST_STEP = re.compile(rb"Post job cleanup\.")
 _LAST_LINE = re.compile(rb"Cleaning up orphan processes")
 _SECTION = re.compile(rb"=== (PASSES|XFAILURES|FAILURES|ERRORS|warnings summary|short test summary info) ===")
 _OWN_VERDICT = re.compile(rb"ci-matrix (guard|preflight): (hung|mismatch|runner-fault|drift): ")
+# ci-matrix's own upload may fail, and the job goes on. It ends with one error, or else with these words.
+_OWN_UPLOAD = re.compile(rb"  name: ci-matrix\.(?:preflight|final|profile)\.")
+_UPLOADED = re.compile(rb"has been successfully uploaded|No artifacts will be uploaded")
 _SHOWS_LOGS = re.compile(rb"\b(?:cat|tail|logs?|dmesg|journalctl)\b")
 
 _Handler = Callable[[Window, re.Match[bytes]], None]
@@ -62,7 +65,7 @@ class _Reader:
         self.summary: log_tests.Tally | None = None  # of the first test run that failed
         self.failed_tests: dict[str, None] = {}
         self.stage = JobPhase.WORK
-        self.step_failed = self.job_ended = self.mostly_skipped = self.among_passes = False
+        self.step_failed = self.job_ended = self.mostly_skipped = self.among_passes = self.in_own_upload = False
         self.echo_end = self.last_line = 0
         self.known_lines: set[int] = set()  # where this window's lines with a known message start
         self.silence = Silence()
@@ -96,6 +99,7 @@ class _Reader:
         yield b"matrix", _OWN_VERDICT, self._on_own_verdict
         yield b"orphan", _LAST_LINE, self._on_job_end
         yield b"cleanup", _POST_STEP, self._on_job_end
+        yield b"uploaded", _UPLOADED, self._on_uploaded
         yield b"=", _SECTION, self._on_section
         yield from ((word, pattern, partial(self._on_summary, read)) for word, pattern, read in log_tests.SUMMARIES)
         yield from ((word, pattern, self._on_failed_test) for word, pattern in log_tests.FAILURE_WORDS.items())
@@ -157,6 +161,7 @@ class _Reader:
             self._on_error(window, place)
         elif length := look_alikes.echo_length(window, place):
             self.echo_end, self.among_passes = place + length, False
+            self.in_own_upload = bool(_OWN_UPLOAD.search(window.text, place, self.echo_end))
             if self.failure:
                 shows_logs = _SHOWS_LOGS.search(window.text, place, self.echo_end)
                 self.stage = JobPhase.SHOWING_LOGS if shows_logs else JobPhase.LATER
@@ -165,7 +170,11 @@ class _Reader:
 
     def _on_error(self, window: Window, place: int) -> None:
         text, line = shown(window.after(place)), window.line_number(place)
-        if (ending := ending_of(text)) and ending.rule not in self.endings:
+        ending = ending_of(text)
+        is_tolerated, self.in_own_upload = self.in_own_upload and not ending, False
+        if is_tolerated:
+            return
+        if ending and ending.rule not in self.endings:
             said = log_errors.diagnosis_of(ending, line, (text,))
             is_cancel = ending.verdict is Verdict.CANCELLED
             self.endings[ending.rule] = self.silence.judge_cancel(said, window, place) if is_cancel else said
@@ -180,6 +189,9 @@ class _Reader:
         if not window.before(match.start()):
             self.job_ended = True
             self.stage = JobPhase.POST if self.failure else self.stage
+
+    def _on_uploaded(self, window: Window, match: re.Match[bytes]) -> None:
+        self.in_own_upload = False
 
     def _on_section(self, window: Window, match: re.Match[bytes]) -> None:
         self.among_passes = match[1] in (b"PASSES", b"XFAILURES")

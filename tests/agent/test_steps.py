@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+import uuid
 
 import pytest
 
@@ -93,3 +94,29 @@ def test_a_step_may_wait_for_what_an_earlier_one_started_while_that_gets_on(tmp_
     done = job.step(later)
     subprocess.run(["kill", "-KILL", "--", f"-{first.pid}"], capture_output=True)
     assert done.returncode == code, done.stdout
+
+
+def test_a_step_under_parallel_is_not_in_the_background(begin_step, monkeypatch):
+    began = begin_step(100)
+    begin_step(200)
+    begin_step(100)
+    assert steps.is_in_background(began)
+    monkeypatch.setenv("CI_MATRIX_PARALLEL", "true")
+    assert not steps.is_in_background(began)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_a_step"),
+    [
+        ('#!/bin/sh -l\n\ncd /__w/a/a && exec env "CI=true" sh -e /__w/_temp/b.sh\n', False),
+        ("#!/bin/sh -l\nset -e\ncp -R /__w/_temp/_github_home /github/home\n", False),
+        ("#!/bin/sh -l\npytest\n", True),
+    ],
+)
+def test_the_scripts_of_kubernetes_hooks_are_no_steps(tmp_path, text, is_a_step):
+    job = Job(tmp_path)
+    job.preflight()
+    (tmp_path / "temp" / f"{uuid.uuid1()}.sh").write_text(text)
+    job.plain_step("true")
+    record = job.finish()
+    assert ([step.number for step in record.steps], len(record.unguarded)) == ([1 + is_a_step], is_a_step)

@@ -109,11 +109,14 @@ def test_no_break_spaces_change_nothing(verdict, text):
 
 
 def test_a_no_break_space_may_lie_across_two_blocks():
-    before, after = (
-        part.encode() for part in ["Failed to initialize NVML: Driver/library", "version mismatch"]
-    )
+    before, after = (part.encode() for part in ["Failed to initialize NVML: Driver/library", "version mismatch"])
     log = b"\n" * (BLOCK - len(before) - 1) + before + "\xa0".encode() + after + b"\n" + FAILURE.encode()
     assert judge_log([log]).verdict == "mismatch"
+
+
+def test_an_action_that_the_job_may_not_use_is_named():
+    log = stamped("Getting action download info", "##[error]Unable to resolve action `acme/ci-matrix`, not found")
+    assert judge_log([log]).rule == "action-not-found"
 
 
 def test_the_sign_has_the_line_without_stamp_or_colours():

@@ -10,7 +10,7 @@ from tests.support.worker import Image, run_job
 
 NIGHTLY = ".github/workflows/nightly.yml"
 ON_THE_HOST = "{image: next, container: false}"
-# The job's own way to its devices, since Podman has no `habana` runtime.
+# The job's own way to its devices, since this engine has no `habana` runtime.
 OWN_CONTAINER = "container: {image: replaced, options: -e HABANA_VISIBLE_DEVICES=all}"
 CLEAN_UP = "\n  - {name: Clean up, if: always(), run: 'true'}"
 

@@ -17,9 +17,15 @@ from ci_matrix.records.artifacts import parse_artifact_name
 from ci_matrix.records.record import RECORD_FILE, read_record
 from tests.support.machines import install_tools
 from tests.support.podman import podman_service
-from tests.support.tools import CHECKOUT, run, tool
+from tests.support.tools import CHECKOUT, TOOLS, run, tool
 
 UPLOAD_STUB = Path(__file__).parent / "upload-stub"
+_CHECK_NAMES = f"""
+const checks = require({json.dumps(str(TOOLS / "node/check-artifact.cjs"))})
+for (const [name, paths] of Object.entries(JSON.parse(process.argv[1]))) {{
+    checks.validateArtifactName(name)
+    paths.forEach(checks.validateFilePath)
+}}"""
 REPOSITORY = "acme/project"
 ACTION = "acme/ci-matrix@v1"  # this checkout's action, as if it were published
 
@@ -161,15 +167,16 @@ def _artifacts(lines):
     for kind, rest in lines:
         if kind == "name":
             assert rest not in uploads, f"GitHub would refuse a second artifact named {rest}"
-            assert not re.search(r'[":<>|*?\\/]', rest), f"GitHub would refuse the artifact name {rest}"
             roots, files = uploads[rest] = [], {}
         elif kind == "root":
             roots.append(rest)
         else:
             data, path = rest.split(" ", 1)
             files[path] = base64.b64decode(data)
-    return {
+    artifacts = {
         name: {os.path.relpath(path, os.path.commonpath(roots)): data for path, data in files.items()}
         for name, (roots, files) in uploads.items()
         if files
     }
+    run(tool("node"), "--eval", _CHECK_NAMES, json.dumps({name: list(files) for name, files in artifacts.items()}))
+    return artifacts

@@ -32,10 +32,13 @@ _STAND_INS = {
             fs.rmSync(`${target}/${name}`, {recursive: true});
         fs.cpSync(`${shared}/project`, target, {recursive: true});""",
     "actions/upload-artifact": """
+        if (!require('./check-artifact.cjs').isAccepted(env.INPUT_NAME, env.INPUT_PATH)) process.exit(1);
         const target = `${shared}/artifacts/${env.INPUT_NAME}`;
         fs.mkdirSync(target);  // as on GitHub, a name is used once
-        fs.cpSync(env.INPUT_PATH, target, {recursive: true});""",
+        fs.cpSync(env.INPUT_PATH, target, {recursive: true});
+        console.log(`Artifact ${env.INPUT_NAME} has been successfully uploaded!`);""",
 }
+# The real ones say node24, which this runner does not know.
 _MANIFEST = """
 inputs: {name: {}, path: {}, sparse-checkout: {}, persist-credentials: {}}
 runs: {using: node20, main: index.js}
@@ -101,7 +104,7 @@ class Runner:
         project: what actions/checkout fetches, as a folder or as {path: text}.
         images: {reference: Image}, or references. The job's own is made unasked, if it is written out.
         actions: {"owner/repo": folder}. acme/ci-matrix (this checkout), checkout and upload-artifact are there.
-        contexts: such as {"matrix": {...}, "secrets": {...}}.
+        contexts: such as {"matrix": {...}, "secrets": {...}}. A "github" adds to the usual one.
         cancel_at: a file's name. The job is cancelled once a step has made it in the workspace.
         """
         text = workflow.read_text() if isinstance(workflow, Path) else workflow
@@ -135,6 +138,7 @@ class Runner:
         root = Path(tempfile.mkdtemp(dir=self.home))
         for name, script in _STAND_INS.items():
             _write(root / name, {"action.yml": _MANIFEST, "index.js": _PREAMBLE + script})
+        shutil.copy(TOOLS / "node/check-artifact.cjs", root / "actions/upload-artifact")
         return {"acme/ci-matrix": copy_action(root / "acme/ci-matrix"), **{name: root / name for name in _STAND_INS}}
 
     def _share(self, project):

@@ -100,7 +100,7 @@ def job_message(workflow, name, contexts, url):
     }
     github = {
         "repository": REPOSITORY,
-        "server_url": url,
+        "server_url": "https://github.com",
         "api_url": url,
         "ref": "refs/heads/main",
         "sha": "c0ffee00" * 5,
@@ -110,6 +110,7 @@ def job_message(workflow, name, contexts, url):
         "run_attempt": "1",
         "workflow": workflow.get("name", "nightly"),
         "workflow_ref": f"{REPOSITORY}/.github/workflows/nightly.yml@refs/heads/main",
+        **contexts.pop("github", {}),
     }
     empty = {name: {} for name in ("inputs", "needs", "strategy", "vars")}
     contexts = {**empty, "matrix": None, "github": github, "job": {"check_run_id": 1000}, **contexts}
