@@ -62,12 +62,16 @@ def from_output(runner: Runner, path: str) -> Observation:
 def from_github(runners: Sequence[Runner], repository: str | None, progress: Progress) -> list[Observation]:
     """Reads what each runner's last trusted preflight recorded."""
     from ci_matrix.github.client import connect
+    from ci_matrix.github.errors import UnreachableError
     from ci_matrix.github.preflights import Preflights
 
     preflights = Preflights(connect(repository))
 
     def observe(runner: Runner) -> Observation:
-        found = preflights.last(runner.name, runner.match)
+        try:
+            found = preflights.last(runner.name, runner.match)
+        except UnreachableError as error:  # another runner's record may still be read
+            return Observation(runner, failure=error.problems[0])
         if not found or not (host := found.record.host) or host.kind not in VENDORS:
             cause = "GitHub has no preflight of it from a schedule, push or dispatch on the default branch"
             return Observation(

@@ -40,6 +40,12 @@ class Runners:
         """Says why what has been asked for so far may lack runners. A person's repository has no organisation."""
         return [error for error in self._failed_lists if not _is_gone(error)] + self._failed_groups
 
+    def require_answers(self) -> None:
+        """Raises if a list got no answer, so that nothing is decided that asking again could change."""
+        for error in self.gaps:
+            if not isinstance(error, RefusedError):
+                raise error
+
     def named(self, name: str, runner_id: int | None = None) -> list[RegisteredRunner]:
         """Gives the runners with this name, and this id if one is given. Each of the two lists can have one.
 

@@ -86,11 +86,10 @@ class Actor:
     def _reason_to_spare(self, runner: RegisteredRunner, hits: Sequence[Hit], faulty: set[str]) -> str:
         """Raises where a list that got no answer may hold a runner to stand in, so that the next sweep decides."""
         reason = quarantine.reason_to_spare(runner, self._runners.stand_ins(runner), faulty, hits[0].labels)
-        gap = next(iter(self._runners.gaps), None)
-        if not reason or not gap:
+        if not reason or not self._runners.gaps:
             return reason
-        if not isinstance(gap, RefusedError):
-            raise gap
+        self._runners.require_answers()
+        gap = self._runners.gaps[0]
         return f"{reason}, as far as the token can see ({gap.cause}; {gap.fix})"
 
     def _cancel(self, run: Run, force: bool) -> None:

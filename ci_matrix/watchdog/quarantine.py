@@ -36,6 +36,7 @@ def _chosen(runners: Runners, name: str, release: bool) -> RegisteredRunner:
     by_id = [each for each in runners.all if str(each.id) == name]
     is_a_name = any(each.name == name for each in runners.all)
     found = by_id if by_id and not is_a_name else runners.named(name)
+    runners.require_answers()  # the other list may hold another of that name
     if not found:
         names = [each.name for each in runners.all]
         fix = choose_from(name, names) if names else "name the repository that it serves, with --repo"

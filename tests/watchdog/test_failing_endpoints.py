@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from tests.support.cli import ci_matrix
+from tests.support.cli import ci_matrix, write_files
 from tests.support.github_state import ago
-from tests.support.projects import project
+from tests.support.projects import project, runner
 from tests.support.records import night
 from tests.watchdog.nights import OVER_HTTP, TEST_FAILURE, TIMEOUT, asked_for, rules, states, timed_out, verdicts
 
@@ -176,6 +176,16 @@ def test_check_firmware_asks_each_run_where_the_repositorys_artifacts_cannot_be_
     assert "1.19.1" in ci_matrix(project(tmp_path), "check-firmware", "runner-x", "--github", env=hub.env).out
 
 
+def test_check_firmware_reads_one_runner_although_anothers_record_fails(hub, tmp_path):
+    run = hub.workflow().run()
+    run.job("a").record(night(1, driver="1.19.1"))
+    failing = run.job("b", runner="runner-y").record(night(1, driver="1.21.0", runner="runner-y"))
+    hub.fail(f"GET .*/artifacts/{failing['id']}/zip", 502)
+    folder = write_files(project(tmp_path), {"runners/runner-y.yaml": runner()})
+    result = ci_matrix(folder, "check-firmware", "--all", "--github", env=hub.env)
+    assert result.code and "1.19.1" in result.out and "502" in result.out + result.err
+
+
 @OVER_HTTP
 @pytest.mark.parametrize("request_", ["GET .*/jobs", "POST .*/issues"])
 @pytest.mark.parametrize(
@@ -226,6 +236,19 @@ def test_no_wait_for_a_write_passes_the_sweeps_end(hub, clock):
     hub.before_reply = lambda request: clock.sleep(17.5 * 60 * (request.verb == "POST"))
     hub.sweep(code=3)
     assert len(hub.writes) == 1 and clock.now < 18 * 60
+
+
+def test_reading_ends_after_twelve_minutes_and_what_was_read_is_marked(hub, clock):
+    for name in "abc":
+        timed_out(hub.workflow(name))
+    hub.before_reply = lambda request: clock.sleep(7 * 60 * request.path.endswith("/logs"))
+    assert "rate-limit" in rules(hub.sweep(code=3)) and len(hub.issues) == len(asked_for(hub, "/annotations")) == 2
+
+
+def test_a_command_with_no_deadline_waits_five_minutes_at_most(hub, clock, tmp_path):
+    job = timed_out(hub.workflow())
+    hub.fail("GET", 429, headers={"Retry-After": "200"})
+    assert ci_matrix(tmp_path, "explain", job["html_url"], env=hub.env).code == 3 and clock.now == 200
 
 
 def test_writes_are_a_second_apart(hub, clock):

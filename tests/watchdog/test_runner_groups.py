@@ -143,6 +143,26 @@ def test_the_command_asks_which_of_two_runners_of_one_name_is_meant(hub, tmp_pat
     assert [runner.custom_labels for runner in twins] == [IN_SERVICE, PULLED]
 
 
+def test_the_command_pulls_no_namesake_while_a_list_gets_no_answer(hub, tmp_path, twins):
+    hub.fail("GET /orgs", 502)
+    assert ci_matrix(tmp_path, "quarantine", "runner-x", env=hub.env).code == 3 and hub.writes == []
+
+
+def test_the_command_takes_a_number_for_a_name_before_an_id(hub, tmp_path, twins):
+    named = hub.runner("77")
+    ci_matrix(tmp_path, "quarantine", "77", env=hub.env)
+    assert (named.custom_labels, twins[1].custom_labels) == (PULLED, IN_SERVICE)
+
+
+@pytest.mark.parametrize(("own", "failing", "status"), [("lab", "GET .*/runner-groups", 403), (None, "GET /orgs", 502)])
+def test_a_runner_whose_stand_in_is_seen_is_pulled_whatever_else_fails(hub, groups, own, failing, status):
+    faulty, _ = hub.runner("runner-x", group=groups[own]), hub.runner("runner-y", group=groups[own])
+    fault_on(hub, faulty)
+    hub.fail(failing, status)
+    hub.sweep()
+    assert faulty.custom_labels == PULLED
+
+
 def waiting(hub, labels=("self-hosted", "gaudi2"), group=None):
     """A job that has been in the queue for three hours."""
     workflow = hub.workflow()
@@ -199,12 +219,20 @@ def test_a_job_with_no_labels_whose_group_is_computed_is_only_suspected(hub, gro
     assert judged(hub.sweep()) == "suspected"
 
 
-def test_where_the_groups_are_refused_a_busy_runner_may_be_open_to_the_job_and_that_is_said(hub, groups):
+@pytest.mark.parametrize("status", [403, 404, 502])
+def test_where_the_groups_fail_a_busy_runner_may_be_open_to_the_job_and_that_is_said(hub, groups, status):
     waiting(hub)
     hub.runner(group=groups["closed"], busy=True)
-    hub.fail("GET .*/runner-groups", 403)
+    hub.fail("GET .*/runner-groups", status)
     report = hub.sweep()
     assert judged(report) == "running" and rules(report) == ["not-reached"]
+
+
+def test_a_token_for_the_organisation_alone_still_tells_its_groups_apart(hub, groups):
+    waiting(hub)
+    hub.runner("ours", group=groups["lab"], status="offline"), hub.runner(group=groups["closed"], busy=True)
+    hub.fail("GET /repos/.*/runners", 403)
+    assert judged(hub.sweep()) == "stuck-in-queue"
 
 
 @pytest.mark.parametrize(
