@@ -38,7 +38,7 @@ def guarded_steps(cell: Cell, first: int, in_container: bool, notes: Notes) -> t
     """Gives the job's steps, guarded from the item `first` on, and a default shell if that takes fewer lines."""
     items, keys = cell.job.node.items_at("steps"), cell.job.step_keys
     steps, early = steps_of(cell.job.node), set(ungrouped(items[:first]))
-    exempt = {step for step in steps if is_in_background(step) or (step in keys and not keys[step].guard)}
+    exempt = {step for step in steps if (not keys[step].guard if step in keys else is_in_background(step))}
     for step in steps:
         if cause := _why_unguarded(step, keys.get(step), is_early=step in early):
             _warn_unguarded(step, cause, notes)
@@ -82,7 +82,7 @@ def _why_unguarded(step: Node, keys: StepKeys | None, *, is_early: bool) -> str 
         return None
     if is_early:
         return "it runs before ci-matrix is fetched, which has to follow the job's repair of its workspace"
-    return "a step in the background may well be silent" if is_in_background(step) else None
+    return "a step in the background may well be silent" if is_in_background(step) and not keys else None
 
 
 def _warn_unguarded(step: Node, cause: str, notes: Notes) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.routing import Plan
-from ci_matrix.project.steps import leaves_steps_running, ungrouped
+from ci_matrix.project.steps import is_in_background, leaves_steps_running, ungrouped
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render.action_inputs import ActionInputs
 from ci_matrix.render.pins import CHECKOUT, UPLOAD, own_action, pin_of
@@ -48,7 +48,12 @@ class OwnSteps:
         steps = job.items_at("steps") if self.need_checkout else ()
         groups = [list(ungrouped([step])) for step in steps]
         before_checkout = groups[: next((n for n, group in enumerate(groups) if any(map(_checks_out, group))), 0)]
-        return max((n for n, group in enumerate(before_checkout, 1) if any(map(_repairs_workspace, group))), default=0)
+        repairs = [
+            (n, step) for n, group in enumerate(before_checkout, 1) for step in group if _repairs_workspace(step)
+        ]
+        if any(is_in_background(step) for _, step in repairs):  # the job has waited for it by its own checkout
+            return len(before_checkout)
+        return max((n for n, _ in repairs), default=0)
 
     def opening(self, cells: Sequence[Cell]) -> list[Any]:
         comments = comments_of(*cells[0].job.node.entries["accelerator"])

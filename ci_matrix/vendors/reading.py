@@ -23,6 +23,18 @@ _MOST_DOCUMENTS = 200
 _MOST_DEVICES = 128
 # GitHub's time stamp, after the job and step names that `gh run view --log` adds.
 _LOG_PREFIX = re.compile(r"(?:[^\t]{0,200}\t[^\t]{0,200}\t)?\ufeff?\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ?")
+# What a job's log only quotes: the runner's echo of a script, a shell's trace, and a line that starts with a test's id.
+_QUOTED = re.compile(
+    r"^(?:##\[group\]Run .*\n(?:(?!##\[).*\n){0,2000}?shell: |\+{1,9} |\S{1,300}\.py::).*", re.MULTILINE
+)
+# What the cells of some columns look like. That tells a row from a log's next line, which may have as many commas.
+_CELL_SHAPES = {
+    "index": re.compile(r"\d+"),
+    "name": re.compile(r"\D.*"),
+    **dict.fromkeys(("memory.used", "memory.total"), re.compile(r"\d[\d.]* ?(?:[KMG]i?B)?")),
+    **dict.fromkeys(("driver_version", "kmd_version"), re.compile(r"\d+\.\d\S*")),
+}
+_LONE_NAME = re.compile(r"NVIDIA|Tesla|Quadro|GeForce|TITAN|GRID|HL-|[A-Z]\d|\[|\w+ \(nvgpu\)")  # a column by itself
 _BEFORE_TABLE = re.compile(r"^[ \t>]{1,40}(?=\||\+[-=]{3})", re.MULTILINE)
 _NOT_A_VALUE = re.compile(r"|n/?a|unknown|none|err!|\[.*\]", re.IGNORECASE)
 _JSON_OPENING = re.compile(r"^[ \t]{0,20}(?:\{|\[(?=\s{0,80}\{))", re.MULTILINE)
@@ -64,7 +76,7 @@ def tool_output(text: str) -> str:
     for line in strip_ansi(text).splitlines():
         prefix = _LOG_PREFIX.match(line)
         lines.append(line[prefix.end() if prefix else 0 :][:_LONGEST_LINE].rstrip())
-    return _BEFORE_TABLE.sub("", textwrap.dedent("\n".join(lines).replace("\xa0", " ")))
+    return _BEFORE_TABLE.sub("", _QUOTED.sub("", textwrap.dedent("\n".join(lines).replace("\xa0", " "))))
 
 
 def make_reading(
@@ -169,11 +181,18 @@ def csv_rows(text: str, columns: Sequence[str]) -> Iterator[dict[str, str]]:
         names = [cell.partition(" [")[0].strip() for cell in cells]
         if any(name in columns for name in names):
             header, position = names, 0
-        elif header and len(cells) == len(header):
+        elif header and len(cells) == len(header) and _is_a_row(header, cells):
             yield {"index": str(position), **dict(zip(header, cells))}
             position += 1
         elif len(header) == 1:
             header = []
+
+
+def _is_a_row(header: Sequence[str], cells: Sequence[str]) -> bool:
+    if header == ["name"]:
+        return bool(_LONE_NAME.match(cells[0]))
+    shaped = ((_CELL_SHAPES[name], cell) for name, cell in zip(header, cells) if name in _CELL_SHAPES and value(cell))
+    return all(shape.fullmatch(cell.strip()) for shape, cell in shaped)
 
 
 def json_objects(text: str) -> Iterator[dict[str, Any]]:
@@ -211,6 +230,12 @@ def _merged(devices: Iterable[Device]) -> tuple[Device, ...]:
             del known["model"]
         by_index[device.index] = replace(earlier, **known)
     return tuple(by_index.values())
+
+
+def memory_errors(index: str) -> Finding:
+    """Returns the finding on a GPU whose count of uncorrected errors is above zero."""
+    message = f"GPU {index} has had uncorrected memory errors since the driver was loaded"
+    return Finding.of("device-warning", Verdict.WARN, message, "have the host's owner reset the GPU")
 
 
 def largest(devices: Sequence[Device]) -> list[Device]:

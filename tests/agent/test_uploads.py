@@ -35,3 +35,10 @@ def test_on_enterprise_server_only_a_job_with_v3_uploads_and_only_at_its_end(tmp
     assert "Enterprise" not in job.preflight(plan='{"upload-v3": true}').stdout
     assert "artifact=" not in job.read("GITHUB_OUTPUT")
     assert job.finish().verdict == "passed" and "artifact=" in job.read("GITHUB_OUTPUT")
+
+
+def test_a_profile_that_is_not_uploaded_is_named_by_its_folder(tmp_path):
+    job = Job(tmp_path, GITHUB_SERVER_URL="https://github.acme.org")
+    job.preflight(profile="true")
+    said = job.step("""echo '{"traceEvents": []}' > trace.json""").stdout
+    assert f"to open it: ci-matrix traces {tmp_path}/temp/ci-matrix/profile --serve" in said

@@ -113,6 +113,13 @@ def test_a_tool_that_cannot_reach_the_gpus_is_one_fault_probed_or_pasted(gpus, f
         assert [problem.verdict for problem in reading.problems] == ["runner-fault"], said.stdout
 
 
+@pytest.mark.parametrize("options", ["-L", "--query-gpu=index,name,driver_version --format=csv,noheader"])
+def test_a_dead_gpu_is_a_fault_in_other_output_too(gpus, options):
+    broken = {**gpus, "FAILING": "every", "ERROR": str(UNKNOWN)}
+    said = subprocess.run(["nvidia-smi", *options.split()], env=broken, capture_output=True, text=True).stdout
+    assert [problem.verdict for problem in parse_output(said, "cuda").problems] == ["runner-fault"], said
+
+
 def test_a_tool_with_no_library_stops_a_job_unless_the_driver_answers(tmp_path, gpus):
     code, found = preflight(tmp_path, gpus, LD_LIBRARY_PATH="")
     assert (code, found["tool-not-starting"]["verdict"]) == (1, "runner-fault")

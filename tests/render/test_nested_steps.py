@@ -5,7 +5,7 @@ import yaml
 
 from tests.audit.test_wheels import NEW, audited, verdict
 from tests.support.cli import ci_matrix
-from tests.support.projects import WITH_THE_COPY, project, rendered_jobs, simple_job
+from tests.support.projects import WITH_THE_COPY, project, rendered_jobs, rules_of_render, simple_job
 from tests.support.tools import github_parser
 
 RENDERED = ".github/workflows/nightly.yml"
@@ -59,6 +59,18 @@ def test_the_copy_is_fetched_after_a_repair_that_precedes_a_groups_checkout(tmp_
     steps = " [{run: 'sudo chown -R me .'}, {parallel: [{uses: actions/checkout@v4}, {run: a}]}]"
     rendered = rendered_jobs(project(tmp_path, job_with(steps), {}, WITH_THE_COPY))["tests"]["steps"]
     assert [step.get("id") for step in rendered[:4]] == [None, "ci-matrix-fetch", "ci-matrix", None]
+
+
+def test_the_copy_is_fetched_once_a_repair_in_the_background_is_over(tmp_path):
+    steps = " [{run: 'sudo chown -R me .', id: fix, background: true}, {wait: fix}, {uses: actions/checkout@v4}]"
+    rendered = rendered_jobs(project(tmp_path, job_with(steps), {}, WITH_THE_COPY))["tests"]["steps"]
+    assert [step.get("id") for step in rendered[:3]] == ["fix", None, "ci-matrix-fetch"]
+
+
+def test_a_background_step_that_sets_a_limit_is_guarded(tmp_path):
+    folder = project(tmp_path, job_with(" [{run: a, background: true, timeout: 10m}]"), {})
+    assert rendered_jobs(folder)["tests"]["steps"][1]["env"] == {"CI_MATRIX_TIMEOUT": "10m"}
+    assert "unguarded-step" not in rules_of_render(folder)
 
 
 def test_a_bump_within_a_group_is_carried_back(tmp_path):

@@ -8,6 +8,8 @@ from ci_matrix.core.findings import worst
 from ci_matrix.vendors.fit import judge_software, same_model
 from ci_matrix.vendors.model import Host, Software
 from ci_matrix.vendors.registry import parse_output
+from tests.support.job_logs import step
+from tests.support.machines import amd_table
 
 RULE = "+---------------------------------------+\n"
 
@@ -107,6 +109,68 @@ def test_a_table_that_ends_before_its_slices_does_not_say_that_there_are_none():
     assert messages(table(mig="Enabled")) == []
 
 
+@pytest.mark.parametrize(
+    ("readings", "verdict"),
+    [
+        ("ERR!  ERR! ERR!  ERR! / ERR! | 0MiB / 81559MiB | ERR!", "runner-fault"),
+        ("ERR!  30C  P0  ERR! / 700W | 0MiB / 81559MiB | 0%", "warn"),
+    ],
+)
+def test_errors_in_a_tables_row(readings, verdict):
+    text = table().replace(" N/A   30C    P0    70W /  700W |   9000MiB /  81559MiB |      0%", readings)
+    assert [message.partition(":")[0] for message in messages(text)] == [verdict]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0, NVIDIA A30, 550.54.15\n1, [Unknown Error], 550.54.15",
+        "NVIDIA A30, 24576 MiB\n[Timeout], [Timeout]\n[INFO], and more, words",
+        "[Unknown Error], 550.54.15\n[Unknown Error], 550.54.15\nnvidia-smi has ended",
+    ],
+)
+def test_a_dead_gpu_in_rows_with_no_header(text):
+    reading = parse_output(text, "cuda")
+    assert (reading.host.devices, {problem.verdict for problem in reading.problems}) == (2, {"runner-fault"})
+
+
+@pytest.mark.parametrize(
+    ("rows", "next_line"),
+    [
+        ("name, driver_version, vbios_version\nNVIDIA A30, 550.54.15, 92.00", "12 passed, 1 skipped, 3 warnings"),
+        ("name, driver_version\nNVIDIA A30, 550.54.15", "CUDA 12.4, torch 2.5.1"),
+        ("name\nNVIDIA A30", "Done"),
+        ("GPU 0: NVIDIA A30 (UUID: GPU-1)", "tests/test_a.py::test_parse[GPU is lost] PASSED"),
+        ("GPU 0: NVIDIA A30 (UUID: GPU-1)", "+ grep -q 'No devices were found' smi.txt"),
+        ("GPU 0: NVIDIA A30 (UUID: GPU-1)", step("set -x\n! grep 'No devices were found' smi.txt")),
+    ],
+    ids=range(6),
+)
+def test_a_logs_other_lines_are_neither_gpus_nor_faults(rows, next_line):
+    reading = parse_output(f"{rows}\n{next_line}\n", "cuda")
+    assert (reading.host.devices, reading.problems) == (1, ())
+
+
+def test_a_model_of_any_name_is_a_gpu():
+    assert parse_output("index, name, vbios_version\n0, Tegra, 1.0\n1, Graphics Device, 1.0", "cuda").host.devices == 2
+
+
+def test_what_a_step_prints_in_a_group_of_its_own_is_read():
+    assert messages("##[group]Run nvidia-smi\nNo devices were found\n##[endgroup]\n" + step("true"))
+
+
+def test_uncorrected_errors_in_amd_smis_table():
+    reading = parse_output(amd_table("6.14.14").replace("41 C    0 ", "41 C    37", 1), "rocm")
+    assert [(index, problem.verdict) for index, problem in reading.device_problems] == [("0", "warn")]
+
+
+def test_a_jetson_that_tells_only_its_tools_version():
+    assert (
+        parse_output("| NVIDIA-SMI 540.3.0    Driver Version: N/A    CUDA Version: 12.2 |", "cuda").host.driver
+        == "540.3.0"
+    )
+
+
 def test_a_gpu_with_no_bus():
     host = parse_output(table("Orin (nvgpu)", bus="N/A              N/A", ecc="N/A", mig="N/A"), "cuda").host
     assert (host.model, host.devices) == ("Orin (nvgpu)", 1)
@@ -114,7 +178,13 @@ def test_a_gpu_with_no_bus():
 
 @pytest.mark.parametrize(
     ("driver", "release", "verdict"),
-    [("540.4.0", "12.6.1", "ok"), ("540.4.0", "12.8", "warn"), ("540.2.0", "12.6", "warn"), ("545.23", "12.6", "warn")],
+    [
+        ("540.4.0", "12.6.1", "ok"),
+        ("540.4.0", "12.8", "warn"),
+        ("540.2.0", "12.6", "warn"),
+        ("545.23", "12.6", "warn"),
+        ("580.00", "13.0", "ok"),
+    ],
 )
 def test_a_jetsons_driver_runs_a_later_cuda_than_its_number_suggests(driver, release, verdict):
     assert judge_software(Software("cuda", release), Host("cuda", "Orin (nvgpu)", 1, driver)).verdict == verdict

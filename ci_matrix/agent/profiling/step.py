@@ -221,8 +221,10 @@ class TrainingStep:
                 collected.notes.append(str(error))
 
     def _announce(self, step: str, collected: Collected) -> None:
-        job = None if self._given else self._job
-        command = summary.download_command(job.record()) if job else summary.serve_command(self._given or "")
+        job = self._job if self._job and self._job.can_upload and not self._given else None
+        command = (
+            summary.download_command(job.record()) if job else summary.serve_command(self._given or str(self._root))
+        )
         announce.add_summary(summary.step_summary(step, collected, command, is_artifact=bool(job)))
         if self._is_mid_line:  # as a progress bar leaves it
             write_out(2, b"\n")

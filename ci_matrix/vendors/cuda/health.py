@@ -8,11 +8,11 @@ from typing import Iterator
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.vendors.cuda.judging import RULES
 from ci_matrix.vendors.cuda.smi_formats import ECC_ERRORS, Row
-from ci_matrix.vendors.reading import known_faults, number, value
+from ci_matrix.vendors.reading import known_faults, memory_errors, number, value
 
 _CELLS = RULES.compatibility["cells"]
 _ERROR, _NOT_OFFERED, _NOT_ASKED = (re.compile(_CELLS[name]) for name in ("error", "not_offered", "not_asked"))
-_LIVE_FIELDS = ("memory.", "temperature.", "utilization.", "power.draw")  # the driver may remember the others
+_SENSORS = ("temperature.", "utilization.", "power.draw")  # the driver may remember other fields of a GPU that is dead
 _RESET = "have the host's owner reset the GPU"
 
 
@@ -25,15 +25,16 @@ def answer(row: Row, field: str) -> str | None:
 def judge_row(row: Row) -> Iterator[Finding]:
     """Yields what is wrong with one GPU."""
     gpu = f"GPU {row['index']}"
-    known = [fault for _, fault in known_faults(RULES, ", ".join(row.values()))]
-    yield from known or _unanswered(gpu, row)
+    errors = {field: cell for field, cell in row.items() if _ERROR.fullmatch(cell) and not _NOT_OFFERED.fullmatch(cell)}
+    if errors:
+        known = [fault for _, fault in known_faults(RULES, ", ".join(errors.values()))]
+        yield from known or _unanswered(gpu, row, errors)
     action = answer(row, "gpu_recovery_action")
     if action:  # while it is only to be drained, it still works
         verdict = Verdict.WARN if "drain" in action.lower() else Verdict.RUNNER_FAULT
         yield Finding.of("device-error", verdict, f"{gpu} asks for the recovery action {action}", _RESET)
     elif number(row.get(ECC_ERRORS)):
-        message = f"{gpu} has had uncorrected memory errors since the driver was loaded"
-        yield Finding.of("device-warning", Verdict.WARN, message, _RESET)
+        yield memory_errors(row["index"])
 
 
 def without_slices(index: str) -> Finding:
@@ -43,13 +44,12 @@ def without_slices(index: str) -> Finding:
     return Finding.of("device-warning", Verdict.WARN, message, fix)
 
 
-def _unanswered(gpu: str, row: Row) -> Iterator[Finding]:
-    """A GPU is broken if it cannot tell its name, or any of its readings. One failed call is only a warning."""
-    errors = {field: cell for field, cell in row.items() if _ERROR.fullmatch(cell) and not _NOT_OFFERED.fullmatch(cell)}
+def _unanswered(gpu: str, row: Row, errors: Row) -> Iterator[Finding]:
+    """A GPU is broken if it cannot tell its name, or if several readings fail and no sensor answers."""
     failed = [field for field, cell in errors.items() if not _NOT_ASKED.fullmatch(cell)]
-    live = [field for field in row if field.startswith(_LIVE_FIELDS)]
-    has_no_reading = len(set(live).intersection(failed)) > 1 and not any(answer(row, field) for field in live)
-    if "name" in failed or has_no_reading:
+    failed_readings = [field for field in failed if field.startswith(("memory.", *_SENSORS))]
+    has_a_sensor = any(answer(row, field) for field in row if field.startswith(_SENSORS))
+    if "name" in failed or (len(failed_readings) > 1 and not has_a_sensor):
         fix = f"read dmesg on the host for Xid errors, and {_RESET}"
         yield Finding.of("device-error", Verdict.RUNNER_FAULT, f"{gpu} reads {errors[failed[0]]}", fix)
     elif failed:

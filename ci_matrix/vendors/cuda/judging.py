@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.core.versions import Version, compare, format_version, numbers
+from ci_matrix.core.versions import Version, compare, format_version, in_series, numbers
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.rules import Rules
 
@@ -72,8 +72,8 @@ def newest_release_for(driver: str) -> str | None:
 
 def _jetson_releases(driver: str) -> list[Version]:
     """Lists the releases that a Jetson's driver runs, which are later than its number suggests."""
-    is_jetson = numbers(driver)[0] == _JETSON["branch"]
-    return [numbers(name) for name, first in _JETSON["by_release"].items() if is_jetson and _reaches(driver, first)]
+    of_series = (each for each in _JETSON["drivers"] if in_series(numbers(driver), numbers(each["series"])))
+    return [numbers(each["release"]) for each in of_series if _reaches(driver, each["from"])]
 
 
 def _driver_for(software: Version) -> str | None:

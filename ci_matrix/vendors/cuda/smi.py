@@ -24,6 +24,7 @@ _MARKS = re.compile(r"NVIDIA|nvidia|NVSMI|NVML|Tesla|Quadro|vbios_version|\(nvgp
 # From R610 the driver is the KMD. `NVML library version` is not the loaded driver's, and is left alone.
 _DRIVER_LINES = (
     rf"(?i)(?:KMD|Driver) Version {{0,80}}: {{0,9}}{DRIVER}",
+    r"NVIDIA-SMI (540\.\d\.\d) {1,40}Driver Version: N/A",  # a Jetson's tool is of its driver's version
     rf"<(?:kmd|driver)_version>{DRIVER}",
     rf"NVRM version: .{{0,80}}? {DRIVER}",
     rf"don't match with driver version {DRIVER}",

@@ -13,6 +13,14 @@ Row = Dict[str, str]
 ECC_ERRORS, MIG_MODE = "ecc.errors.uncorrected.volatile.total", "mig.mode.current"
 DRIVER = r"(\d{3,4}\.\d{1,3}(?:\.\d{1,3})?)\b"
 
+_BARE_ROW = re.compile(
+    r"^(?:\d{1,3}, )?(?P<name>(?:NVIDIA|Tesla|Quadro) [^,\n]{1,60}|\[[A-Z][A-Za-z /]{2,60}\]), (?P<rest>.*)",
+    re.MULTILINE,
+)
+# The second line of a GPU in the table, which starts with its fan.
+_TABLE_READINGS = re.compile(
+    r"\| {0,9}\S{1,5} {1,9}(\S{1,5}) {1,9}\S{1,5} {1,40}(\S{1,9}) {0,9}/.{0,120}\| {0,20}(\S{1,5}) "
+)
 _LISTED_GPU = r"^GPU (\d{1,3}): (.{1,80}) \(UUID.*\n?((?: {1,9}MIG .*\n?){0,64})"
 _TABLE_SLICE = r"^\| {1,5}(\d{1,3})(?: {1,5}\d{1,3}){3} {0,5}\| {0,40}(?:\d{1,9}MiB / {0,9}(\d{1,9})MiB)?"
 
@@ -32,11 +40,13 @@ def table(text: str) -> Iterator[Listing]:
     lists_slices = "| MIG devices:" in text
     for device, lines in reading.table_devices(text):
         first, *_, last = lines.split("\n")
+        readings = _TABLE_READINGS.search(lines)
         row = {
             "index": device.index,
             "name": device.model or ("ERR!" if "ERR!" in first else ""),
             "memory.used": str(device.memory_used),
             "memory.total": str(device.memory_total),
+            **dict(zip(("temperature.gpu", "power.draw", "utilization.gpu"), readings.groups() if readings else ())),
             ECC_ERRORS: _last_cell(first),
             MIG_MODE: _last_cell(last),
             "a sensor": "ERR!" if "ERR!" in lines else "",
@@ -52,11 +62,20 @@ def csv(text: str) -> Iterator[Listing]:
     """Reads `nvidia-smi --query-gpu=... --format=csv`."""
     rows = list(reading.csv_rows(text, ("name", "driver_version", "kmd_version", "memory.used")))
     yield from map(Listing, rows)
-    # With `noheader`, a model and a driver are still known by their looks.
-    lines = () if rows else re.finditer(r"(?m)^(?:\d{1,3}, )?((?:NVIDIA|Tesla|Quadro) [^,\n]{1,60}), .*", text)
-    for index, line in enumerate(lines):
-        driver = find(f", {DRIVER}(?:,|$)", line[0]) or ""
-        yield Listing({"index": str(index), "name": line[1], "driver_version": driver})
+    yield from () if rows else map(Listing, _rows_without_header(text))
+
+
+def _rows_without_header(text: str) -> Iterator[Row]:
+    """Reads `--format=csv,noheader`, in which a model and a driver are known by their looks.
+
+    An error may stand in the model's place, in a row that has a driver or as many cells as one with a model.
+    """
+    found = [(line["name"], line["rest"], find(f", {DRIVER}(?:,|$)", line[0])) for line in _BARE_ROW.finditer(text)]
+    widths = {rest.count(", ") for name, rest, _ in found if not name.startswith("[")}
+    rows = [(name, rest, driver) for name, rest, driver in found if driver or rest.count(", ") in widths]
+    for index, (name, rest, driver) in enumerate(rows):
+        others = {f"cell {place} after its name": cell for place, cell in enumerate(rest.split(", "), 1)}
+        yield {"index": str(index), "name": name, "driver_version": driver or "", **others}
 
 
 def short_list(text: str) -> Iterator[Listing]:

@@ -35,7 +35,8 @@ def judge(release: str, host: Host) -> Finding:
     driver, what = RULES.comparable("driver", host.driver), f"rocm {release}"
     if not driver:
         reason = f"its driver is unknown, so {what} could not be checked (an in-kernel driver has no version)"
-        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix="record it with `check-firmware --probe --update`")
+        fix = "if it has AMD's own module, record it with `check-firmware --probe --update`"
+        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix=fix)
     driver_release = _release_of(driver)
     if not driver_release or driver_release not in _SUPPORTED:
         kind = "driver release" if _is_release(driver) else "amdgpu module"

@@ -24,10 +24,11 @@ _DRIVER_LINES = (
 )
 # amd-smi with no arguments gives each GPU two rows.
 _TABLE_ROWS = re.compile(
-    r"^\| [0-9a-f]{4}:[0-9a-f:.]{7} {1,40}([^|\n]{1,60})\|.{0,200}\n"
+    r"^\| [0-9a-f]{4}:[0-9a-f:.]{7} {1,40}([^|\n]{1,60})\|(.{0,200})\n"
     r"\| {1,5}(\d{1,3}) [^|\n]{0,60}\|(?:.{0,80}? (\d{1,9})/(\d{1,9}) ([MG])B)?",
     re.MULTILINE | re.IGNORECASE,
 )
+_ERROR_COUNT = r"(?:C|N/A) {1,20}(\d{1,12}) {1,40}(?:\d{1,5}/\S{1,5} W|N/A)"  # `UEC`, between temperature and power
 _MIB = 2**20
 _USAGE_COMMANDS = (
     ("amd-smi", "metric", "--usage", "--power", "--mem-usage", "--json"),
@@ -60,7 +61,9 @@ def parse(text: str) -> Reading | None:
     devices = [usage.device for usage in _json_usage(text)]
     devices += [*_table_devices(text), *_static_devices(text), *_rocm_smi_devices(text)]
     driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
-    return reading.make_reading(RULES, text, devices, driver)
+    counts = ((index, find(_ERROR_COUNT, sensors)) for _, sensors, index, *_ in _TABLE_ROWS.findall(text))
+    problems = [(index, reading.memory_errors(index)) for index, count in counts if number(count)]
+    return reading.make_reading(RULES, text, devices, driver, problems)
 
 
 def read_usage(run: Run) -> list[Usage]:
@@ -74,7 +77,7 @@ def read_usage(run: Run) -> list[Usage]:
 
 def _table_devices(text: str) -> Iterator[Device]:
     firmware = find(r"(?i)^\| (?:VBIOS|IFWI) version: {0,20}(\S{1,80})", text)
-    for name, index, used, total, unit in _TABLE_ROWS.findall(text):
+    for name, _, index, used, total, unit in _TABLE_ROWS.findall(text):
         scale = 1024 if unit == "G" else 1
         memory = (int(used) * scale, int(total) * scale) if unit else (None, None)
         yield Device(index, _model(name), None, firmware, *memory)
