@@ -151,6 +151,19 @@ def test_a_logs_other_lines_are_neither_gpus_nor_faults(rows, next_line):
     assert (reading.host.devices, reading.problems) == (1, ())
 
 
+@pytest.mark.parametrize(
+    ("cells", "verdict"),
+    [
+        ("[Timeout], [Timeout], [N/A], 30 %, 0", "runner-fault"),
+        ("[Timeout], [Timeout], 70.00 W, 30 %, 0", "warn"),
+        ("1 MiB, [Timeout], [N/A], [Timeout], [Timeout]", "warn"),
+    ],
+)
+def test_a_gpu_is_dead_once_two_readings_fail_and_no_sensor_answers(cells, verdict):
+    header = "name, memory.used, temperature.gpu, power.draw, fan.speed, ecc.errors.uncorrected.volatile.total"
+    assert [message.partition(":")[0] for message in messages(f"{header}\nNVIDIA A30, {cells}")] == [verdict]
+
+
 def test_a_model_of_any_name_is_a_gpu():
     assert parse_output("index, name, vbios_version\n0, Tegra, 1.0\n1, Graphics Device, 1.0", "cuda").host.devices == 2
 
