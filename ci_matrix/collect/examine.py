@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from ci_matrix.collect import sampling
 from ci_matrix.collect.archive import Archive
@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 _JOBS_ALWAYS_READ, _JOBS_READ_AT_MOST = 20, 60  # of one run
 _JOBS_ALWAYS_READ_AGAIN = 5  # more of them, by each later sweep
 _RUNS_FOR_TIMES = 4
+_LOG_DELAY = timedelta(minutes=15)  # for which the log of a job that has ended may not be there yet
 _DECISIVE = MARKED - {Verdict.DRIFT}  # a job can go wrong for another reason on a host that has drifted
 _FAIL_FAST_ENDINGS = (sampling.FAIL_FAST, (sampling.FAIL_FAST, Verdict.DRIFT))
 
@@ -156,7 +157,8 @@ class Examiner:
         is_called_off = job.conclusion in ("cancelled", "stale") and so_far.verdict not in _DECISIVE
         if not job.began or job.is_hosted or is_told or (is_brief and is_called_off):
             return evidence
-        with self.failures.attempt(f"read the log of {job.name}", optional=True):
+        may_yet_come = job.completed_at is not None and self.now - _LOG_DELAY < job.completed_at <= self.now
+        with self.failures.attempt(f"read the log of {job.name}", optional=True, may_yet_come=may_yet_come):
             evidence = replace(evidence, log=judge_log(github.log(job), failed=job.conclusion != "success"))
         if evidence.log and evidence.log.unsettled:
             return replace(evidence, record=self._download(job, records) or evidence.record)

@@ -23,8 +23,13 @@ class PartialFailures:
         self._things.setdefault((rule, fix), (cause, {}))[1][thing] = None
 
     @contextmanager
-    def attempt(self, thing: str, *, optional: bool = False, is_write: bool = False) -> Iterator[None]:
-        """`thing` completes "could not ...". Nobody need hear that something `optional` does not exist."""
+    def attempt(
+        self, thing: str, *, optional: bool = False, is_write: bool = False, may_yet_come: bool = False
+    ) -> Iterator[None]:
+        """Notes the failure of the code within, and goes on. `thing` completes "could not ...".
+
+        Nobody need hear that something `optional` does not exist, unless it `may_yet_come`.
+        """
         try:
             yield
         except RefusedError as error:
@@ -37,6 +42,9 @@ class PartialFailures:
                 self.add_unanswered(thing, error)
             elif not error.gone:
                 self.add("refused", thing, error.cause, error.fix)
+            elif may_yet_come:
+                self.setbacks += 1
+                self.add("not-reached", thing, "GitHub does not have it yet", "ask again later, as the next sweep does")
         except GitHubError as error:
             self.add_unanswered(thing, error)
         except BadInputError as error:

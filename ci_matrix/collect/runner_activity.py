@@ -59,7 +59,7 @@ class RunnerActivity:
             fix = "look at the scale set, or the larger runners, if the job asks for one"
             self._cannot_see(job, GitHubError(cause, fix))
             return None
-        return found if found or not gaps else None
+        return None if self._runners.is_unanswered or (gaps and not found) else found
 
     def seen_at_work(self, run: Run, job: Job) -> datetime | None:
         """Says when a runner that could take the job was lately at work, from the runners and jobs listed so far."""

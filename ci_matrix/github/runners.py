@@ -40,6 +40,11 @@ class Runners:
         """Says why what has been asked for so far may lack runners. A person's repository has no organisation."""
         return [error for error in self._failed_lists if not _is_gone(error)] + self._failed_groups
 
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether a list of runners got no answer. A refusal is one: a token is often meant for only one list."""
+        return not all(isinstance(error, RefusedError) for error in self._failed_lists)
+
     def require_answers(self) -> None:
         """Raises if a list got no answer, so that nothing is decided that asking again could change."""
         for error in self.gaps:

@@ -21,6 +21,7 @@ class Actor:
     def __init__(self, archive: Archive, writer: Writer, runners: Runners, hits: Iterable[Hit], now: datetime) -> None:
         """`hits` are this sweep's, with what earlier sweeps did about them."""
         self.hits = {hit.execution: hit for hit in hits}
+        self.has_put_off = False  # a quarantine waits for what the next sweep reads
         self._archive, self._github, self._writer = archive, archive.github, writer
         self._runners, self._now = runners, now
 
@@ -56,9 +57,11 @@ class Actor:
         due = [h for h in self.hits.values() if decisions.calls_for_quarantine(h, h.run_id in trusted, self._now)]
         known = (*self.hits.values(), *stored)
         faulty = {hit.runner.lower() for hit in known if awaits_runner(hit, self._now) or hit in due}
+        in_doubt = decisions.runners_in_doubt(every, self._now)
         for name, runner_id in dict.fromkeys((hit.runner, hit.runner_id) for hit in due if hit.runner):
             with self._writer.attempt(f"quarantine {name}"):
-                self._quarantine([hit for hit in due if (hit.runner, hit.runner_id) == (name, runner_id)], faulty)
+                own = [hit for hit in due if (hit.runner, hit.runner_id) == (name, runner_id)]
+                self._quarantine(own, faulty, in_doubt)
 
     def notice_releases(self, stored: Sequence[Hit]) -> None:
         for hit in stored:
@@ -67,7 +70,7 @@ class Actor:
                     if not any(map(quarantine.is_quarantined, self._runners.named(hit.runner, hit.runner_id))):
                         self._note([hit], Deed.RELEASE)
 
-    def _quarantine(self, hits: Sequence[Hit], faulty: set[str]) -> None:
+    def _quarantine(self, hits: Sequence[Hit], faulty: set[str], in_doubt: set[str] | None) -> None:
         """Takes the one runner of these hits out of service, or notes why it stays."""
         name, runner_id = hits[0].runner, hits[0].runner_id
         if reason := quarantine.doubt_of_identity(self._runners.named(name, runner_id), runner_id):
@@ -78,6 +81,10 @@ class Actor:
             self._note(hits, Deed.QUARANTINE, _renamed(runner))
         elif reason := self._reason_to_spare(runner, hits, faulty):
             self._note(hits, Deed.SPARE, reason)
+        elif in_doubt is None or self._reason_to_spare(runner, hits, faulty | in_doubt):
+            cause, fix = "red jobs of the runners that would stand in have not been read", "the next sweep goes on"
+            self._writer.failures.add("not-reached", f"quarantine {name}", cause, fix)
+            self.has_put_off = True
         else:
             relabel = partial(self._runners.relabel, runner, quarantine.quarantined_labels(runner))
             if self._writer.write(f"quarantine {name}", relabel):

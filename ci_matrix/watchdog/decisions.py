@@ -88,5 +88,21 @@ def calls_for_quarantine(hit: Hit, is_trusted_run: bool, now: datetime) -> bool:
     return is_sure_fault and _is_recent(hit, now) and not is_decided and not hit.runner_is_back
 
 
+def runners_in_doubt(every: Sequence[Watched], now: datetime) -> set[str] | None:
+    """Returns the runners that have passed no job since a red one that was not read, by name in lower case.
+
+    Returns None where a red run's jobs could not be listed, so that any runner may be among them.
+    """
+    since = now - _STILL_TONIGHT
+    if any(run.ended > since for watched in every for run in watched.unlisted):
+        return None
+    last_pass: dict[str, datetime] = {}
+    for job in (job for watched in every for jobs in watched.listed.values() for job in jobs):
+        if job.conclusion == "success" and job.began:
+            last_pass[job.runner_name] = max(job.began, last_pass.get(job.runner_name, since))
+    unread = (job for watched in every for job in watched.unread_jobs)
+    return {job.runner_name.lower() for job in unread if (job.began or since) > last_pass.get(job.runner_name, since)}
+
+
 def _is_recent(hit: Hit, now: datetime) -> bool:
     return not hit.is_older_than(now - _STILL_TONIGHT)

@@ -84,10 +84,12 @@ class RunReader:
         for run, (watched, examination) in self._examinations.items():
             cases = examination.cases()
             watched.cases += cases
+            lacking = (*examination.unread_cases(), *(case for case in cases if not case.complete))
+            watched.unread_jobs += [case.job for case in lacking if case.job.conclusion not in ("success", None)]
             unread = len(examination.unread_cases())
             if unread:
                 what = f"read {unread} of the jobs of run {run.id} of {watched.name}"
-                self._failures.add("too-many-logs", what, _NONE_TO_SPARE, _GOES_ON)
+                self._failures.add("too-many-logs", what, _NONE_TO_SPARE, f"{_GOES_ON}, if it has `statuses: write`")
             if examination.is_worth_remembering:
                 self._rows_read.note(run, self._archive.jobs_of_all_attempts(run), examination.states)
             if not unread and run not in watched.unread and (run.finished or self._can_rest(cases)):
@@ -217,11 +219,11 @@ class RunReader:
     def _run(self, watched: Watched, run: Run, *, may_read_green_logs: bool = False) -> Steps:
         if run in watched.listed or not self._list(watched, run):
             return
-        jobs = self._jobs_to_judge(watched, run)
-        is_cheap = self._can_spare(_FOR_RUNS_THAT_LOOK_WELL - 6 - 2 * len(jobs))
-        green_logs = any(not hit.outcome for hit in watched.stored) or (may_read_green_logs and is_cheap)
         every = self._archive.jobs_of_all_attempts(run)
         read_before = self._rows_read.of(run, every) if is_large(every) else None
+        jobs = self._jobs_to_judge(watched, run, is_begun=read_before is not None)
+        is_cheap = self._can_spare(_FOR_RUNS_THAT_LOOK_WELL - 6 - 2 * len(jobs))
+        green_logs = any(not hit.outcome for hit in watched.stored) or (may_read_green_logs and is_cheap)
         examination = Examination(self._examiner, run, jobs, green_logs, read_before)
         self._examinations[run] = watched, examination
         yield from self._jobs(examination, Examination.read_next)
@@ -235,13 +237,17 @@ class RunReader:
             self._watchlist.judge_jobs(watched, jobs)
             if not watched.dropped:
                 watched.listed[run] = jobs
+        if run not in watched.listed and run.conclusion != "success":
+            watched.unlisted.append(run)
         return run in watched.listed
 
-    def _jobs_to_judge(self, watched: Watched, run: Run) -> list[Job]:
+    def _jobs_to_judge(self, watched: Watched, run: Run, *, is_begun: bool) -> list[Job]:
         """Adds the jobs that went wrong before they were run again, and leaves out what later nights have mended."""
         later = (job for other, jobs in watched.listed.items() if other.began > run.began for job in jobs)
-        # Only the very job that was suspected can show that it was a false alarm.
-        mended = set() if self._has_suspicion(run) else {job.name for job in later if job.conclusion == "success"}
+        # Only the very job that was suspected can show that it was a false alarm. A run that has been read in part is
+        # read to its end, since a row may show the fault of a runner that the later night did not use.
+        is_read_whole = is_begun or self._has_suspicion(run)
+        mended = set() if is_read_whole else {job.name for job in later if job.conclusion == "success"}
         earlier = [job for job in self._archive.jobs_of_all_attempts(run) if job.conclusion != "success"]
         jobs = {job.execution: job for job in earlier if job.run_attempt < run.run_attempt}
         for job in watched.listed[run]:

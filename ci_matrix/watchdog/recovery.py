@@ -62,7 +62,8 @@ class Recovery:
             return Outcome.WITHDRAWN
         if hit.is_inferred and any(_is_own(case, hit) and case.diagnosis.verdict not in MARKED for case in cases):
             return Outcome.OTHER_CAUSE  # it has been read since, and is not like the rows that it ended like
-        later = [case for case in cases if _is_later(case, hit)]
+        unread = _unread_nights(hit, watched)  # what came before one of these is not the latest news
+        later = [case for case in cases if _is_later(case, hit) and all(at <= attempt_began(case) for at in unread)]
         found = (_outcome_by(case, hit) for case in later)
         return next(filter(None, found), Outcome.REMOVED if _is_removed(hit, watched) else None)
 
@@ -107,6 +108,13 @@ def _is_own(case: Case, hit: Hit) -> bool:
 def _is_later(case: Case, hit: Hit) -> bool:
     """Another job of the same name and attempt is no later, but the job itself is, once it has ended."""
     return attempt_began(case) > hit.at or (attempt_began(case) == hit.at and hit.ended is None)
+
+
+def _unread_nights(hit: Hit, watched: Watched) -> list[datetime]:
+    """Returns when each run began in which the hit's job may have gone wrong unseen."""
+    unread = {job.id for job in watched.unread_jobs if short_hash(job.name) == hit.job_key}
+    listed = (run for run, jobs in watched.listed.items() if unread and any(job.id in unread for job in jobs))
+    return [run.began for run in (*watched.unlisted, *listed)]
 
 
 def _outcome_by(case: Case, hit: Hit) -> Outcome | None:

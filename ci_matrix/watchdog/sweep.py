@@ -55,7 +55,7 @@ class Sweep:
         self._writer = Writer(self._failures, dry_run)
         self._issues, self._statuses = Issues(github, self._writer), Statuses(github, self._writer)
         self._rows_read = RowsRead(self._statuses)
-        self._knows_every_workflow = False
+        self._knows_every_workflow = self._has_put_off = False
         self._began = time.monotonic()
         self._runners = Runners(github.name, self._began + _SECONDS_IN_ALL)
 
@@ -71,7 +71,7 @@ class Sweep:
         hits = self._act(watched, recovery, acts)
         self._tell(watched, hits, recovery)
         self._rows_read.save(are_marks_made=not self._writer.has_failed)
-        if not self._writer.has_failed:
+        if not self._writer.has_failed and not self._has_put_off:
             ledger.save()
         result = result_of(watched, hits, self._issues, self._writer, self._now)
         return replace(result, failures=result.failures + schedules.idle_warnings(self._github.repository, self._now))
@@ -179,7 +179,9 @@ class Sweep:
             return actor.hits
         if acts.quarantine:
             actor.quarantine(watched, still_open)
-        if acts.retry and self._failures.unanswered == unanswered:  # or the faulty runner could take the job again
+        self._has_put_off = actor.has_put_off
+        # A faulty runner that is still in service could take the job again.
+        if acts.retry and self._failures.unanswered == unanswered and not actor.has_put_off:
             for each in watched:
                 actor.retry(each)
         return actor.hits

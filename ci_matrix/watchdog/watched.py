@@ -37,6 +37,8 @@ class Watched:
     runs: list[Run] = field(default_factory=list)  # its nightly runs, newest first
     listed: dict[Run, list[Job]] = field(default_factory=dict)  # the runs that were read, with each job as it last ran
     cases: list[Case] = field(default_factory=list)
+    unlisted: list[Run] = field(default_factory=list)  # their jobs could not be listed
+    unread_jobs: list[Job] = field(default_factory=list)  # they did not pass, and some of their evidence was not read
     unread: list[Run] = field(default_factory=list)  # they look well, so their jobs need not be listed
     settled: list[Run] = field(default_factory=list)  # an earlier sweep has dealt with them
     schedule: Diagnosis | None = None  # missed or disabled

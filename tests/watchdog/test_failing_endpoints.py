@@ -257,3 +257,16 @@ def test_writes_are_a_second_apart(hub, clock):
     times = times_of_requests(hub, clock)
     hub.sweep()
     assert [at for at, request in times if request.verb != "GET"] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("unread", ["runs/{run}/jobs", "jobs/{job}/logs"])
+@pytest.mark.parametrize(("red_hours_ago", "state"), [(3, "open"), (9, "closed")])
+def test_a_pass_closes_nothing_while_a_later_red_night_is_not_read(hub, unread, red_hours_ago, state):
+    workflow = hub.workflow()
+    timed_out(workflow, 12)
+    hub.sweep()
+    workflow.run(hours_ago=6).job()
+    job = workflow.run(hours_ago=red_hours_ago).job("tests", "failure")
+    hub.fail("GET .*/" + unread.format(run=job["run_id"], job=job["id"]), 502)
+    hub.sweep(code=None)
+    assert states(hub) == [state]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.cli import ci_matrix
 from tests.support.github_server import RUNNER_TOKEN
-from tests.watchdog.nights import asked_for, lost_a_device, rules, states
+from tests.watchdog.nights import OFF_THE_BUS, TEST_FAILURE, asked_for, lost_a_device, rules, states
 
 IN_SERVICE, PULLED = ["gaudi2"], ["quarantined-gaudi2"]
 NIGHTLY = "acme/fleet/.github/workflows/nightly.yml@refs/heads/main"
@@ -82,6 +82,28 @@ def test_a_list_that_got_no_answer_leaves_the_decision_to_the_next_sweep(hub, gr
     assert "quarantine" in json.dumps(hub.sweep(code=3)["findings"]) and faulty.custom_labels == IN_SERVICE
     hub.heal()
     hub.sweep()
+    assert faulty.custom_labels == PULLED
+
+
+@pytest.mark.parametrize("unread", ["runs/{run}/jobs", "jobs/{job}/logs"])
+@pytest.mark.parametrize(("log", "labels"), [(OFF_THE_BUS, IN_SERVICE), (TEST_FAILURE, PULLED)], ids=["faulty", "well"])
+def test_a_runner_whose_red_job_is_not_read_stands_in_for_none_until_it_is(hub, unread, log, labels):
+    faulty, _ = hub.runner("runner-x"), hub.runner("runner-y")
+    fault_on(hub, faulty)
+    job = hub.workflow("other").run().job("tests", "failure", runner="runner-y", log=log)
+    hub.fail("GET .*/" + unread.format(run=job["run_id"], job=job["id"]), 502)
+    assert "quarantine runner-x" in json.dumps(hub.sweep(code=3)["findings"]) and faulty.custom_labels == IN_SERVICE
+    hub.heal()
+    hub.sweep()
+    assert faulty.custom_labels == labels
+
+
+def test_a_runner_that_has_passed_since_its_unread_job_can_stand_in(hub):
+    faulty, _ = hub.runner("runner-x"), hub.runner("runner-y")
+    fault_on(hub, faulty).run.job("more", runner="runner-y")
+    job = hub.workflow("other").run(hours_ago=5).job("tests", "failure", runner="runner-y")
+    hub.fail(f"GET .*/jobs/{job['id']}/logs", 502)
+    hub.sweep(code=3)
     assert faulty.custom_labels == PULLED
 
 
@@ -226,6 +248,13 @@ def test_where_the_groups_fail_a_busy_runner_may_be_open_to_the_job_and_that_is_
     hub.fail("GET .*/runner-groups", status)
     report = hub.sweep()
     assert judged(report) == "running" and rules(report) == ["not-reached"]
+
+
+def test_a_job_is_only_suspected_while_a_list_that_may_hold_its_runner_gets_no_answer(hub, groups):
+    waiting(hub)
+    hub.runner("old", status="offline"), hub.runner(group=groups["lab"], busy=True)
+    hub.fail("GET /orgs/.*/runners", 502)
+    assert [job["suspected"] for job in hub.sweep()["jobs"]] == [True]
 
 
 def test_a_token_for_the_organisation_alone_still_tells_its_groups_apart(hub, groups):

@@ -79,6 +79,28 @@ def test_an_earlier_night_is_read_to_its_end_after_the_next_has_come(hub):
     assert states(hub) == ["open"]
 
 
+def test_a_green_night_on_another_runner_does_not_end_the_reading(hub):
+    workflow = hub.workflow()
+    odd = red_matrix(workflow, 9, log=OFF_THE_BUS)
+    hub.sweep()
+    assert hub.issues == []
+    green = workflow.run()
+    for job in odd.run.jobs:
+        green.job(job["name"], runner="runner-y")
+    sweep_until_read(hub)
+    assert states(hub) == ["open"] and "runner-x" in hub.issues[0]["title"]
+
+
+def test_a_log_that_is_not_there_just_after_its_job_is_asked_for_again(hub):
+    run = hub.workflow().run(hours_ago=0.75)
+    jobs = [run.job(f"tests ({row})", "failure", log=OFF_THE_BUS if row == 7 else TEST_FAILURE) for row in range(40)]
+    hub.fail(f"GET .*/jobs/{jobs[7]['id']}/logs", 404)
+    assert "not-reached" in rules(hub.sweep()) and hub.issues == []
+    hub.heal()
+    hub.sweep()
+    assert states(hub) == ["open"]
+
+
 def test_rows_of_a_run_that_goes_on_are_read_once_and_so_are_those_that_it_gains(hub):
     run = red_matrix(hub.workflow(), 0.7).run
     run.job("soak", "in_progress")
