@@ -13,7 +13,7 @@ from ci_matrix.watchdog import wording
 from ci_matrix.watchdog.causes import Cause, causes_of, first_release_key
 from ci_matrix.watchdog.hits import Hit, Outcome
 from ci_matrix.watchdog.markers import Marker, fitting
-from ci_matrix.watchdog.recovery import is_over
+from ci_matrix.watchdog.recovery import awaits_runner, is_over
 
 NEW_ISSUES = 20  # in one sweep; when a whole lab is down, more would help nobody
 OVERFLOW = Cause("overflow", "more went wrong than can have an issue each")
@@ -93,8 +93,11 @@ def plan(
 
 
 def is_news(hit: Hit, now: datetime) -> bool:
-    """Whether a hit is worth an issue. A re-run that passes hides the first attempt on GitHub, so that one is."""
-    return (not hit.outcome or hit.was_run_again) and not hit.is_long_ago(now)
+    """Whether a hit is worth an issue. One whose job has passed since is, in two cases.
+
+    A re-run that passes hides the first attempt on GitHub, and a pass on another runner does not mend a faulty one.
+    """
+    return (not hit.outcome or hit.was_run_again or awaits_runner(hit, now)) and not hit.is_long_ago(now)
 
 
 def _merged(old: Hit | None, new: Hit | None) -> Hit:
