@@ -99,8 +99,9 @@ def test_a_poll_is_stopped_however_much_it_reads_or_captures(tmp_path):
         "that captures": in_python(
             "import subprocess, time\nwhile subprocess.run(['ls', 'up'], capture_output=True).stderr: time.sleep(0.1)"
         ),
+        # It must be seen twice with the log open. After one quick read() that takes luck, or a longer limit than here.
         "that reads a log again": "seq 200000 > server.log\n"
-        + in_python("import time\nwhile b'ready' not in open('server.log', 'rb').read(): time.sleep(0.1)"),
+        + in_python("import time\nwhile not any('ready' in line for line in open('server.log')): time.sleep(0.1)"),
         "through a client": "while ./ssh 0.5; do sleep 0.2; done",
         "whose heartbeat is passed on": in_python(
             "import subprocess\n"
