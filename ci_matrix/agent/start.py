@@ -54,11 +54,12 @@ def main(argv: list[str]) -> int:
     announce.show_findings(outcome.findings)
     set_outputs({"verdict": outcome.verdict})
     record = _first_record(inputs, outcome, started, digest if inputs.request.in_image else None)
-    job = _job(home, inputs, outcome, record, started)
+    earlier = read_job(home)  # the job may have used the action before
+    job = _job(home, earlier, inputs, outcome, record, started)
     announce.add_summary(announce.preflight_summary(record, stopped=bool(job.stopped_by)))
     if not job.stopped_by and caller != "finish":
         announce.add_summary(announce.guarding_summary(job.guards_all))
-    if not job.can_upload and not read_job(home):
+    if not job.can_upload and not earlier:
         print(f"ci-matrix: {_NO_UPLOADS}")
     try:
         job.save()
@@ -136,8 +137,10 @@ def _first_record(inputs: Inputs, outcome: PreflightResult, started: datetime, d
     )
 
 
-def _job(home: Path, inputs: Inputs, outcome: PreflightResult, record: Record, started: datetime) -> JobState:
-    earlier, nonce = read_job(home), os.urandom(4).hex()  # the job may have used the action before
+def _job(
+    home: Path, earlier: JobState | None, inputs: Inputs, outcome: PreflightResult, record: Record, started: datetime
+) -> JobState:
+    nonce = os.urandom(4).hex()
     # The runner cannot clear what an earlier job's container wrote as root, which this job must not upload.
     unused_name = f"ci-matrix-{nonce}" if (runner_temp() / "ci-matrix").exists() else "ci-matrix"
     return JobState(

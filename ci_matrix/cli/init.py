@@ -15,7 +15,7 @@ from ci_matrix.importing.installation import installed_action
 from ci_matrix.importing.stubs import runner_stubs, settings_stub, stub_path
 from ci_matrix.project.load import SETTINGS_FILE, load_project
 from ci_matrix.render.files import is_rendered
-from ci_matrix.render.needs import RUNNER_NEED, access_need
+from ci_matrix.render.prerequisites import RUNNER_NOTE, access_note
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.workflows.files import GITHUB_WORKFLOWS, LocalAnalyser, read_workflows
@@ -41,7 +41,7 @@ def command(paths: tuple[Path, ...]) -> None:
     notes = [f"skipped {problem}" for problem in problems]
     notes += [f"The vendor of {each} cannot be told; describe its runner in {stub_path('NAME')}." for each in unclear]
     notes += _about_action(action, is_written=SETTINGS_FILE in files) if action else []
-    notes += [RUNNER_NEED] if SETTINGS_FILE in files else []
+    notes += [RUNNER_NOTE] if SETTINGS_FILE in files else []
     if not paths and len(stubs) > 1:
         notes.append(
             "Each runner file is optional. For a smaller start, `ci-matrix init WORKFLOW` writes only its own."
@@ -67,7 +67,7 @@ def _about_action(action: str, *, is_written: bool) -> list[str]:
         return [f"To keep no copy of ci-matrix in this repository, add `action: {action}` to {SETTINGS_FILE}."]
     return [
         f"{SETTINGS_FILE} says `action: {action}`, which is where this ci-matrix was installed from.",
-        access_need(action),
+        access_note(action),
     ]
 
 

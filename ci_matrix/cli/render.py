@@ -14,8 +14,8 @@ from ci_matrix.project.load import load_project, require_project
 from ci_matrix.project.yaml_edit import saved_like
 from ci_matrix.render.changes import Change, apply_changes, refuse_to_overwrite
 from ci_matrix.render.check import compare_with_disk, stale_findings
-from ci_matrix.render.needs import new_needs
 from ci_matrix.render.pins import ACTION_COPY
+from ci_matrix.render.prerequisites import notes_on_new_actions
 from ci_matrix.render.pull_pins import pulled_sources
 
 
@@ -47,8 +47,8 @@ def command(check: bool, force: bool, pull_pins: bool, output_format: str, stric
         apply_changes(project.root, changes, {name: saved_like(Path(name), text) for name, text in sources.items()})
     if output_format != "json":
         _show_changes(changes, list(sources), check)
-        for need in () if check else new_needs(project, changes):
-            say(need)
+        for note in () if check else notes_on_new_actions(project, changes):
+            say(note)
     show_findings(findings, output_format, changed=[*sources, *(change.path for change in changes)])
     sys.exit(exit_code(findings, strict=strict))
 

@@ -51,15 +51,15 @@ class RunnerActivity:
         if in_reach is None:
             return None
         found = [runner for runner in in_reach if runner.carries(job.labels)]
-        gaps = self._runners.gaps
-        if gaps:
+        if gaps := self._runners.gaps:
             self._cannot_see(job, gaps[0])
-        elif not found and _may_be_unlisted(job, in_reach):
+            return found if found and not self._runners.is_unanswered else None
+        if not found and _may_be_unlisted(job, in_reach):
             cause = "GitHub lists a scale set's runners without labels, and its own larger runners not at all"
             fix = "look at the scale set, or the larger runners, if the job asks for one"
             self._cannot_see(job, GitHubError(cause, fix))
             return None
-        return None if self._runners.is_unanswered or (gaps and not found) else found
+        return found
 
     def seen_at_work(self, run: Run, job: Job) -> datetime | None:
         """Says when a runner that could take the job was lately at work, from the runners and jobs listed so far."""

@@ -42,7 +42,7 @@ class Runners:
 
     @property
     def is_unanswered(self) -> bool:
-        """Whether a list of runners got no answer. A refusal is one: a token is often meant for only one list."""
+        """Whether a list of runners failed other than by a refusal, which is usual for a token meant for one list."""
         return not all(isinstance(error, RefusedError) for error in self._failed_lists)
 
     def require_answers(self) -> None:

@@ -45,15 +45,15 @@ class OwnSteps:
         A local action is fetched into the workspace. So where a job repairs the workspace for its own checkout,
         ours follow that repair.
         """
-        steps = job.items_at("steps") if self.need_checkout else ()
-        groups = [list(ungrouped([step])) for step in steps]
-        before_checkout = groups[: next((n for n, group in enumerate(groups) if any(map(_checks_out, group))), 0)]
-        repairs = [
-            (n, step) for n, group in enumerate(before_checkout, 1) for step in group if _repairs_workspace(step)
-        ]
-        if any(is_in_background(step) for _, step in repairs):  # the job has waited for it by its own checkout
-            return len(before_checkout)
-        return max((n for n, _ in repairs), default=0)
+        items = job.items_at("steps") if self.need_checkout else ()
+        checkout = next((n for n, item in enumerate(items) if any(map(_checks_out, ungrouped([item])))), 0)
+        position = 0
+        for number, item in enumerate(items[:checkout], 1):
+            for repair in filter(_repairs_workspace, ungrouped([item])):
+                if is_in_background(repair):  # the job has waited for it by its own checkout
+                    return checkout
+                position = number
+        return position
 
     def opening(self, cells: Sequence[Cell]) -> list[Any]:
         comments = comments_of(*cells[0].job.node.entries["accelerator"])

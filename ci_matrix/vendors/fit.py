@@ -49,9 +49,11 @@ def judge_software(software: Software | None, host: Host, team_rules: Sequence[T
 
 def note_slices(host: Host) -> list[Finding]:
     """Returns a note where MIG has split the host's GPUs."""
+    if not host.slices:
+        return []
     named = ", ".join(f"{count} x {name}" for name, count in Counter(host.slices).items())
     message = f"a program gets a MIG slice of its {host.model or 'GPU'}, and not the whole: {named}"
-    return [Finding.of("sliced-devices", Verdict.OK, message)] if host.slices else []
+    return [Finding.of("sliced-devices", Verdict.OK, message)]
 
 
 def judge_image_settings(settings: Mapping[str, str], host: Host) -> list[Finding]:
@@ -102,10 +104,12 @@ def _same_chip(rules: Rules, wanted: str, actual: str) -> bool | None:
 
 def _is_of_another_family(cut: str, other: str) -> bool:
     """Says whether a name that is cut short still shows another chip's number, as `A100-SX...` does beside `H100`."""
+    if not is_cut_short(cut) or is_cut_short(other):
+        return False
     whole_words, other_words = _words(cut)[: None if re.search(r"\W\.\.\.$", cut) else -1], _words(other)
     numbered = [word for word in whole_words if not word.isalpha()]
     others = "".join(word for word in other_words if not word.isalpha())
-    if not is_cut_short(cut) or is_cut_short(other) or not numbered or not others:
+    if not numbered or not others:
         return False
     return numbered[0] not in "".join(other_words) and others not in "".join(whole_words)
 

@@ -84,11 +84,11 @@ class RunReader:
         for run, (watched, examination) in self._examinations.items():
             cases = examination.cases()
             watched.cases += cases
-            lacking = (*examination.unread_cases(), *(case for case in cases if not case.complete))
+            unread = examination.unread_cases()
+            lacking = (*unread, *(case for case in cases if not case.complete))
             watched.unread_jobs += [case.job for case in lacking if case.job.conclusion not in ("success", None)]
-            unread = len(examination.unread_cases())
             if unread:
-                what = f"read {unread} of the jobs of run {run.id} of {watched.name}"
+                what = f"read {len(unread)} of the jobs of run {run.id} of {watched.name}"
                 self._failures.add("too-many-logs", what, _NONE_TO_SPARE, f"{_GOES_ON}, if it has `statuses: write`")
             if examination.is_worth_remembering:
                 self._rows_read.note(run, self._archive.jobs_of_all_attempts(run), examination.states)

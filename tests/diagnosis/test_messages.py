@@ -1,7 +1,5 @@
 """The vendors' lists of errors: every entry can be found, and means what its vendor says."""
 
-import csv
-
 import pytest
 
 from ci_matrix.diagnosis.logs import judge_log
@@ -9,6 +7,7 @@ from ci_matrix.diagnosis.messages import Message, message_of, tool_index, tool_p
 from ci_matrix.diagnosis.phrases import Words
 from ci_matrix.vendors.registry import VENDORS
 from tests.support.job_logs import red
+from tests.support.samples import read_table
 
 TABLES = [entry for vendor in VENDORS.values() for entry in vendor.rules.messages if "codes" in entry]
 FILLINGS = {"...": " x ", "<time>": "0:25:00", "<n>": "7", "<word>": "name", "<at>": "a.cc:7: "}
@@ -187,6 +186,6 @@ def test_the_next_step_is_specific(text, step):
 
 def test_the_logs_with_known_causes(samples):
     folder = samples.parent / "cases" / "logs"
-    rows = list(csv.DictReader((folder / "INDEX.tsv").read_text().splitlines(), delimiter="\t"))
+    rows = read_table(folder / "INDEX.tsv")
     found = {row["file"]: judge_log([(folder / row["file"]).read_bytes()]).verdict for row in rows}
     assert rows and [row["file"] for row in rows if found[row["file"]] not in row["right"].split("|")] == []

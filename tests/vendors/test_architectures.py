@@ -1,5 +1,3 @@
-import csv
-
 import pytest
 
 from ci_matrix.software.wheels import software_of_wheel
@@ -7,6 +5,7 @@ from ci_matrix.vendors.cuda.architecture import capability_of
 from ci_matrix.vendors.fit import judge_software
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import parse_software, software_of_image
+from tests.support.samples import read_table
 
 MODELS = {
     "3.5": ["Tesla K40m", "GeForce GTX TITAN", "GeForce GTX TITAN Black"],
@@ -106,10 +105,7 @@ def test_rocm_on_a_gpu(software, facts, verdict):
 
 
 def test_every_labelled_pair_of_versions(samples):
-    with (samples.parent / "cases/versions.tsv").open(encoding="utf-8") as table:
-        rows = list(csv.DictReader(table, delimiter="\t"))
-    assert rows
-    for row in rows:
+    for row in read_table(samples.parent / "cases/versions.tsv"):
         software = (software_of_image if row["flag"] == "--image" else parse_software)(row["value"])
         host = Host(row["kind"], row["model"], driver=row["driver"], firmware=row["firmware"] or None)
         assert judge_software(software, host).verdict in row["right"].split("|"), row

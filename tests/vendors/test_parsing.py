@@ -1,4 +1,3 @@
-import csv
 import json
 import textwrap
 
@@ -8,6 +7,7 @@ from ci_matrix.core.findings import worst
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import VENDORS, parse_output
 from tests.support.machines import amd_static, amd_table, hl_list, hl_table, npu_table, nvidia_csv
+from tests.support.samples import read_table
 
 KINDS = {"amd": "rocm", "gaudi": "gaudi", "nvidia": "cuda", "xpu": "xpu"}
 # A corrupt infoROM or a broken fan sensor does not stop a GPU from computing.
@@ -20,8 +20,7 @@ def verdicts(reading):
 
 
 def test_every_sample_gives_the_right_reading_or_the_right_fault(samples):
-    with (samples / "probes/INDEX.tsv").open(encoding="utf-8") as index:
-        rows = list(csv.DictReader(index, delimiter="\t"))
+    rows = read_table(samples / "probes/INDEX.tsv")
     assert len(rows) > 70
     for row in rows:
         folder, name = row["file"].split("/")
@@ -98,10 +97,7 @@ def test_a_recovery_action(action, found):
 
 def test_every_recent_capture_is_read_as_its_index_says(samples):
     folder = samples.parent / "cases/probes"
-    with (folder / "INDEX.tsv").open(encoding="utf-8") as index:
-        rows = list(csv.DictReader(index, delimiter="\t"))
-    assert rows
-    for row in rows:
+    for row in read_table(folder / "INDEX.tsv"):
         reading = parse_output((folder / row["file"]).read_text(encoding="utf-8"), "gaudi")
         read = [str(getattr(reading.host, name) or "") for name in ("kind", "driver", "devices", "model")]
         assert read == [row[name] for name in ("kind", "driver", "devices", "model")], row["file"]

@@ -1,7 +1,5 @@
 """Jetson, MIG, names that are cut short, and what the tools print in place of a value."""
 
-import csv
-
 import pytest
 
 from ci_matrix.core.findings import worst
@@ -10,6 +8,7 @@ from ci_matrix.vendors.model import Host, Software
 from ci_matrix.vendors.registry import parse_output
 from tests.support.job_logs import step
 from tests.support.machines import amd_table
+from tests.support.samples import read_table
 
 RULE = "+---------------------------------------+\n"
 
@@ -52,10 +51,7 @@ def messages(text):
 
 def test_the_platforms_of_the_cases(samples):
     folder = samples.parent / "cases/platforms"
-    with (folder / "INDEX.tsv").open(encoding="utf-8") as index:
-        rows = list(csv.DictReader(index, delimiter="\t"))
-    assert rows
-    for row in rows:
+    for row in read_table(folder / "INDEX.tsv"):
         reading = parse_output((folder / row["file"]).read_text(encoding="utf-8"), "gaudi")
         read = [str(getattr(reading.host, name)) for name in ("kind", "driver", "devices", "model")]
         assert read == [row[name] for name in ("kind", "driver", "devices", "model")], row["file"]

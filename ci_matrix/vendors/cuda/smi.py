@@ -50,10 +50,10 @@ def _query(run: Run, fields: Sequence[str]) -> str:
 
 
 def parse(text: str) -> Reading | None:
-    counted = [*smi_formats.table(text), *smi_formats.csv(text), *smi_formats.short_list(text)]
     driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
     if not (driver or _MARKS.search(text) or any(reading.known_faults(RULES, text))):
         return None
+    counted = [*smi_formats.table(text), *smi_formats.csv(text), *smi_formats.short_list(text)]
     detailed = [*smi_formats.query(text), *smi_formats.xml(text)]
     attached = number(field("Attached GPUs", text) or find(r"<attached_gpus>(\d{1,9})<", text))
     is_whole = bool(counted) or attached == len({row["index"] for row, _ in detailed})

@@ -35,9 +35,9 @@ class Listing(NamedTuple):
 def table(text: str) -> Iterator[Listing]:
     """Reads what nvidia-smi prints with no arguments."""
     slices: dict[str, list[str]] = {}
-    for index, memory in re.findall(_TABLE_SLICE, text.rpartition("| MIG devices:")[2], re.MULTILINE):
+    _, mig_heading, below = text.rpartition("| MIG devices:")
+    for index, memory in re.findall(_TABLE_SLICE, below if mig_heading else "", re.MULTILINE):
         slices.setdefault(index, []).append(f"{memory} MiB" if memory else "of unknown size")
-    lists_slices = "| MIG devices:" in text
     for device, lines in reading.table_devices(text):
         first, *_, last = lines.split("\n")
         readings = _TABLE_READINGS.search(lines)
@@ -51,7 +51,7 @@ def table(text: str) -> Iterator[Listing]:
             MIG_MODE: _last_cell(last),
             "a sensor": "ERR!" if "ERR!" in lines else "",
         }
-        yield Listing(row, tuple(slices.get(device.index, ())) if lists_slices else None)
+        yield Listing(row, tuple(slices.get(device.index, ())) if mig_heading else None)
 
 
 def _last_cell(line: str) -> str:
@@ -61,8 +61,7 @@ def _last_cell(line: str) -> str:
 def csv(text: str) -> Iterator[Listing]:
     """Reads `nvidia-smi --query-gpu=... --format=csv`."""
     rows = list(reading.csv_rows(text, ("name", "driver_version", "kmd_version", "memory.used")))
-    yield from map(Listing, rows)
-    yield from () if rows else map(Listing, _rows_without_header(text))
+    return map(Listing, rows or _rows_without_header(text))
 
 
 def _rows_without_header(text: str) -> Iterator[Row]:

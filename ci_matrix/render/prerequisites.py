@@ -10,13 +10,13 @@ from ci_matrix.render.pins import DEFAULT_PINS, own_action
 
 OLDEST_RUNNER = "2.327.1"  # the first that the default pins accept, since they run on Node 24
 
-RUNNER_NEED = (
+RUNNER_NOTE = (
     f'Jobs need GitHub\'s runner {OLDEST_RUNNER} or later. On an older one they fail in "Set up job", '
     "unless `pins:` names older actions."
 )
 
 
-def access_need(action: str) -> str:
+def access_note(action: str) -> str:
     """Says what a workflow needs in order to use an action of another repository."""
     repository = "/".join(action.partition("@")[0].split("/")[:2])
     return (
@@ -25,8 +25,8 @@ def access_need(action: str) -> str:
     )
 
 
-def new_needs(project: Project, changes: Iterable[Change]) -> Iterator[str]:
-    """Yields the needs of the actions that these changes are the first to bring into a workflow."""
+def notes_on_new_actions(project: Project, changes: Iterable[Change]) -> Iterator[str]:
+    """Yields a note on each prerequisite of the actions that these changes are the first to bring into a workflow."""
     texts = [
         (change.old or "", change.new.decode()) for change in changes if change.new and not change.is_in_action_copy
     ]
@@ -37,6 +37,6 @@ def new_needs(project: Project, changes: Iterable[Change]) -> Iterator[str]:
     place = own_action(project).uses.partition("@")[0]
     is_remote = not place.startswith(".") and is_brought(place)
     if is_remote or any(is_brought(pin.uses) for pin in DEFAULT_PINS.values()):
-        yield RUNNER_NEED
+        yield RUNNER_NOTE
     if is_remote:
-        yield access_need(place)
+        yield access_note(place)
