@@ -148,8 +148,7 @@ def _is_open(group: RunnerGroup, asked: str | None, run: Run, job: Job) -> bool:
     if asked not in (None, group.name.lower()):
         return False
     is_called = " / " in job.name  # then it is the called workflow that must be selected, which the run does not name
-    path = run.path.partition("@")[0]
-    is_selected = any(each.partition("@")[0].endswith(f"/{path}") for each in group.selected_workflows)
+    is_selected = any(each.partition("@")[0].endswith(f"/{run.path}") for each in group.selected_workflows)
     return not group.restricted_to_workflows or is_selected or is_called
 
 

@@ -70,7 +70,7 @@ class Sources:
             return None
         found: list[FoundJob] = []
         with self._failures.attempt(f"read {run.path}", optional=True):
-            found = self._found(run.path.partition("@")[0], run.head_sha)
+            found = self._found(run.path, run.head_sha)
         sites = [site for each in found for site in _sites_named(each, job.name)]
         misfits = [next(_misfits(site, runner, project), None) for site in sites]
         # Where several rows or branches could be this job, all must fail to fit.
@@ -78,7 +78,7 @@ class Sources:
 
     def written_as(self, run: Run, job: Job) -> Iterator[tuple[Node, Node]]:
         """Gives each job of the run's files that may be this one, with its workflow."""
-        return self._jobs_named(job.name, run.path.partition("@")[0], run.head_sha, DEEPEST_CALL)
+        return self._jobs_named(job.name, run.path, run.head_sha, DEEPEST_CALL)
 
     def runner_group(self, run: Run, job: Job) -> str | None:
         """Returns the group that the job's `runs-on` asks for, in lower case, if its file surely names one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any
@@ -18,6 +19,8 @@ _DEFAULT_LABELS = frozenset({"self-hosted", "linux", "x64"})
 
 _Name = Annotated[str, AfterValidator(lambda text: one_line(text[:300]))]
 _Message = Annotated[str, AfterValidator(lambda text: text[:4096])]
+# GitHub may put the ref after a run's file, as in `.github/workflows/build.yml@main`.
+_WorkflowFile = Annotated[str, AfterValidator(lambda path: re.sub(r"(\.ya?ml)@.*", r"\1", path))]
 
 
 def _inside(*path: str) -> Any:
@@ -56,7 +59,7 @@ class Run(Reply):
     id: int
     workflow_id: int
     name: _Name = ""
-    path: str = ""
+    path: _WorkflowFile = ""
     event: str = ""
     status: str = ""
     conclusion: str | None = None

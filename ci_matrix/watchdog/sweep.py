@@ -128,7 +128,7 @@ class Sweep:
             # A workflow that has not run lately may have been turned off.
             runs = [run for run in self._github.runs(event="schedule") if run.created_at > self._now - _ONE_NIGHT]
             self._failures.add_unanswered("list the workflows, and so check their schedules", error)
-            paths = {run.workflow_id: run.path.partition("@")[0] for run in runs}
+            paths = {run.workflow_id: run.path for run in runs}
             return [RegisteredWorkflow(id=key, name=sources.name_of(path), path=path) for key, path in paths.items()]
         self._knows_every_workflow = True
         return [each for each in listed if each.state != "deleted"]

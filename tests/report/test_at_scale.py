@@ -134,6 +134,14 @@ def test_the_watchdogs_include_and_exclude_hold(hub, report, tmp_path):
     assert page.locator(".cell").count() == 1 and titles(page, "passing") == ["called / tests"]
 
 
+@pytest.mark.parametrize("ref", ["main", "refs/heads/release/1.2"])
+def test_a_ref_after_a_runs_path_is_no_part_of_its_files_name(hub, report, tmp_path, ref):
+    write_files(tmp_path, {"ci-matrix.yaml": "watchdog: {exclude: [chore.yml]}"})
+    for workflow in map(hub.workflow, ("nightly", "tests@night", "chore", "ci-matrix-watchdog")):
+        run(workflow, 0, path=f"{workflow['path']}@{ref}").job()
+    assert sorted(titles(report(), "passing")) == ["nightly / tests", "tests@night / tests"]
+
+
 def test_a_run_whose_jobs_github_withholds_is_shown_as_not_read(hub, report):
     workflow = hub.workflow()
     run(workflow, 1).job()
