@@ -118,7 +118,7 @@ def _guard_variables(
     yield from ((limit_variable(name), text) for name, text in limits.items())
     if "run" in step.entries and (minutes := step.text_at("timeout-minutes")):
         yield "CI_MATRIX_STEP_MINUTES", minutes
-    if is_parallel and ("run" in step.entries or (step.text_at("uses") or "").startswith("./")):
+    if is_parallel and ("run" in step.entries or "uses" in step.entries):  # a composite action's steps are guarded too
         yield IN_PARALLEL, "true"
 
 

@@ -25,6 +25,12 @@ def job_with(steps, accelerator="{image: next}"):
     return simple_job(accelerator).partition("steps:")[0] + f"steps:{steps}"
 
 
+def test_a_remote_action_in_a_group_is_awaited_since_it_may_be_a_composite_one(tmp_path):
+    steps = "\n  - parallel:\n      - uses: acme/run-tests@v1\n      - run: make docs"
+    _, group, _ = rendered_jobs(project(tmp_path, job_with(steps), {}))["tests"]["steps"]
+    assert group["parallel"][0] == {"uses": "acme/run-tests@v1", "env": {"CI_MATRIX_PARALLEL": "true"}}
+
+
 def test_steps_in_a_group_get_their_limits_shells_and_names(tmp_path):
     preflight, group, _ = rendered_jobs(project(tmp_path, job_with(GROUP), {}))["tests"]["steps"]
     awaited = {"CI_MATRIX_PARALLEL": "true"}
@@ -32,7 +38,7 @@ def test_steps_in_a_group_get_their_limits_shells_and_names(tmp_path):
         {"name": "Unit", "run": "pytest tests/unit", "env": {"CI_MATRIX_STALL_TIMEOUT": "1h", **awaited}},
         {"run": "import lint", "shell": "nice -n 0 python {0}", "env": awaited},
         {"run": "./serve", "env": {"CI_MATRIX_GUARD": "off"}},
-        {"uses": "actions/cache@v5"},
+        {"uses": "actions/cache@v5", "env": awaited},
     ]
     assert list(yaml.safe_load(preflight["with"]["plan"])["steps"].values()) == ["Unit"]
     assert all(comment in (tmp_path / RENDERED).read_text() for comment in ("# the suites", "# slow"))
