@@ -35,6 +35,8 @@ _CELL_SHAPES = {
     **dict.fromkeys(("driver_version", "kmd_version"), re.compile(r"\d+\.\d\S*")),
 }
 _LONE_NAME = re.compile(r"NVIDIA|Tesla|Quadro|GeForce|TITAN|GRID|HL-|[A-Z]\d|\[|\w+ \(nvgpu\)")  # a column by itself
+# A no-break space, or what is left of one that was not saved as UTF-8. The tools print neither.
+_PASTED_SPACE = re.compile("[\xa0\ufffd]")
 _BEFORE_TABLE = re.compile(r"^[ \t>]{1,40}(?=\||\+[-=]{3})", re.MULTILINE)
 _NOT_A_VALUE = re.compile(r"|n/?a|unknown|none|err!|\[.*\]", re.IGNORECASE)
 _JSON_OPENING = re.compile(r"^[ \t]{0,20}(?:\{|\[(?=\s{0,80}\{))", re.MULTILINE)
@@ -76,7 +78,8 @@ def tool_output(text: str) -> str:
     for line in strip_ansi(text).splitlines():
         prefix = _LOG_PREFIX.match(line)
         lines.append(line[prefix.end() if prefix else 0 :][:_LONGEST_LINE].rstrip())
-    return _BEFORE_TABLE.sub("", _QUOTED.sub("", textwrap.dedent("\n".join(lines).replace("\xa0", " "))))
+    spaced = _PASTED_SPACE.sub(" ", "\n".join(lines))
+    return _BEFORE_TABLE.sub("", _QUOTED.sub("", textwrap.dedent(spaced)))
 
 
 def make_reading(

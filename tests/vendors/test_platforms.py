@@ -101,6 +101,13 @@ def test_mig_in_each_format(output):
     ]
 
 
+@pytest.mark.parametrize("error", ["ERR!", "[Unknown Error]", "[Timeout]"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_error_for_a_tables_name_is_a_fault_also_among_no_break_spaces(error, encoding):
+    saved = table(name=error).replace("  ", " \xa0").encode(encoding)
+    assert messages(saved.decode(errors="replace")) == [f"runner-fault: GPU 0 reads {error}"]
+
+
 def test_a_table_that_ends_before_its_slices_does_not_say_that_there_are_none():
     assert messages(table(mig="Enabled")) == []
 
@@ -110,6 +117,8 @@ def test_a_table_that_ends_before_its_slices_does_not_say_that_there_are_none():
     [
         ("ERR!  ERR! ERR!  ERR! / ERR! | 0MiB / 81559MiB | ERR!", "runner-fault"),
         ("ERR!  30C  P0  ERR! / 700W | 0MiB / 81559MiB | 0%", "warn"),
+        ("[N/A]  30C  P0  ERR! / 700W | 0MiB / 81559MiB | 0%", "warn"),
+        ("N/A  30C  P0  70W / 700W | Unknown Error | 0%", "warn"),
     ],
 )
 def test_errors_in_a_tables_row(readings, verdict):

@@ -7,11 +7,11 @@ from typing import Iterator
 
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.vendors.cuda.judging import RULES
-from ci_matrix.vendors.cuda.smi_formats import ECC_ERRORS, Row
+from ci_matrix.vendors.cuda.smi_formats import ECC_ERRORS, ERROR_CELL, Row
 from ci_matrix.vendors.reading import known_faults, memory_errors, number, value
 
 _CELLS = RULES.compatibility["cells"]
-_ERROR, _NOT_OFFERED, _NOT_ASKED = (re.compile(_CELLS[name]) for name in ("error", "not_offered", "not_asked"))
+_NOT_OFFERED, _NOT_ASKED = re.compile(_CELLS["not_offered"]), re.compile(_CELLS["not_asked"])
 _SENSORS = ("temperature.", "utilization.", "power.draw")  # the driver may remember other fields of a GPU that is dead
 _RESET = "have the host's owner reset the GPU"
 
@@ -19,13 +19,15 @@ _RESET = "have the host's owner reset the GPU"
 def answer(row: Row, field: str) -> str | None:
     """Returns a cell, or None where it holds an error or no value."""
     cell = row.get(field, "")
-    return None if _ERROR.fullmatch(cell) else value(cell)
+    return None if ERROR_CELL.fullmatch(cell) else value(cell)
 
 
 def judge_row(row: Row) -> Iterator[Finding]:
     """Yields what is wrong with one GPU."""
     gpu = f"GPU {row['index']}"
-    errors = {field: cell for field, cell in row.items() if _ERROR.fullmatch(cell) and not _NOT_OFFERED.fullmatch(cell)}
+    errors = {
+        field: cell for field, cell in row.items() if ERROR_CELL.fullmatch(cell) and not _NOT_OFFERED.fullmatch(cell)
+    }
     if errors:
         known = [fault for _, fault in known_faults(RULES, ", ".join(errors.values()))]
         yield from known or _unanswered(gpu, row, errors)

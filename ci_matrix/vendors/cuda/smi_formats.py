@@ -6,12 +6,14 @@ import re
 from typing import Dict, Iterator, NamedTuple
 
 from ci_matrix.vendors import reading
+from ci_matrix.vendors.cuda.judging import RULES
 from ci_matrix.vendors.reading import find, number
 
 Row = Dict[str, str]
 
 ECC_ERRORS, MIG_MODE = "ecc.errors.uncorrected.volatile.total", "mig.mode.current"
 DRIVER = r"(\d{3,4}\.\d{1,3}(?:\.\d{1,3})?)\b"
+ERROR_CELL = re.compile(RULES.compatibility["cells"]["error"])
 
 _BARE_ROW = re.compile(
     r"^(?:\d{1,3}, )?(?P<name>(?:NVIDIA|Tesla|Quadro) [^,\n]{1,60}|\[[A-Z][A-Za-z /]{2,60}\]), (?P<rest>.*)",
@@ -41,15 +43,16 @@ def table(text: str) -> Iterator[Listing]:
     for device, lines in reading.table_devices(text):
         first, *_, last = lines.split("\n")
         readings = _TABLE_READINGS.search(lines)
+        error_for_name = "" if device.model else next(iter(ERROR_CELL.findall(first)), "")
         row = {
             "index": device.index,
-            "name": device.model or ("ERR!" if "ERR!" in first else ""),
+            "name": device.model or error_for_name,
             "memory.used": str(device.memory_used),
             "memory.total": str(device.memory_total),
             **dict(zip(("temperature.gpu", "power.draw", "utilization.gpu"), readings.groups() if readings else ())),
             ECC_ERRORS: _last_cell(first),
             MIG_MODE: _last_cell(last),
-            "a sensor": "ERR!" if "ERR!" in lines else "",
+            "a sensor": min(ERROR_CELL.findall(lines), default=""),  # `ERR!` sorts before a harmless `[N/A]`
         }
         yield Listing(row, tuple(slices.get(device.index, ())) if mig_heading else None)
 
