@@ -47,6 +47,7 @@ _FILE_CONTENT = re.compile(
 )
 _LONGEST_FILLED, _MOST_FILLED = 20_000, 10
 _DEEPEST_SCRIPT, _MOST_COMMANDS = 6, 50_000
+_PATH_MAX = 4096  # no file has a longer path, so nothing is lost by cutting one
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,8 @@ class ScriptReader:
             if name == "popd" or (name == "cd" and arguments == ["-"]):
                 folders.append(folders[-2])
             elif name in ("cd", "pushd"):
-                folders.append(replace(shell, folder=folders[-1]).absolute("".join(arguments[-1:]) or "$HOME"))
+                folder = replace(shell, folder=folders[-1]).absolute("".join(arguments[-1:]) or "$HOME")
+                folders.append(folder[:_PATH_MAX])
             else:
                 conditions = (*shell.conditions, *command.conditions)
                 self._run(command, replace(shell, folder=folders[-1], conditions=conditions, depth=shell.depth + 1))
