@@ -5,12 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ci_matrix.agent.steps import IN_PARALLEL
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.project.fields import is_computed, step_minutes_problem
-from ci_matrix.project.steps import steps_of
+from ci_matrix.project.steps import can_have_scripts, steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.analyser import FoundJob
-from ci_matrix.workflows.guarding import WRAPPED_PREFIX, is_guarded, runs_on_windows, unguarded_steps
+from ci_matrix.workflows.guarding import (
+    WRAPPED_PREFIX,
+    is_guarded,
+    runs_on_windows,
+    steps_taken_for_background,
+    unguarded_steps,
+)
 from ci_matrix.workflows.places import Place
 
 _MAX_JOB_MINUTES = 5 * 24 * 60  # on a self-hosted runner
@@ -25,8 +32,7 @@ def hang_findings(job: FoundJob) -> Iterator[tuple[Place, Finding]]:
 def can_be_guarded(job: FoundJob) -> bool:
     """The guard wraps `run:` steps, also those of local actions, and it does not run on Windows."""
     is_windows = runs_on_windows(job.workflow, job.node, (site.selector for site in job.sites))
-    steps = steps_of(job.node)
-    return not is_windows and any("run" in s.entries or (s.text_at("uses") or "").startswith("./") for s in steps)
+    return not is_windows and any(map(can_have_scripts, steps_of(job.node)))
 
 
 def _timeouts(job: FoundJob) -> Iterator[tuple[Place, Finding]]:
@@ -53,6 +59,9 @@ def _guard(job: FoundJob) -> Iterator[tuple[Place, Finding]]:
     for step, cause in unguarded_steps(job.workflow, job.node):
         fix = f"start its shell with `{WRAPPED_PREFIX}`, or set CI_MATRIX_GUARD to off in its env to accept that"
         yield _warning(step, "unguarded-step", f"this step is not guarded: {cause}", fix)
+    for step in steps_taken_for_background(job.node):
+        message = "the guard takes this parallel step for one in the background, and lets it hang until `timeout`"
+        yield _warning(step, "unguarded-step", message, f'set {IN_PARALLEL} to "true" in its env')
 
 
 def _warning(node: Node, rule: str, message: str, fix: str) -> tuple[Place, Finding]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
 from ci_matrix.project.yaml_nodes import Node
 
@@ -18,12 +19,36 @@ def ungrouped(items: Iterable[Node]) -> Iterator[Node]:
         yield from ungrouped(item.items_at("parallel")) if is_group(item) else [item]
 
 
+def steps_in_groups(job: Node) -> list[Node]:
+    return list(ungrouped(filter(is_group, job.items_at("steps"))))
+
+
+def can_have_scripts(step: Node) -> bool:
+    """Says whether this is a `run:` step or a local action, which are the steps that take the guard's limits."""
+    return "run" in step.entries or (step.text_at("uses") or "").startswith("./")
+
+
 def is_group(item: Node) -> bool:
     return bool(item.items_at("parallel"))
 
 
 def is_in_background(step: Node) -> bool:
     return (step.text_at("background") or "false").lower() != "false"
+
+
+def steps_left_behind(job: Node) -> set[Node]:
+    """Returns the `background:` steps that the job goes on without, unlike one that the next step waits for."""
+    steps = steps_of(job)
+    return {
+        step
+        for step, following in zip_longest(steps, steps[1:])
+        if is_in_background(step) and not (following and _waits_for(following, step))
+    }
+
+
+def _waits_for(step: Node, other: Node) -> bool:
+    awaited = step.get("wait")
+    return "wait-all" in step.entries or bool(awaited and other.text_at("id") in awaited.texts())
 
 
 def leaves_steps_running(job: Node) -> bool:

@@ -9,7 +9,7 @@ from ci_matrix.core.errors import Problem
 from ci_matrix.project.fields import check_cron, choose_from, is_computed, step_minutes_problem
 from ci_matrix.project.model import AcceleratorJob, Target, Workflow
 from ci_matrix.project.schema import AcceleratorKeys, LimitKeys, StepKeys, TargetKeys
-from ci_matrix.project.steps import is_group, steps_of
+from ci_matrix.project.steps import can_have_scripts, is_group, steps_of
 from ci_matrix.project.validate import key_names, validate
 from ci_matrix.project.yaml_nodes import Node
 
@@ -126,7 +126,7 @@ def _step_keys(step: Node, in_accelerator_job: bool, problems: list[Problem]) ->
         problems.append(key.problem(f"{ours[0]!r} needs an accelerator job", "add `accelerator: {}` to the job"))
     elif "run" not in step.entries and "uses" not in step.entries:
         problems.append(key.problem(f"{ours[0]!r} is on a step that runs nothing", "remove it"))
-    elif "run" not in step.entries and not (step.text_at("uses") or "").startswith("./") and ours != ["guard"]:
+    elif not can_have_scripts(step) and ours != ["guard"]:
         fix = "remove it, and limit this step with timeout-minutes"
         problems.append(key.problem(f"{ours[0]!r} works only on a `run:` step or a local action", fix))
     return validate(StepKeys, step, problems, only=ours)

@@ -11,7 +11,7 @@ from ci_matrix.agent.steps import IN_PARALLEL
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.project.fields import is_computed
 from ci_matrix.project.schema import StepKeys
-from ci_matrix.project.steps import is_group, is_in_background, steps_of, ungrouped
+from ci_matrix.project.steps import can_have_scripts, is_group, steps_in_groups, steps_left_behind, steps_of, ungrouped
 from ci_matrix.project.workflow import STEP_KEYS
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render.action_inputs import limits_of
@@ -19,7 +19,7 @@ from ci_matrix.render.notes import Notes
 from ci_matrix.render.secrets import secrets_in
 from ci_matrix.render.step_names import name_of, names_by_script
 from ci_matrix.render.yaml_text import Flow, Placed, comments_of, entries, put
-from ci_matrix.workflows.guarding import WRAPPED_PREFIX, missed_by_wrapper, shell_of
+from ci_matrix.workflows.guarding import WRAPPED_PREFIX, action_step, missed_by_wrapper, shell_of
 
 _GUARD = "ci-matrix guard"
 # What GitHub runs for each keyword, since a custom shell gets no flags but its own.
@@ -38,16 +38,17 @@ def guarded_steps(cell: Cell, first: int, in_container: bool, notes: Notes) -> t
     """Gives the job's steps, guarded from the item `first` on, and a default shell if that takes fewer lines."""
     items, keys = cell.job.node.items_at("steps"), cell.job.step_keys
     steps, early = steps_of(cell.job.node), set(ungrouped(items[:first]))
-    exempt = {step for step in steps if (not keys[step].guard if step in keys else is_in_background(step))}
+    in_background = steps_left_behind(cell.job.node)
+    exempt = {step for step in steps if (not keys[step].guard if step in keys else step in in_background)}
     for step in steps:
-        if cause := _why_unguarded(step, keys.get(step), is_early=step in early):
+        if cause := _why_unguarded(cell, step, is_early=step in early, is_exempt=step in exempt):
             _warn_unguarded(step, cause, notes)
     unguarded = early | exempt
     shells = {step: _guarded_shell(cell, step, in_container, notes) for step in steps if step not in unguarded}
     heirs = [step for step in steps if "run" in step.entries and "shell" not in step.entries]
     missed = [step for step in heirs if shells.get(step)]
     default = shells[missed[0]] if len(missed) > 1 and unguarded.isdisjoint(heirs) else None
-    named, in_groups = names_by_script(cell.job.node), set(ungrouped(filter(is_group, items)))
+    named, in_groups = names_by_script(cell.job.node), set(steps_in_groups(cell.job.node))
 
     def guarded(step: Node) -> Placed:
         if step in exempt:
@@ -77,12 +78,15 @@ def _with_each_step(items: Sequence[Node], rewrite: Callable[[Node], Placed]) ->
     return [group(item) if is_group(item) else rewrite(item) for item in items]
 
 
-def _why_unguarded(step: Node, keys: StepKeys | None, *, is_early: bool) -> str | None:
-    if "run" not in step.entries or (keys and not keys.guard):
+def _why_unguarded(cell: Cell, step: Node, *, is_early: bool, is_exempt: bool) -> str | None:
+    keys = cell.job.step_keys.get(step)
+    if not can_have_scripts(step) or (keys and not keys.guard):
         return None
+    if is_early and action_step(cell.job.node):
+        return "it runs before the job's step that uses ci-matrix"
     if is_early:
         return "it runs before ci-matrix is fetched, which has to follow the job's repair of its workspace"
-    return "a step in the background may well be silent" if is_in_background(step) and not keys else None
+    return "a step in the background may well be silent" if is_exempt else None
 
 
 def _warn_unguarded(step: Node, cause: str, notes: Notes) -> None:
@@ -147,8 +151,9 @@ def _rewritten(step: Node, shell: str | None, variables: dict[str, str], notes: 
         put(tree, "shell", shell)
     own = step.get("env")
     if own and own.text:
-        if ours and variables:
-            message = f"this step's env is one expression, so its {ours[0]!r} cannot reach the guard"
+        if (ours and variables) or IN_PARALLEL in variables:
+            lost = f"its {ours[0]!r}" if ours else IN_PARALLEL
+            message = f"this step's env is one expression, so {lost} cannot reach the guard"
             notes.warn("step-env", own, message, "write the env as a map")
     elif own and variables:
         put(tree, "env", entries(own) | {name: value for name, value in variables.items() if name not in own.entries})

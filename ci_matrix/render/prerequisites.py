@@ -11,8 +11,8 @@ from ci_matrix.render.pins import DEFAULT_PINS, own_action
 OLDEST_RUNNER = "2.327.1"  # the first that the default pins accept, since they run on Node 24
 
 RUNNER_NOTE = (
-    f'Jobs need GitHub\'s runner {OLDEST_RUNNER} or later. On an older one they fail in "Set up job", '
-    "unless `pins:` names older actions."
+    f'Jobs need GitHub\'s runner {OLDEST_RUNNER} or later. On an older one they fail in "Set up job": '
+    "update it, or use render's copy of the action with older `pins:`."
 )
 
 

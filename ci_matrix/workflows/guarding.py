@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
+from ci_matrix.agent.steps import IN_PARALLEL
 from ci_matrix.project.fields import is_computed
-from ci_matrix.project.steps import steps_of
+from ci_matrix.project.steps import can_have_scripts, steps_in_groups, steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.runners import Selector
 
@@ -28,6 +29,13 @@ def action_step(job: Node) -> Node | None:
         if step.get("with", "guard-steps") or (is_named and step.text_at("with", "finish") != "true"):
             return step
     return None
+
+
+def inputs_of_action(job: Node, target_keys: Collection[str] = ()) -> dict[str, Node]:
+    """Returns the inputs that the job's own step gives the action, less those that a target's keys replace."""
+    step = action_step(job)
+    replaced = {*target_keys, "software"} if "image" in target_keys else set(target_keys)
+    return {name: node for name, (_, node) in (step.entries_at("with") if step else {}).items() if name not in replaced}
 
 
 def is_guarded(workflow: Node, job: Node) -> bool:
@@ -53,6 +61,16 @@ def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
             cause = missed_by_wrapper(workflow, job, step, in_container="container" in job.entries)
             if cause:
                 yield step, cause
+
+
+def steps_taken_for_background(job: Node) -> list[Node]:
+    """Returns the guarded steps under `parallel:` that do not say so, which only `timeout` will stop."""
+    grouped = filter(can_have_scripts, steps_in_groups(job)) if _guards_all(action_step(job)) else ()
+    return [
+        step
+        for step in grouped
+        if step.text_at("env", "CI_MATRIX_GUARD") != "off" and step.text_at("env", IN_PARALLEL) != "true"
+    ]
 
 
 def _guards_all(action: Node | None) -> bool:

@@ -67,8 +67,11 @@ def test_a_runner_with_no_versions_is_no_comparison(tmp_path):
         (ACTION + ", {run: a}", 1, []),
         (ACTION + ", {run: a, shell: python}", 1, ["unguarded-step"]),
         (ACTION + ", {run: a, shell: python, env: {CI_MATRIX_GUARD: 'off'}}", 1, []),
+        (ACTION + ", {parallel: [{run: a}, {run: b, env: {CI_MATRIX_PARALLEL: true}}]}", 1, ["unguarded-step"]),
+        (ACTION + ", {parallel: [{run: a, env: {CI_MATRIX_GUARD: 'off'}}, {uses: actions/cache@v5}]}", 1, []),
+        ("{parallel: [{run: a}, {run: b}]}", 0, ["no-hang-protection"]),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_which_jobs_are_guarded(tmp_path, steps, guarded, rules):
     text = workflow(f"runs-on: gaudi2\ntimeout-minutes: 5\ncontainer: {FITS}\nsteps: [{steps}]")

@@ -79,6 +79,22 @@ def test_a_background_step_that_sets_a_limit_is_guarded(tmp_path):
     assert "unguarded-step" not in rules_of_render(folder)
 
 
+@pytest.mark.parametrize("step", ["run: a", "uses: ./tests"])
+@pytest.mark.parametrize(
+    ("following", "is_guarded"),
+    [("{wait: a}", True), ("{wait-all: }", True), ("{wait: b}", False), ("{cancel: a}", False), ("{run: c}", False)],
+)
+def test_a_background_step_is_guarded_only_if_the_next_step_waits_for_it(tmp_path, step, following, is_guarded):
+    folder = project(tmp_path, job_with(f" [{{{step}, id: a, background: true}}, {following}]"), {})
+    assert rendered_jobs(folder)["tests"]["steps"][1].get("env") == (None if is_guarded else {"CI_MATRIX_GUARD": "off"})
+    assert ("unguarded-step" not in rules_of_render(folder)) == is_guarded
+
+
+def test_a_step_that_cannot_be_told_of_its_group_is_named(tmp_path):
+    steps = " [{parallel: [{run: a, env: '${{ fromJSON(vars.E) }}'}, {run: b}]}]"
+    assert "step-env" in rules_of_render(project(tmp_path, job_with(steps), {}))
+
+
 def test_a_bump_within_a_group_is_carried_back(tmp_path):
     rendered_jobs(project(tmp_path, job_with(GROUP), {}))
     (tmp_path / RENDERED).write_text((tmp_path / RENDERED).read_text().replace("cache@v5", "cache@v6"))
