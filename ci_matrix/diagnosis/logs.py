@@ -24,6 +24,7 @@ from ci_matrix.diagnosis.messages import DeviceState, Meaning, Role, ending_of, 
 from ci_matrix.diagnosis.model import Diagnosis
 from ci_matrix.diagnosis.phrases import Words
 from ci_matrix.diagnosis.settling import is_open_to_record
+from ci_matrix.records.artifacts import NAME_START
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ _LAST_LINE = re.compile(rb"Cleaning up orphan processes")
 _SECTION = re.compile(rb"=== (PASSES|XFAILURES|FAILURES|ERRORS|warnings summary|short test summary info) ===")
 _OWN_VERDICT = re.compile(rb"ci-matrix (guard|preflight): (hung|mismatch|runner-fault|drift): ")
 # ci-matrix's own upload may fail, and the job goes on. It ends with one error, or else with these words.
-_OWN_UPLOAD = re.compile(rb"  name: ci-matrix\.(?:preflight|final|profile)\.")
+_OWN_UPLOAD = re.compile(f"  name: {NAME_START}".encode())
 _UPLOADED = re.compile(rb"has been successfully uploaded|No artifacts will be uploaded")
 _SHOWS_LOGS = re.compile(rb"\b(?:cat|tail|logs?|dmesg|journalctl)\b")
 

@@ -36,7 +36,7 @@ def is_in_background(step: Node) -> bool:
     return (step.text_at("background") or "false").lower() != "false"
 
 
-def steps_left_behind(job: Node) -> set[Node]:
+def steps_running_beside_later_ones(job: Node) -> set[Node]:
     """Returns the `background:` steps that the job goes on without, unlike one that the next step waits for."""
     steps = steps_of(job)
     return {

@@ -10,8 +10,9 @@ from ci_matrix.records.record import FINAL, PREFLIGHT, Record, short_hash
 
 PROFILE = "profile"  # an artifact of traces, with no record in it
 
+NAME_START = rf"ci-matrix\.({PREFLIGHT}|{FINAL}|{PROFILE})\."  # a pattern
 _NAME = re.compile(
-    rf"ci-matrix\.({PREFLIGHT}|{FINAL}|{PROFILE})\.({'|'.join(verdict.value for verdict in Verdict)})"
+    rf"{NAME_START}({'|'.join(verdict.value for verdict in Verdict)})"
     r"\.([A-Za-z0-9_-]{1,80})\.([0-9a-f]{8})\.([0-9]{1,4})\.(?:job([0-9]{1,18})|x[0-9a-f]{1,16})"
 )
 

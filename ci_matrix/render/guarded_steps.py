@@ -11,7 +11,14 @@ from ci_matrix.agent.steps import IN_PARALLEL
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.project.fields import is_computed
 from ci_matrix.project.schema import StepKeys
-from ci_matrix.project.steps import can_have_scripts, is_group, steps_in_groups, steps_left_behind, steps_of, ungrouped
+from ci_matrix.project.steps import (
+    can_have_scripts,
+    is_group,
+    steps_in_groups,
+    steps_of,
+    steps_running_beside_later_ones,
+    ungrouped,
+)
 from ci_matrix.project.workflow import STEP_KEYS
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render.action_inputs import limits_of
@@ -38,7 +45,7 @@ def guarded_steps(cell: Cell, first: int, in_container: bool, notes: Notes) -> t
     """Gives the job's steps, guarded from the item `first` on, and a default shell if that takes fewer lines."""
     items, keys = cell.job.node.items_at("steps"), cell.job.step_keys
     steps, early = steps_of(cell.job.node), set(ungrouped(items[:first]))
-    in_background = steps_left_behind(cell.job.node)
+    in_background = steps_running_beside_later_ones(cell.job.node)
     exempt = {step for step in steps if (not keys[step].guard if step in keys else step in in_background)}
     for step in steps:
         if cause := _why_unguarded(cell, step, is_early=step in early, is_exempt=step in exempt):

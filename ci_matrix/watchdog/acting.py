@@ -73,10 +73,11 @@ class Actor:
     def _quarantine(self, hits: Sequence[Hit], faulty: set[str], in_doubt: set[str] | None) -> None:
         """Takes the one runner of these hits out of service, or notes why it stays."""
         name, runner_id = hits[0].runner, hits[0].runner_id
-        if reason := quarantine.doubt_of_identity(self._runners.named(name, runner_id), runner_id):
+        found = self._runners.named(name, runner_id)
+        if reason := quarantine.doubt_of_identity(found, runner_id):
             self._note(hits, Deed.SPARE, reason)
             return
-        (runner,) = self._runners.named(name, runner_id)
+        (runner,) = found
         if runner.custom_labels and quarantine.quarantined_labels(runner) == runner.custom_labels:
             self._note(hits, Deed.QUARANTINE, _renamed(runner))
         elif reason := self._reason_to_spare(runner, hits, faulty):

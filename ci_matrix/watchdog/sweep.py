@@ -55,7 +55,7 @@ class Sweep:
         self._writer = Writer(self._failures, dry_run)
         self._issues, self._statuses = Issues(github, self._writer), Statuses(github, self._writer)
         self._rows_read = RowsRead(self._statuses)
-        self._knows_every_workflow = self._has_put_off = False
+        self._knows_every_workflow = False
         self._began = time.monotonic()
         self._runners = Runners(github.name, self._began + _SECONDS_IN_ALL)
 
@@ -68,12 +68,12 @@ class Sweep:
         every = self._read(ledger, own_path, acts.cancel)
         watched = [each for each in every if not each.dropped]
         recovery = Recovery(every, knows_every_workflow=self._knows_every_workflow)
-        hits = self._act(watched, recovery, acts)
-        self._tell(watched, hits, recovery)
+        actor = self._act(watched, recovery, acts)
+        self._tell(watched, actor.hits, recovery)
         self._rows_read.save(are_marks_made=not self._writer.has_failed)
-        if not self._writer.has_failed and not self._has_put_off:
+        if not self._writer.has_failed and not actor.has_put_off:
             ledger.save()
-        result = result_of(watched, hits, self._issues, self._writer, self._now)
+        result = result_of(watched, actor.hits, self._issues, self._writer, self._now)
         return replace(result, failures=result.failures + schedules.idle_warnings(self._github.repository, self._now))
 
     def _read(self, ledger: Ledger, own_path: str, may_cancel: bool) -> list[Watched]:
@@ -156,8 +156,8 @@ class Sweep:
                 with self._failures.attempt(f"list the runs of {each.name}"):
                     archive.ask_for_runs_on_default_branch(each.workflow.id)
 
-    def _act(self, watched: Sequence[Watched], recovery: Recovery, acts: WatchdogKeys) -> dict[str, Hit]:
-        """Gives this sweep's hits, and the stored ones that have news, with all that was ever done about each."""
+    def _act(self, watched: Sequence[Watched], recovery: Recovery, acts: WatchdogKeys) -> Actor:
+        """Cancels, quarantines and retries. The actor's hits are this sweep's, and the stored ones that have news."""
         stored = {hit.execution: hit for hit in self._issues.hits(only_open=False)}
         found = []
         for each in watched:
@@ -176,15 +176,14 @@ class Sweep:
         if acts.quarantine and self._issues.is_unanswered:  # they tell which other runners are faulty, or released
             cause, fix = "the issues could not be read", "the next sweep goes on"
             self._failures.add("not-reached", "quarantine a runner or run a job again, if one calls for it", cause, fix)
-            return actor.hits
+            return actor
         if acts.quarantine:
             actor.quarantine(watched, still_open)
-        self._has_put_off = actor.has_put_off
         # A faulty runner that is still in service could take the job again.
         if acts.retry and self._failures.unanswered == unanswered and not actor.has_put_off:
             for each in watched:
                 actor.retry(each)
-        return actor.hits
+        return actor
 
     def _tell(self, watched: Sequence[Watched], hits: dict[str, Hit], recovery: Recovery) -> None:
         issues, now = self._issues, self._now

@@ -56,7 +56,7 @@ def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
     if not action or not _guards_all(action):
         return
     for step in steps[steps.index(action) :]:
-        is_meant = step.text_at("env", "CI_MATRIX_GUARD") != "off" and "run" in step.entries
+        is_meant = not _turns_guard_off(step) and "run" in step.entries
         if is_meant and not _GUARD.search(shell_of(workflow, job, step)):
             cause = missed_by_wrapper(workflow, job, step, in_container="container" in job.entries)
             if cause:
@@ -66,11 +66,11 @@ def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
 def steps_taken_for_background(job: Node) -> list[Node]:
     """Returns the guarded steps under `parallel:` that do not say so, which only `timeout` will stop."""
     grouped = filter(can_have_scripts, steps_in_groups(job)) if _guards_all(action_step(job)) else ()
-    return [
-        step
-        for step in grouped
-        if step.text_at("env", "CI_MATRIX_GUARD") != "off" and step.text_at("env", IN_PARALLEL) != "true"
-    ]
+    return [step for step in grouped if not _turns_guard_off(step) and step.text_at("env", IN_PARALLEL) != "true"]
+
+
+def _turns_guard_off(step: Node) -> bool:
+    return step.text_at("env", "CI_MATRIX_GUARD") == "off"
 
 
 def _guards_all(action: Node | None) -> bool:

@@ -59,10 +59,10 @@ def parse(text: str) -> Reading | None:
     if not _MARKS.search(text) and not any(reading.known_faults(RULES, text)):
         return None
     devices = [usage.device for usage in _json_usage(text)]
-    devices += [*_table_devices(text), *_static_devices(text), *_rocm_smi_devices(text)]
+    table = list(_table_devices(text))
+    devices += [*(device for device, _ in table), *_static_devices(text), *_rocm_smi_devices(text)]
     driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
-    counts = ((index, find(_ERROR_COUNT, sensors)) for _, sensors, index, *_ in _TABLE_ROWS.findall(text))
-    problems = [(index, reading.memory_errors(index)) for index, count in counts if number(count)]
+    problems = [(device.index, reading.memory_errors(device.index)) for device, errors in table if errors]
     return reading.make_reading(RULES, text, devices, driver, problems)
 
 
@@ -75,12 +75,13 @@ def read_usage(run: Run) -> list[Usage]:
     return []
 
 
-def _table_devices(text: str) -> Iterator[Device]:
+def _table_devices(text: str) -> Iterator[tuple[Device, int | None]]:
+    """Reads amd-smi's table, and gives each device with its count of uncorrected memory errors."""
     firmware = find(r"(?i)^\| (?:VBIOS|IFWI) version: {0,20}(\S{1,80})", text)
-    for name, _, index, used, total, unit in _TABLE_ROWS.findall(text):
+    for name, sensors, index, used, total, unit in _TABLE_ROWS.findall(text):
         scale = 1024 if unit == "G" else 1
         memory = (int(used) * scale, int(total) * scale) if unit else (None, None)
-        yield Device(index, _model(name), None, firmware, *memory)
+        yield Device(index, _model(name), None, firmware, *memory), number(find(_ERROR_COUNT, sensors))
 
 
 def _static_devices(text: str) -> Iterator[Device]:
