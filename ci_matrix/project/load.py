@@ -32,7 +32,8 @@ def load_project(root: Path, workflows: bool = True, unsaved: Mapping[str, str] 
     settings = validate(Settings, settings_node, problems)
     images = Images(dict(_images(settings, settings_node, files)) if settings else {})
     runners = [_runner(name, node, problems) for name, node in files.each(RUNNERS)]
-    sources = [read_workflow(node, aliases, problems) for _, node in files.each(WORKFLOWS)] if workflows else []
+    action = settings.action if settings else None
+    sources = [read_workflow(node, aliases, problems, action) for _, node in files.each(WORKFLOWS)] if workflows else []
     if problems or not settings:
         raise BadInputError(*sorted(set(problems), key=lambda p: (p.file or "", p.line or 0, p.cause)))
     return Project(

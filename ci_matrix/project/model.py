@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
+from ci_matrix.project.action_use import ActionUse
 from ci_matrix.project.schema import Settings, StepKeys, TargetKeys
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.model import Host, Software, TeamRule
@@ -69,6 +70,7 @@ class Target:
     node: Node
     written: Mapping[str, Node]  # each key's value as typed
     env: Mapping[str, Node]
+    step_inputs: Mapping[str, Node]  # what the job's own step gives the action, where no key replaces it
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,7 @@ class AcceleratorJob:
     node: Node
     targets: tuple[Target, ...]  # none without an `accelerator:` block
     step_keys: Mapping[Node, StepKeys]  # for the steps that have any
+    action_use: ActionUse | None  # its own steps that use ci-matrix's action
 
     @property
     def calls_workflow(self) -> bool:

@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Collection, Iterator
 
 from ci_matrix.core.errors import Problem
+from ci_matrix.project.action_use import ActionUse, find_action_use
 from ci_matrix.project.fields import check_cron, choose_from, is_computed, step_minutes_problem
 from ci_matrix.project.model import AcceleratorJob, Target, Workflow
 from ci_matrix.project.schema import AcceleratorKeys, LimitKeys, StepKeys, TargetKeys
@@ -23,7 +24,9 @@ _GITHUB_KEYS = {"id", "name", "if", "run", "uses", "with", "env", "shell", "time
 _GITHUB_KEYS |= {"runs-on", "steps", "needs", "strategy", "container", "permissions", "continue-on-error"}
 
 
-def read_workflow(node: Node, aliases: Collection[str] | None, problems: list[Problem]) -> Workflow:
+def read_workflow(
+    node: Node, aliases: Collection[str] | None, problems: list[Problem], action: str | None = None
+) -> Workflow:
     """`aliases` is None where ci-matrix.yaml could not be read, so that none is called unknown."""
     triggers = triggers_of(node)
     if not triggers:
@@ -33,7 +36,7 @@ def read_workflow(node: Node, aliases: Collection[str] | None, problems: list[Pr
     if "accelerator" in node.entries:
         problems.append(node.entries["accelerator"][0].problem("'accelerator' is outside a job", "move it into one"))
     problems += _schedule_problems(node)
-    jobs = tuple(_job(name, *pair, problems) for name, pair in node.entries_at("jobs").items())
+    jobs = tuple(_job(name, *pair, action, problems) for name, pair in node.entries_at("jobs").items())
     for job in jobs:
         for target in job.targets:
             problems += _event_problems(target, triggers)
@@ -71,7 +74,7 @@ def _schedule_problems(workflow: Node) -> Iterator[Problem]:
             yield (entry.get("cron") or entry).problem_from(error)
 
 
-def _job(name: str, key: Node, node: Node, problems: list[Problem]) -> AcceleratorJob:
+def _job(name: str, key: Node, node: Node, action: str | None, problems: list[Problem]) -> AcceleratorJob:
     if node.shape != "map":
         problems.append(key.problem(f"the job {name!r} is not a map", "indent its keys under it"))
     problems += _slips(node, _JOB_KEYS)
@@ -80,7 +83,8 @@ def _job(name: str, key: Node, node: Node, problems: list[Problem]) -> Accelerat
         for stray in _BLOCK_ONLY_KEYS.intersection(node.entries)
     ]
     block_key, block = node.entries.get("accelerator", (None, None))
-    targets = tuple(_targets(block_key, block, problems)) if block_key and block else ()
+    action_use = find_action_use(node, action)
+    targets = tuple(_targets(block_key, block, action_use, problems)) if block_key and block else ()
     step_keys = {}
     for step in steps_of(node):
         problems += filter(None, [step_minutes_problem(step)])
@@ -89,13 +93,13 @@ def _job(name: str, key: Node, node: Node, problems: list[Problem]) -> Accelerat
     for group in filter(is_group, node.items_at("steps")):
         for ours in sorted(group.entries.keys() & STEP_KEYS):
             problems.append(group.entries[ours][0].problem(f"{ours!r} is on a group", "put it on the steps within"))
-    job = AcceleratorJob(name, key, node, targets, step_keys)
+    job = AcceleratorJob(name, key, node, targets, step_keys, action_use)
     if targets and not job.calls_workflow:
         problems += _shape_problems(job)
     return job
 
 
-def _targets(key: Node, block: Node, problems: list[Problem]) -> Iterator[Target]:
+def _targets(key: Node, block: Node, action_use: ActionUse | None, problems: list[Problem]) -> Iterator[Target]:
     shared = validate(AcceleratorKeys, block, problems)
     if not shared:
         return
@@ -113,7 +117,8 @@ def _targets(key: Node, block: Node, problems: list[Problem]) -> Iterator[Target
             for name, value in env.items()
             if value.shape != "scalar"
         ]
-        yield Target(merged, node if shared.targets else key, written, env)
+        step_inputs = action_use.inputs(written) if action_use else {}
+        yield Target(merged, node if shared.targets else key, written, env, step_inputs)
 
 
 def _step_keys(step: Node, in_accelerator_job: bool, problems: list[Problem]) -> StepKeys | None:

@@ -26,7 +26,7 @@ from ci_matrix.render.notes import Notes
 from ci_matrix.render.secrets import secrets_in
 from ci_matrix.render.step_names import name_of, names_by_script
 from ci_matrix.render.yaml_text import Flow, Placed, comments_of, entries, put
-from ci_matrix.workflows.guarding import WRAPPED_PREFIX, action_step, missed_by_wrapper, shell_of
+from ci_matrix.workflows.guarding import WRAPPED_PREFIX, missed_by_wrapper, shell_of
 
 _GUARD = "ci-matrix guard"
 # What GitHub runs for each keyword, since a custom shell gets no flags but its own.
@@ -89,7 +89,7 @@ def _why_unguarded(cell: Cell, step: Node, *, is_early: bool, is_exempt: bool) -
     keys = cell.job.step_keys.get(step)
     if not can_have_scripts(step) or (keys and not keys.guard):
         return None
-    if is_early and action_step(cell.job.node):
+    if is_early and cell.job.action_use:
         return "it runs before the job's step that uses ci-matrix"
     if is_early:
         return "it runs before ci-matrix is fetched, which has to follow the job's repair of its workspace"

@@ -16,7 +16,7 @@ from ci_matrix.render.own_steps import FETCH_ID, FINISH_ID, PREFLIGHT_ID, OwnSte
 from ci_matrix.render.pitfalls import warn_of_fetching, warn_of_kubernetes
 from ci_matrix.render.secrets import secret_variables
 from ci_matrix.render.yaml_text import Entries, Flow, entries, put
-from ci_matrix.workflows.guarding import action_step, runs_on_windows
+from ci_matrix.workflows.guarding import runs_on_windows
 
 _LATE_KEYS = ("strategy", "container", "services", "env", "defaults", "steps")
 
@@ -45,7 +45,7 @@ def target_job(cells: Sequence[Cell], routes: Mapping[Cell, Route], own: OwnStep
     else:
         _add_own_steps(tree, cells, own, notes)
     if container is not None:
-        warn_of_kubernetes(cells, routes, own.need_checkout(node), notes)
+        warn_of_kubernetes(cells, routes, own.need_checkout(cell.job), notes)
     return tree
 
 
@@ -87,20 +87,20 @@ def _add_env(tree: Entries, cells: Sequence[Cell], notes: Notes) -> None:
 
 def _add_own_steps(tree: Entries, cells: Sequence[Cell], own: OwnSteps, notes: Notes) -> None:
     cell, job = cells[0], cells[0].job.node
-    action = action_step(job)
+    use = cell.job.action_use
     for step in steps_of(job):
-        if step.text_at("id") in ((FINISH_ID,) if action else (FETCH_ID, PREFLIGHT_ID, FINISH_ID)):
+        if step.text_at("id") in ((FINISH_ID,) if use else (FETCH_ID, PREFLIGHT_ID, FINISH_ID)):
             notes.refuse(step, f"the step id {step.text_at('id')!r} is one that render adds", "choose another")
-    if action and action not in job.items_at("steps"):
-        notes.refuse(action, "ci-matrix's action is in a `parallel:` group", "put it before the group")
-    if own.need_checkout(job):
+    if use and use.start not in job.items_at("steps"):
+        notes.refuse(use.start, "ci-matrix's action is in a `parallel:` group", "put it before the group")
+    if own.need_checkout(cell.job):
         warn_of_fetching(cell, notes)
-    first = own.position(job)
+    first = own.position(cell.job)
     steps, shell = guarded_steps(cell, first, "container" in tree, notes)
     if shell:
         defaults, run = entries(job.get("defaults")), entries(job.get("defaults", "run"))
         put(run, "shell", shell)
         put(defaults, "run", run)
         put(tree, "defaults", defaults if job.get("defaults") else Flow(run=Flow(shell=shell)), before=("steps",))
-    started = [own.completed(action, cells), *steps[first + 1 :]] if action else [*own.opening(cells), *steps[first:]]
-    put(tree, "steps", [*steps[:first], *started, *own.closing(cell)])
+    later = steps[first + 1 if use else first :]  # the opening holds the job's own step
+    put(tree, "steps", [*steps[:first], *own.opening(cells), *later, *own.closing(cell)])

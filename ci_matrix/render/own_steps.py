@@ -9,12 +9,12 @@ from typing import Any
 
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.routing import Plan
-from ci_matrix.project.steps import is_in_background, leaves_steps_running, steps_of, ungrouped
+from ci_matrix.project.model import AcceleratorJob
+from ci_matrix.project.steps import is_in_background, leaves_steps_running, ungrouped
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render.action_inputs import ActionInputs
 from ci_matrix.render.pins import CHECKOUT, UPLOAD, own_action, pin_of
 from ci_matrix.render.yaml_text import Entries, Flow, Placed, comments_of, entries, put
-from ci_matrix.workflows.guarding import action_step, inputs_of_action
 
 FETCH_ID, PREFLIGHT_ID, FINISH_ID = "ci-matrix-fetch", "ci-matrix", "ci-matrix-finish"
 
@@ -36,18 +36,20 @@ class OwnSteps:
         self._checkout, self._upload = pin_of(project, CHECKOUT), pin_of(project, UPLOAD)
         self._has_own_upload = UPLOAD in project.settings.pins
 
-    def need_checkout(self, job: Node) -> bool:
-        return self._action.uses.startswith(".") and not action_step(job)
+    def need_checkout(self, job: AcceleratorJob) -> bool:
+        return self._action.uses.startswith(".") and not job.action_use
 
-    def position(self, job: Node) -> int:
+    def position(self, job: AcceleratorJob) -> int:
         """How many of the job's steps come before ours.
 
         A local action is fetched into the workspace. So where a job repairs the workspace for its own checkout,
         ours follow that repair.
         """
-        if (step := action_step(job)) in job.items_at("steps"):
-            return job.items_at("steps").index(step)
-        items = job.items_at("steps") if self.need_checkout(job) else ()
+        items = job.node.items_at("steps")
+        if job.action_use and job.action_use.start in items:
+            return items.index(job.action_use.start)
+        if not self.need_checkout(job):
+            return 0
         checkout = next((n for n, item in enumerate(items) if any(map(_checks_out, ungrouped([item])))), 0)
         position = 0
         for number, item in enumerate(items[:checkout], 1):
@@ -58,9 +60,17 @@ class OwnSteps:
         return position
 
     def opening(self, cells: Sequence[Cell]) -> list[Any]:
-        comments = comments_of(*cells[0].job.node.entries["accelerator"])
+        """Returns the steps that start ci-matrix. A job's own step stays, and gets the inputs that it lacks."""
+        job = cells[0].job
+        comments = comments_of(*job.node.entries["accelerator"])
         head, inputs = {"name": "Preflight", "id": PREFLIGHT_ID}, self._inputs.of(cells)
-        if not self.need_checkout(cells[0].job.node):
+        if job.action_use:
+            step = job.action_use.start
+            tree, typed = entries(step), entries(step.get("with"))
+            kept = {name: typed[name] for name in cells[0].target.step_inputs}
+            put(tree, "with", kept | {name: value for name, value in inputs.items() if name not in kept})
+            return [Placed(tree, step, step, above=comments)]
+        if not self.need_checkout(job):
             return [Placed({**head, "uses": self._action.placed, "with": inputs}, above=comments)]
         path = self._action.uses.removeprefix("./")
         folder = f"{_FOLDER}/{path}".rstrip("/")
@@ -82,30 +92,20 @@ class OwnSteps:
         }
         return [fetch, Placed(preflight, above=comments)]
 
-    def completed(self, step: Node, cells: Sequence[Cell]) -> Placed:
-        """Returns the job's own step that uses the action, with the inputs that render would have given a new one."""
-        job, tree = cells[0].job.node, entries(step)
-        typed = entries(step.get("with"))
-        kept = {name: typed[name] for name in inputs_of_action(job, cells[0].target.written)}
-        put(tree, "with", kept | {name: value for name, value in self._inputs.of(cells).items() if name not in kept})
-        return Placed(tree, step, step, above=comments_of(*job.entries["accelerator"]))
-
     def closing(self, cell: Cell) -> list[Any]:
-        own = action_step(cell.job.node)
-        if own and any(_finishes(step, own) for step in steps_of(cell.job.node)):
+        if cell.job.action_use and cell.job.action_use.has_finish:
             return []
         # The runner would wait for them in any case, but only once the record had told how the job ended.
         wait = [{"wait-all": None}] if leaves_steps_running(cell.job.node) else []
         return [*wait, *self._finishing(cell)]
 
     def _finishing(self, cell: Cell) -> list[Any]:
+        is_fetched, use = self.need_checkout(cell.job), cell.job.action_use
         # Where the job's container failed to start, these steps would only add errors that hide that one.
-        is_fetched, own = self.need_checkout(cell.job.node), action_step(cell.job.node)
-        started = (
-            "env.CI_MATRIX_HOME" if own else f"steps.{FETCH_ID if is_fetched else PREFLIGHT_ID}.outcome != 'skipped'"
-        )
+        first_id = FETCH_ID if is_fetched else PREFLIGHT_ID
+        started = "env.CI_MATRIX_HOME" if use else f"steps.{first_id}.outcome != 'skipped'"
         head = {"name": "Finish the run record", "id": FINISH_ID, "if": f"always() && {started}"}
-        if not (is_fetched or own or self._has_own_upload):
+        if not (is_fetched or use or self._has_own_upload):
             return [{**head, "uses": self._action.placed, "with": Flow(finish=True)}]
         # The user's default folder may not exist, and their default shell may be Python.
         has_folder = any(n.get("defaults", "run", "working-directory") for n in (cell.job.node, cell.workflow.node))
@@ -116,7 +116,7 @@ class OwnSteps:
             **({"working-directory": "."} if has_folder else {}),
             "run": _FINISH,
         }
-        has_profile = cell.target.keys.profile or (own and own.get("with", "profile"))
+        has_profile = cell.target.keys.profile or (use and use.start.get("with", "profile"))
         profile = [self._uploading("Upload the profile", "profile-")] if has_profile else []
         return [finish, self._uploading("Upload the run record and any evidence", ""), *profile]
 
@@ -129,12 +129,6 @@ class OwnSteps:
             "uses": self._upload.placed,
             "with": Flow(name=f"${{{{ {output}artifact }}}}", path=f"${{{{ {output}path }}}}"),
         }
-
-
-def _finishes(step: Node, start: Node) -> bool:
-    """Says whether this step uses the same action as `start`, to finish the run record."""
-    actions = {(each.text_at("uses") or "").partition("@")[0] for each in (step, start)}
-    return len(actions) == 1 and step.text_at("with", "finish") == "true"
 
 
 def _checks_out(step: Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ci_matrix.agent.steps import IN_PARALLEL
 from ci_matrix.project.fields import is_computed
@@ -29,13 +29,6 @@ def action_step(job: Node) -> Node | None:
         if step.get("with", "guard-steps") or (is_named and step.text_at("with", "finish") != "true"):
             return step
     return None
-
-
-def inputs_of_action(job: Node, target_keys: Collection[str] = ()) -> dict[str, Node]:
-    """Returns the inputs that the job's own step gives the action, less those that a target's keys replace."""
-    step = action_step(job)
-    replaced = {*target_keys, "software"} if "image" in target_keys else set(target_keys)
-    return {name: node for name, (_, node) in (step.entries_at("with") if step else {}).items() if name not in replaced}
 
 
 def is_guarded(workflow: Node, job: Node) -> bool:

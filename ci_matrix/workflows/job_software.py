@@ -18,7 +18,7 @@ from ci_matrix.software.wheels import TORCH
 from ci_matrix.vendors.model import Software
 from ci_matrix.vendors.registry import VENDORS, kind_hinted, parse_software
 from ci_matrix.workflows.expressions import Contexts, is_known, substitute, to_text, value_of
-from ci_matrix.workflows.guarding import inputs_of_action
+from ci_matrix.workflows.guarding import action_step
 from ci_matrix.workflows.places import Place
 from ci_matrix.workflows.scopes import Scope, Scopes
 from ci_matrix.workflows.steps import JobSteps
@@ -169,8 +169,11 @@ class JobSoftware:
 
     def _stated(self) -> SoftwareUse | None:
         """What a target says, or what the job tells ci-matrix's action or a remote workflow."""
-        written = self._target.written if self._target else {}
-        given = {**inputs_of_action(self._job, written), **written}
+        if self._target:
+            given = {**self._target.step_inputs, **self._target.written}
+        else:
+            step = action_step(self._job)
+            given = _values(step.entries_at("with") if step else {})
         node = given.get("image")
         name = image_name(node, self._contexts) if node and node.text else ""
         image = self._images.resolve(name if "$" not in name else "")

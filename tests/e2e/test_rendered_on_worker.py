@@ -48,6 +48,13 @@ def test_a_mismatch_stops_the_job_and_its_clean_up_runs(tmp_path, source, settin
     assert "the tests ran" not in job.log and "1.19.1, the lowest version" in job.summary
 
 
+def test_a_job_that_has_the_action_keeps_its_warn_and_gets_a_final_record(tmp_path):
+    own_step = "steps:\n  - {uses: acme/ci-matrix@v1, with: {preflight: warn}}"
+    job = run(rendered(tmp_path, simple_job(ON_THE_HOST).replace("steps:", own_step), SETTINGS), driver="1.18.0")
+    assert (job.conclusion, job.record().stage) == ("success", "final"), job.log
+    assert "the tests ran" in job.log and "1.19.1, the lowest version" in job.summary
+
+
 def test_an_image_without_python_still_runs_its_steps(tmp_path):
     folder = rendered(tmp_path, simple_job("{image: next}", OWN_CONTAINER))
     job = run_job(folder / NIGHTLY, project=folder, images={GAUDI_IMAGE.format("1.20.0"): Image(python=False)})

@@ -58,3 +58,18 @@ def test_a_step_before_it_is_said_to_be_unguarded(tmp_path):
 def test_it_is_refused_in_a_group(tmp_path):
     result = ci_matrix(project(tmp_path, job(f"{{parallel: [{START}, {{run: pytest}}]}}")), "render")
     assert result.code == 2 and "put it before the group" in result.err
+
+
+@pytest.mark.parametrize("uses", ["./.github/actions/generate-ci-matrix", "acme/ci-matrix-report@v1"])
+def test_another_action_with_a_like_name_is_left_alone_and_the_job_gets_ours(tmp_path, uses):
+    other = f"{{uses: {uses}, with: {{software: gaudi 1.20.0}}}}"
+    start, kept, *_ = rendered_jobs(project(tmp_path, job(f"{other}, {{run: pytest}}")))["tests"]["steps"]
+    assert start["uses"] == "acme/ci-matrix@v1" and "software" not in start["with"]
+    assert kept == {"uses": uses, "with": {"software": "gaudi 1.20.0"}}
+
+
+def test_it_is_known_under_the_name_that_the_settings_give(tmp_path):
+    steps = "{uses: acme/nightly-guard@v0, with: {preflight: warn}}, {run: pytest}"
+    folder = project(tmp_path, job(steps), settings=SETTINGS.replace("ci-matrix@", "nightly-guard@"))
+    start = rendered_jobs(folder)["tests"]["steps"][0]
+    assert (start["uses"], start["with"]["preflight"]) == ("acme/nightly-guard@v0", "warn")
