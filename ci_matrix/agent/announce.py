@@ -21,9 +21,9 @@ def warn(message: str) -> None:
 def show_findings(findings: Iterable[Finding]) -> None:
     for finding in findings:
         # A job's log drops an annotation's title, so `explain` reads the verdict from this line.
-        print(f"ci-matrix preflight: {as_text(finding)}")
+        print(f"ci-matrix preflight: {as_text(finding, with_facts=True)}")
         if finding.level is not Level.NOTE:
-            print(as_annotation(finding))
+            print(as_annotation(finding, with_facts=True))
 
 
 def show_after_step(findings: Sequence[Finding]) -> None:

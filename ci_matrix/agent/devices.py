@@ -59,13 +59,12 @@ def visible_problems(reading: Reading, environ: Mapping[str, str], answer: Drive
     """Gives the tool's problems. A fault is only a warning where it may be on a device that the job cannot see."""
     selection = selection_of(reading, environ)
     for problem in reading.problems:
-        indices = [index for index, own in reading.device_problems if own.message == problem.message]
         if problem.rule == "tool-not-starting" and answer.devices:
             yield problem.with_verdict(Verdict.WARN, message=f"{problem.message}, but the driver itself answers")
         elif not selection or problem.verdict is not Verdict.RUNNER_FAULT:
             yield problem
-        elif indices:
-            is_seen = any(is_visible(index, reading, environ) for index in indices)
+        elif problem.devices:
+            is_seen = any(is_visible(index, reading, environ) for index in problem.devices)
             yield problem if is_seen else spared(problem, selection)
         else:
             # The tool does not say which device it has lost, but the job's own are all there.

@@ -11,7 +11,7 @@ from ci_matrix.agent.guard.options import ON_HANG
 from ci_matrix.agent.job import LIMIT_NAMES
 from ci_matrix.agent.preflight import Request, TrackedHost, declared_software
 from ci_matrix.core.durations import parse_duration
-from ci_matrix.core.errors import BadInputError, Problem
+from ci_matrix.core.errors import BadInputError, InvalidValueError, Problem
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.versions import Bound
 from ci_matrix.records.serialization import deserialize
@@ -92,13 +92,13 @@ def read_inputs(environ: Mapping[str, str], runner: str, container_image: str | 
 
 def _count(text: str) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,5}", text):
-        raise ValueError(f"{text!r} is not a number of devices; write a whole number from 1, such as 8")
+        raise InvalidValueError(f"{text!r} is not a number of devices", "write a whole number from 1, such as 8")
     return int(text)
 
 
 def _minutes(text: str) -> float | None:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", text):
-        raise ValueError(f"{text!r} is not a number of minutes; repeat the job's timeout-minutes, such as 300")
+        raise InvalidValueError(f"{text!r} is not a number of minutes", "repeat the job's timeout-minutes, such as 300")
     return float(text) or None
 
 
@@ -111,14 +111,14 @@ def _pattern(text: str) -> str:
     try:
         re.compile(text)
     except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"it is not a regular expression ({error}); escape what is meant literally") from None
+        raise InvalidValueError(f"it is not a regular expression ({error})", "escape what is meant literally") from None
     return text
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
-            raise ValueError(f"{text!r} is not known; write one of {', '.join(choices)}")
+            raise InvalidValueError(f"{text!r} is not known", f"write one of {', '.join(choices)}")
         return text.lower()
 
     return parse
@@ -139,7 +139,7 @@ def _plan(text: str) -> _Plan:
             uploads_with_v3=plan.get("upload-v3") is True,
         )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise ValueError("it is not as render writes it; run `ci-matrix render`, or leave it out") from None
+        raise InvalidValueError("it is not as render writes it", "run `ci-matrix render`, or leave it out") from None
 
 
 def _bounds(texts: Any) -> tuple[Bound, ...]:

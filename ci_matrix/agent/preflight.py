@@ -146,7 +146,7 @@ def _without_devices(finding: Finding, variable: str) -> Finding:
 
 def about_runner(finding: Finding, runner: str, image: str | None = None) -> Finding:
     level = Level.WARNING if finding.verdict is Verdict.DRIFT else finding.level  # an upgrade must not fail every job
-    return replace(finding, level=level, message=f"{runner}: {finding.message}", runner=runner, image=image)
+    return finding.on_runner(runner, level=level, image=image)
 
 
 def _jobs_host(request: Request, reading: Reading, driver: DriverAnswer, environ: Mapping[str, str]) -> Host:

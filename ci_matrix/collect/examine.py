@@ -20,7 +20,7 @@ from ci_matrix.diagnosis import timing
 from ci_matrix.diagnosis.evidence import Evidence
 from ci_matrix.diagnosis.judge import judge_job
 from ci_matrix.diagnosis.logs import judge_log
-from ci_matrix.diagnosis.model import MARKED, Diagnosis
+from ci_matrix.diagnosis.model import MARKED, Cause
 from ci_matrix.github.model import Job, JobStep, Run
 from ci_matrix.github.records import StoredRecord, records_by_job
 from ci_matrix.records.record import PREFLIGHT, Record
@@ -43,7 +43,7 @@ class Case:
 
     run: Run
     job: Job
-    diagnosis: Diagnosis
+    diagnosis: Cause
     records: Sequence[StoredRecord] = ()  # the final one first
     complete: bool = True  # False where some of the evidence was not read
     earlier: Sequence[float] = ()  # the seconds that it took on nights when it passed, where those were read
@@ -59,7 +59,7 @@ class Case:
 class Recalled:
     """What an earlier sweep found out about a job, so that it need not be read again."""
 
-    diagnosis: Diagnosis
+    diagnosis: Cause
     finished: bool
     earlier: Sequence[float]
     is_inferred: bool
@@ -126,7 +126,7 @@ class Examiner:
         self.guards = self.guards or Guards(archive, Sources(archive.github, None, failures), failures)
         return self.guards.is_guarded(run, job, records)
 
-    def _recalled_drift(self, job: Job, records: Sequence[StoredRecord]) -> Diagnosis | None:
+    def _recalled_drift(self, job: Job, records: Sequence[StoredRecord]) -> Cause | None:
         """Preflight's record does not change while its job runs, so the words of an earlier sweep stand for it."""
         recalled = self.recalled.get(job.execution)
         if job.finished or not recalled or any(stored.name.verdict in _DECISIVE for stored in records):
@@ -338,11 +338,11 @@ class Examination:
         is_as_listed = verdict not in MARKED and verdict is self._by_list_alone(case.job).diagnosis.verdict
         return RowState.AS_LISTED if is_as_listed else RowState.NEWS
 
-    def _known(self, job: Job) -> Diagnosis | None:
+    def _known(self, job: Job) -> Cause | None:
         case = self._cases.get(job.id)
         return case.diagnosis if case else self._inferred(job)
 
-    def _inferred(self, job: Job) -> Diagnosis | None:
+    def _inferred(self, job: Job) -> Cause | None:
         """Gives what an unread job is taken to have: by an earlier sweep's samples, or else by this one's."""
         if not job.finished:
             return None

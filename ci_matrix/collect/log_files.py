@@ -16,7 +16,7 @@ from typing import IO
 
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.diagnosis.logs import judge_log
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 
 STDIN = "-"
 
@@ -36,7 +36,7 @@ _NO_TEXT = {
 _GET_IT_AGAIN = "download the run's logs again, or unpack it and give one job's log"
 
 
-def judge_log_file(name: str) -> list[tuple[str | None, Diagnosis]]:
+def judge_log_file(name: str) -> list[tuple[str | None, Cause]]:
     """Each job's name and diagnosis. A lone log has no job's name."""
     try:
         if name == STDIN:
@@ -63,7 +63,7 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
     return iter(partial(file.read, _CHUNK), b"")
 
 
-def _judge_text(file: IO[bytes], name: str) -> Diagnosis:
+def _judge_text(file: IO[bytes], name: str) -> Cause:
     first = file.read(_CHUNK)
     for starts, (cause, fix) in _NO_TEXT.items():
         if first.startswith(starts):
@@ -71,7 +71,7 @@ def _judge_text(file: IO[bytes], name: str) -> Diagnosis:
     return judge_log(chain([first], _chunks(file)))
 
 
-def _judge_zip(file: IO[bytes], name: str) -> list[tuple[str | None, Diagnosis]]:
+def _judge_zip(file: IO[bytes], name: str) -> list[tuple[str | None, Cause]]:
     try:
         with zipfile.ZipFile(file) as archive:
             jobs = _jobs(archive.infolist())

@@ -16,7 +16,7 @@ from ci_matrix.collect.nightly_runs import nightly_runs
 from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.job_runs import JobRun, from_github, with_record, workflow_of
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.github.client import GitHub
 from ci_matrix.github.model import Job, Run
 from ci_matrix.github.records import StoredRecord, records_by_job
@@ -30,7 +30,7 @@ _RUNS_A_DAY = 4  # of one workflow, which may have several schedules
 
 # A stage yields before each piece of work that takes requests, and skips what has been done already.
 Stage = Callable[[], Iterator[None]]
-_NEVER_STARTED = Diagnosis(
+_NEVER_STARTED = Cause(
     Verdict.FAILED, "failed", "the run failed before any job started", "read what GitHub says on the run's page"
 )
 

@@ -15,7 +15,7 @@ from datetime import datetime, timedelta
 from enum import IntEnum
 
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.model import MARKED, Diagnosis
+from ci_matrix.diagnosis.model import MARKED, Cause
 from ci_matrix.github.model import Job, label_set
 
 FAIL_FAST = "cancelled by fail-fast"
@@ -63,12 +63,12 @@ class AlikeRows:
             for axis, value in values.items():
                 seen[axis].add(value)
         self._axes = [axis for axis, values in seen.items() if len(values) <= _FEW_VALUES]
-        self._samples: list[tuple[Job, Diagnosis]] = []
+        self._samples: list[tuple[Job, Cause]] = []
 
-    def add(self, job: Job, diagnosis: Diagnosis) -> None:
+    def add(self, job: Job, diagnosis: Cause) -> None:
         self._samples.append((job, diagnosis))
 
-    def inferred(self, job: Job) -> Diagnosis | None:
+    def inferred(self, job: Job) -> Cause | None:
         """Gives the diagnosis that the samples agree on for a job that was not read, or None while they do not."""
         samples = self._samples_for(job)
         if not samples or len({_cause(diagnosis) for _, diagnosis in samples}) > 1:
@@ -80,7 +80,7 @@ class AlikeRows:
             return None
         return replace(diagnosis, sure=False, lines=(f"not read: it ended like {other.name}",))
 
-    def _samples_for(self, job: Job) -> list[tuple[Job, Diagnosis]]:
+    def _samples_for(self, job: Job) -> list[tuple[Job, Cause]]:
         samples = self._samples
         if len(samples) < _SAMPLES:
             return []
@@ -93,7 +93,7 @@ class AlikeRows:
         groups = [self._sharing(job, axis) for axis in {*self._axes, _RUNNER} if self._tells_causes_apart(axis)]
         return [each for group in groups if len(group) >= _SAMPLES_OF_A_VALUE for each in group]
 
-    def _sharing(self, job: Job, axis: int) -> list[tuple[Job, Diagnosis]]:
+    def _sharing(self, job: Job, axis: int) -> list[tuple[Job, Cause]]:
         value = self._values[job.id].get(axis)
         return [(other, diagnosis) for other, diagnosis in self._samples if self._values[other.id].get(axis) == value]
 
@@ -107,7 +107,7 @@ def _values(job: Job) -> dict[int, str]:
     return {_RUNNER: job.runner_name, **dict(enumerate(re.findall(r"[\w.]+", job.name)))}
 
 
-def _cause(diagnosis: Diagnosis) -> str | None:
+def _cause(diagnosis: Cause) -> str | None:
     return diagnosis.key if diagnosis.verdict in MARKED else None
 
 

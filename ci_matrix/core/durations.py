@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import re
 
+from ci_matrix.core.errors import InvalidValueError
+
 OFF = math.inf  # a limit that is off is one that is never reached
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -14,18 +16,18 @@ _PART = re.compile(
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, or OFF. The ValueError reads `cause; fix`."""
+    """Seconds, or OFF."""
     spelling = text.strip().lower()
     if spelling == "off":
         return OFF
     # A bare number is refused: GitHub's limits are minutes and timeout(1)'s are seconds.
     if spelling.isdecimal() and spelling.strip("0"):
-        raise ValueError(f"the duration {text!r} has no unit; write {spelling}m or {spelling}s")
+        raise InvalidValueError(f"the duration {text!r} has no unit", f"write {spelling}m or {spelling}s")
     if not spelling or _PART.sub("", spelling):
-        raise ValueError(f"{text!r} is not a duration; write it like 90s, 15m or 1h30m, or off")
+        raise InvalidValueError(f"{text!r} is not a duration", "write it like 90s, 15m or 1h30m, or off")
     seconds = sum(float(count) * _SECONDS[unit[0]] for count, unit in _PART.findall(spelling))
     if not seconds:
-        raise ValueError(f"the duration {text!r} is zero; write off to turn a limit off")
+        raise InvalidValueError(f"the duration {text!r} is zero", "write off to turn a limit off")
     return seconds
 
 

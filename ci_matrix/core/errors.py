@@ -6,6 +6,14 @@ import traceback
 from dataclasses import dataclass
 
 
+class InvalidValueError(ValueError):
+    """A value is wrong. The caller knows where it was written, and makes a `Problem` of it."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}; {fix}")
+        self.cause, self.fix = cause, fix
+
+
 @dataclass(frozen=True)
 class Problem:
     """One thing wrong with the input, and what to do about it."""
@@ -17,9 +25,10 @@ class Problem:
 
     @classmethod
     def from_error(cls, error: Exception, file: str | None = None, line: int | None = None) -> Problem:
-        """From a check's ValueError, which reads `cause; fix`."""
-        cause, _, fix = str(error).rpartition("; ")
-        return cls(cause, fix, file, line) if cause else cls(fix, "correct it", file, line)
+        """Returns the problem that a check raised, at the place of the value."""
+        if isinstance(error, InvalidValueError):
+            return cls(error.cause, error.fix, file, line)
+        return cls(str(error), "correct it", file, line)
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
 from enum import Enum
-from typing import Any, Iterable
+from typing import Any, Iterable, Tuple
+
+DeviceIndices = Tuple[str, ...]  # named, so that Python 3.8 can read it back from a file
+FACTS = ("software", "subject", "expected", "actual")
 
 
 class Verdict(str, Enum):
-    """From best to worst."""
+    """What a check found or how a job ended, from best to worst."""
 
     OK = "ok"
     PASSED = "passed"
@@ -45,7 +48,7 @@ _RANK = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 
 def rank(verdict: Verdict) -> int:
-    """A worse verdict has a higher rank."""
+    """Returns a number that is higher for a worse verdict."""
     return _RANK[verdict]
 
 
@@ -54,7 +57,7 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def level_of(verdict: Verdict) -> Level:
-    """The usual level of a verdict. Preflight lowers drift to a warning."""
+    """Returns the usual level of a verdict. Preflight lowers drift to a warning."""
     if _RANK[verdict] < _RANK[Verdict.WARN]:
         return Level.NOTE
     return Level.WARNING if verdict in (Verdict.WARN, Verdict.UNKNOWN) else Level.ERROR
@@ -62,6 +65,8 @@ def level_of(verdict: Verdict) -> Level:
 
 @dataclass(frozen=True)
 class Finding:
+    """One result of a check. The message is for people; code compares the other fields and never reads it."""
+
     rule: str
     level: Level
     verdict: Verdict
@@ -72,15 +77,35 @@ class Finding:
     line: int | None = None
     runner: str | None = None
     image: str | None = None
+    software: str | None = None  # the release that was judged, such as `gaudi 1.20.0`
+    subject: str | None = None  # what of the host it is about: driver, firmware, model, devices, kind or capability
+    expected: str | None = None  # what the job needs of that, or what the runner file says
+    actual: str | None = None  # what the host has
+    devices: DeviceIndices | None = None  # those that a fault is about; None for the whole machine
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Returns what it compared. Two findings with equal facts have one cause, whoever made them."""
+        return {name: getattr(self, name) for name in FACTS if getattr(self, name)}
 
     @classmethod
     def of(cls, rule: str, verdict: Verdict, message: str, fix: str = "", **details: Any) -> Finding:
-        """A finding at its verdict's usual level."""
+        """Returns a finding at its verdict's usual level."""
         return cls(rule, level_of(verdict), verdict, message, fix, **details)
 
     def with_verdict(self, verdict: Verdict, **changes: Any) -> Finding:
-        """Use this rather than `replace`, which would leave the old verdict's level."""
+        """Returns it with another verdict, and that verdict's level, which `replace` would not change."""
         return replace(self, verdict=verdict, level=level_of(verdict), **changes)
+
+    def on_runner(self, runner: str, **changes: Any) -> Finding:
+        """Returns it as a finding about a runner, whose name then opens its message."""
+        return replace(self, message=f"{runner}: {self.message}", runner=runner, **changes)
+
+    def without_runner(self) -> Finding:
+        """Returns it as it was before `on_runner`."""
+        name = f"{self.runner}: "
+        message = self.message[len(name) :] if self.message.startswith(name) else self.message
+        return replace(self, message=message, runner=None)
 
     def as_warning(self) -> Finding:
         """Returns it with its verdict, at a level that stops and fails nothing."""
@@ -91,5 +116,6 @@ class Finding:
 
 
 def exit_code(findings: Iterable[Finding], *, strict: bool = False) -> int:
+    """Returns 1 if a finding is an error or, when `strict`, a warning."""
     failing = (Level.ERROR, Level.WARNING) if strict else (Level.ERROR,)
     return int(any(finding.level in failing for finding in findings))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ci_matrix.core.findings import Finding
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.github.model import Annotation, Job, RegisteredRunner
 from ci_matrix.records.record import Record
 
@@ -19,7 +19,7 @@ class Evidence:
     job: Job
     annotations: Sequence[Annotation] = ()
     record: Record | None = None
-    log: Diagnosis | None = None  # by the log alone
+    log: Cause | None = None  # by the log alone
     misfit: Finding | None = None  # the workflow's image against the runner's file
     earlier: Sequence[float] = ()  # how many seconds the job took on nights when it passed
     served_at: datetime | None = None  # when a runner with its labels was last seen at work

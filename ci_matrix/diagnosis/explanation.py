@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ci_matrix.core.findings import Finding, Verdict, rank
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 
 if TYPE_CHECKING:  # a log needs none of these, and they load pydantic
     from ci_matrix.diagnosis.changes import Difference
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # a log needs none of these, and they load pydantic
 @dataclass(frozen=True)
 class Explanation:
     name: str
-    diagnosis: Diagnosis
+    diagnosis: Cause
     notes: Sequence[str] = ()  # what else was seen, and decides nothing
     run: JobRun | None = None  # None for a log
     file: str | None = None
@@ -87,7 +87,7 @@ class Explanation:
         }
 
 
-def explain_log(file: str, job: str | None, log: Diagnosis) -> Explanation:
+def explain_log(file: str, job: str | None, log: Cause) -> Explanation:
     notes = [
         *(_note("also", each) for each in log.also),
         *(_note("the job got over this", each) for each in log.survived),
@@ -99,5 +99,5 @@ def worst_first(explanations: Iterable[Explanation]) -> list[Explanation]:
     return sorted(explanations, key=lambda explanation: -rank(explanation.verdict))
 
 
-def _note(lead: str, seen: Diagnosis) -> str:
+def _note(lead: str, seen: Cause) -> str:
     return f"{lead} (line {seen.line}): {seen.reason}" if seen.line else f"{lead}: {seen.reason}"

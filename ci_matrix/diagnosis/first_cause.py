@@ -10,7 +10,7 @@ from ci_matrix.diagnosis.last_words import OPEN_TO_WORDS, explains, of_failed_te
 from ci_matrix.diagnosis.log_errors import EXCEPTION, JobPhase, LoggedError
 from ci_matrix.diagnosis.log_tests import Tally
 from ci_matrix.diagnosis.messages import DeviceState, Role
-from ci_matrix.diagnosis.model import MARKED, Diagnosis
+from ci_matrix.diagnosis.model import MARKED, Cause
 
 NEAR = 40  # lines; a program that printed more than this after an error had got over it
 
@@ -27,15 +27,15 @@ class FailedJob:
     """What the log of a job that did not pass shows. The errors are in order, and none was got over."""
 
     errors: Sequence[LoggedError]
-    endings: Sequence[Diagnosis]  # the runner's, the guard's or preflight's word on how it ended
-    failure: Diagnosis | None  # the first sign that a step or a test run failed
+    endings: Sequence[Cause]  # the runner's, the guard's or preflight's word on how it ended
+    failure: Cause | None  # the first sign that a step or a test run failed
     summary: Tally | None  # of that test run
     tests: Sequence[str]  # the ids of those that failed
     last_line: int
-    last_words: Diagnosis | None  # what the lines just before that failure, or before the log's end, say
+    last_words: Cause | None  # what the lines just before that failure, or before the log's end, say
 
 
-def first_cause(job: FailedJob) -> Diagnosis | None:
+def first_cause(job: FailedJob) -> Cause | None:
     """Gives None where the log does not show that anything went wrong."""
     named = _named_error(job)
     if named:  # the warning that came before the error may know the remedy
@@ -58,7 +58,7 @@ def first_cause(job: FailedJob) -> Diagnosis | None:
     return cause
 
 
-def without_device(errors: Sequence[LoggedError], *, mostly_skipped: bool) -> Diagnosis | None:
+def without_device(errors: Sequence[LoggedError], *, mostly_skipped: bool) -> Cause | None:
     """For a green log: the error that shows that the work ran, or was skipped, without the device."""
     shown = [e for e in errors if e.device is DeviceState.NEVER_STARTED or (e.device and mostly_skipped)]
     sure = [error for error in shown if error.role in _NAMED and error.diagnosis.verdict in MARKED]
@@ -91,7 +91,7 @@ def _named_error(job: FailedJob) -> LoggedError | None:
     return next((proof for proof in proofs if is_open or proof.raised), first)
 
 
-def _may_hang_a_job(error: LoggedError, hang: Diagnosis) -> bool:
+def _may_hang_a_job(error: LoggedError, hang: Cause) -> bool:
     """A rank that has ended leaves its peers waiting, and so may a device or a network that fails just before."""
     is_last = (hang.line or 0) - error.line <= NEAR and not error.is_warning
     return (error.raised and error.rank is not None) or (is_last and _leaves_room(error.diagnosis))
@@ -103,7 +103,7 @@ def _was_caught(error: LoggedError, named: Sequence[LoggedError]) -> bool:
     return error.is_often_caught and error.rank is None and error.diagnosis.verdict is Verdict.FAILED and any(later)
 
 
-def _leaves_room(error: Diagnosis) -> bool:
+def _leaves_room(error: Cause) -> bool:
     """Whether the machine, or its versions, could be behind it."""
     return error.verdict is not Verdict.FAILED or error.unsettled
 
@@ -124,7 +124,7 @@ def _timed_out_before(error: LoggedError, later: LoggedError) -> bool:
     return is_earlier_exception and was_uncaught and reworded(error.diagnosis).verdict is Verdict.HUNG
 
 
-def _unnamed_cause(job: FailedJob) -> Diagnosis | None:
+def _unnamed_cause(job: FailedJob) -> Cause | None:
     end = (job.failure and job.failure.line) or job.last_line
     own = [error for error in job.errors if error.stage is JobPhase.WORK]
     vague = [e for e in own if e.role is Role.VAGUE and ((e.raised and job.failure) or end - e.line <= NEAR)]
@@ -154,11 +154,11 @@ def _unnamed_cause(job: FailedJob) -> Diagnosis | None:
     return next(map(_told, errors + notices + vague + symptoms), job.last_words or job.failure)
 
 
-def _tests_failed(job: FailedJob) -> Diagnosis:
+def _tests_failed(job: FailedJob) -> Cause:
     count = max(job.summary.failed if job.summary else 0, len(job.tests))
     names = ", ".join(job.tests[:_TESTS_NAMED]) + (f" and {count - _TESTS_NAMED} more" if count > _TESTS_NAMED else "")
     reason = f"{count} test{'s' * (count != 1)} failed" + (f": {names}" if job.tests else "")
-    return Diagnosis(
+    return Cause(
         Verdict.FAILED,
         "tests-failed",
         reason,
@@ -169,7 +169,7 @@ def _tests_failed(job: FailedJob) -> Diagnosis:
     )
 
 
-def _told(error: LoggedError) -> Diagnosis:
+def _told(error: LoggedError) -> Cause:
     """A rank that waited is not the one to look at, so it is not named."""
     told = reworded(error.diagnosis) if error.diagnosis.rule in _UNEXPLAINED else error.diagnosis
     if told.rule in OPEN_TO_WORDS and (worded := reworded(told)).verdict in MARKED:

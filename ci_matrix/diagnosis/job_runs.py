@@ -12,7 +12,7 @@ from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Level, Verdict
 from ci_matrix.diagnosis.evidence import Evidence
 from ci_matrix.diagnosis.judge import judge_job
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.github import model
 from ci_matrix.records.record import FINAL, JobFacts, Record
 
@@ -25,7 +25,7 @@ class JobRun:
     cell: str  # the same from night to night
     workflow: str
     name: str
-    diagnosis: Diagnosis
+    diagnosis: Cause
     passed: bool  # a job can pass on a host that has drifted
     record: Record  # where the job left none, only what GitHub's lists tell
     started: datetime | None
@@ -79,7 +79,7 @@ def workflow_of(run: model.Run) -> str:
     return PurePosixPath(run.path).stem or run.name  # a run's name can be new each night
 
 
-def from_github(run: model.Run, job: model.Job, now: datetime, diagnosis: Diagnosis | None = None) -> JobRun:
+def from_github(run: model.Run, job: model.Job, now: datetime, diagnosis: Cause | None = None) -> JobRun:
     """Without a diagnosis, the job is judged by GitHub's list of jobs alone."""
     diagnosis = diagnosis or judge_job(Evidence(job), now)
     facts = JobFacts(run_id=run.id, attempt=job.run_attempt, event=run.event, commit=run.head_sha)
@@ -134,7 +134,7 @@ def _ended(record: Record) -> bool:
     return record.stage == FINAL
 
 
-def _judge_record(record: Record) -> Diagnosis:
+def _judge_record(record: Record) -> Cause:
     """As the watchdog would judge the job that the record describes."""
     failed = [step for step in record.steps if step.verdict is Verdict.FAILED]
     steps = tuple(model.JobStep(name=step.name, conclusion="failure") for step in failed)
@@ -145,9 +145,9 @@ def _judge_record(record: Record) -> Diagnosis:
     if record.verdict is Verdict.FAILED:
         return replace(diagnosis, lines=(*diagnosis.lines, *(failed[0].lines if failed else ())))
     if _ended(record):
-        return Diagnosis(Verdict.UNKNOWN, "no-ending", "its record does not say how the job ended", "read its log")
+        return Cause(Verdict.UNKNOWN, "no-ending", "its record does not say how the job ended", "read its log")
     reason = "there is only the record from its preflight, which does not show how the job ended"
-    return Diagnosis(Verdict.UNKNOWN, "no-ending", reason, "give the run's URL to `ci-matrix explain`")
+    return Cause(Verdict.UNKNOWN, "no-ending", reason, "give the run's URL to `ci-matrix explain`")
 
 
 def doubts(run: JobRun) -> list[str]:

@@ -11,7 +11,7 @@ from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.diagnosis import timing
 from ci_matrix.diagnosis.evidence import Evidence
 from ci_matrix.diagnosis.messages import ending_of
-from ci_matrix.diagnosis.model import MARKED, Diagnosis
+from ci_matrix.diagnosis.model import MARKED, Cause
 from ci_matrix.diagnosis.settling import settle
 from ci_matrix.github.model import Annotation, Job
 from ci_matrix.records.record import Record, Step
@@ -22,7 +22,7 @@ _LONGEST_HALF_STEP = 3600  # seconds; a record is untrusted, and its times must 
 _HANG_RULES = ("stall-timeout", "busy-timeout", "exit-timeout")
 
 
-def judge_job(evidence: Evidence, now: datetime) -> Diagnosis:
+def judge_job(evidence: Evidence, now: datetime) -> Cause:
     if evidence.log:
         evidence = replace(evidence, log=settle(evidence.log, evidence.record))
     overdue = timing.overdue(evidence, now)
@@ -40,7 +40,7 @@ def judge_job(evidence: Evidence, now: datetime) -> Diagnosis:
     return replace(cause, lines=(*cause.lines, *dict.fromkeys(others)), stalled=stalled)
 
 
-def _from_record(record: Record, job: Job) -> Iterator[Diagnosis]:
+def _from_record(record: Record, job: Job) -> Iterator[Cause]:
     if record.preflight in MARKED:
         yield _recorded(record.preflight, "preflight", record.findings)
     for step in record.steps:
@@ -58,15 +58,15 @@ def _step_name(step: Step, job: Job) -> str:
     return f"{listed.name} (step {listed.number} of the job)" if listed else step.name
 
 
-def _recorded(verdict: Verdict, who: str, findings: Sequence[Finding], lines: Sequence[str] = ()) -> Diagnosis:
+def _recorded(verdict: Verdict, who: str, findings: Sequence[Finding], lines: Sequence[str] = ()) -> Cause:
     found = [finding for finding in findings if finding.verdict is verdict]
     if not found:
-        return Diagnosis(verdict, "run-record", f"{who} says {verdict}", "read the job's log", tuple(lines), sure=True)
-    first = Diagnosis.of(found[0], sure=True)
+        return Cause(verdict, "run-record", f"{who} says {verdict}", "read the job's log", tuple(lines), sure=True)
+    first = Cause.of(found[0], sure=True)
     return replace(first, lines=(*first.lines, *(finding.message for finding in found[1:]), *lines))
 
 
-def _from_outside(evidence: Evidence, now: datetime) -> Iterator[Diagnosis]:
+def _from_outside(evidence: Evidence, now: datetime) -> Iterator[Cause]:
     job, record = evidence.job, evidence.record
     endings = [diagnosis for note in evidence.annotations if (diagnosis := _from_annotation(note, job))]
     if job.conclusion == "timed_out" or any(ending.verdict is Verdict.HUNG for ending in endings):
@@ -77,16 +77,16 @@ def _from_outside(evidence: Evidence, now: datetime) -> Iterator[Diagnosis]:
     # A runner file can be out of date: a live check, or a pass, is believed before it.
     checked_live = record is not None and record.preflight is not Verdict.UNKNOWN
     if evidence.misfit and not checked_live and job.conclusion != "success":
-        yield Diagnosis.of(evidence.misfit)
+        yield Cause.of(evidence.misfit)
     if evidence.log and evidence.log.verdict in MARKED:  # only its first cause: what followed blames nobody
         yield evidence.log
     if job.conclusion == "timed_out":
-        yield Diagnosis(Verdict.HUNG, "job-timeout", "GitHub ended the job at its time limit", timing.OVERDUE_FIX)
+        yield Cause(Verdict.HUNG, "job-timeout", "GitHub ended the job at its time limit", timing.OVERDUE_FIX)
     if not any(ending.rule == "superseded" for ending in endings):
         yield from filter(None, [timing.stuck_in_queue(evidence, now)])
 
 
-def _from_annotation(note: Annotation, job: Job) -> Diagnosis | None:
+def _from_annotation(note: Annotation, job: Job) -> Cause | None:
     if own := _OWN_TITLE.fullmatch(note.title):
         reason, *details = note.message.split("\n")
         fix = next((line.removeprefix("fix: ") for line in details if line.startswith("fix: ")), "")
@@ -94,33 +94,33 @@ def _from_annotation(note: Annotation, job: Job) -> Diagnosis | None:
         # Under `warn` the job goes on, so a finding is only its verdict if its end bears that out.
         is_borne_out = job.conclusion in (_CUT_SHORT if own[1] == Verdict.HUNG else (*_CUT_SHORT, "failure"))
         is_verdict = note.annotation_level == "failure" or own[1] == Verdict.DRIFT or is_borne_out
-        said = Diagnosis(Verdict(own[1]), own[2] or f"guard-{own[1]}", reason, fix, lines, sure=True)
+        said = Cause(Verdict(own[1]), own[2] or f"guard-{own[1]}", reason, fix, lines, sure=True)
         return said.keyed_by_versions() if is_verdict else None
     ending = ending_of(note.message) if note.annotation_level != "notice" else None
     if not ending:
         return None
     if ending.verdict is Verdict.STUCK_IN_QUEUE:
         return replace(timing.no_runner(job, ending.rule, "GitHub gave up waiting"), lines=(note.message,))
-    return Diagnosis(
+    return Cause(
         ending.verdict, ending.rule, ending.reason, ending.fix, (note.message,), sure=ending.rule == "runner-lost"
     )
 
 
-def _by_conclusion(evidence: Evidence, now: datetime) -> Diagnosis:
+def _by_conclusion(evidence: Evidence, now: datetime) -> Cause:
     """For a job in which nothing points to a hang, a mismatch or the machine."""
     job = evidence.job
     if not job.finished:
-        return Diagnosis(Verdict.RUNNING, "running", timing.progress(evidence, now))
+        return Cause(Verdict.RUNNING, "running", timing.progress(evidence, now))
     if job.conclusion in ("success", "neutral"):
         is_doubted = evidence.log and evidence.log.rule == "device-unused"
-        return evidence.log if evidence.log and is_doubted else Diagnosis(Verdict.PASSED, "passed", "the job passed")
+        return evidence.log if evidence.log and is_doubted else Cause(Verdict.PASSED, "passed", "the job passed")
     if job.conclusion == "skipped":
-        return Diagnosis(Verdict.CANCELLED, "skipped", "the job was skipped")
+        return Cause(Verdict.CANCELLED, "skipped", "the job was skipped")
     if job.conclusion in ("cancelled", "stale"):
         told = filter(None, (_from_annotation(note, job) for note in evidence.annotations))
         endings = (ending for ending in told if ending.verdict is Verdict.CANCELLED)
-        return next(endings, Diagnosis(Verdict.CANCELLED, "cancelled", "it was cancelled"))
+        return next(endings, Cause(Verdict.CANCELLED, "cancelled", "it was cancelled"))
     if evidence.log and evidence.log.verdict is Verdict.FAILED:
         return evidence.log
     step = next((f"the step {step.name!r}" for step in job.steps if step.conclusion == "failure"), "the job")
-    return Diagnosis(Verdict.FAILED, "failed", f"{step} failed", "start with the first error in the log")
+    return Cause(Verdict.FAILED, "failed", f"{step} failed", "start with the first error in the log")

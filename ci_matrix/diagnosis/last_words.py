@@ -16,7 +16,7 @@ from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis import log_errors, look_alikes
 from ci_matrix.diagnosis.log_windows import Window, shown, unstamped
 from ci_matrix.diagnosis.messages import Message
-from ci_matrix.diagnosis.model import MARKED, Diagnosis
+from ci_matrix.diagnosis.model import MARKED, Cause
 from ci_matrix.diagnosis.wordings import message_by_wording
 
 LAST_LINES = 8
@@ -41,7 +41,7 @@ _FRAME = re.compile(
 _EXIT_CODE = re.compile(r"(?i)exit(?:ed with)? (?:code|status)|subprocess-exited-with-error")
 
 
-def read_last_words(window: Window, place: int) -> Diagnosis | None:
+def read_last_words(window: Window, place: int) -> Cause | None:
     """What this place's line, and the few above it in the same step, say went wrong."""
     above = window.step_lines_before(place)
     lines = [window.before(place) + window.after(place), *map(unstamped, islice(above, _REACH))]
@@ -58,16 +58,16 @@ def read_last_words(window: Window, place: int) -> Diagnosis | None:
     # Where a tool stops with `error: ...`, the first such line is its own, and the rest are its callers'.
     errors = ((number, text) for number, text in said if _ERROR_LINE.match(text) and not _EXIT_CODE.search(text))
     fix = "read the lines above this one"
-    return next((Diagnosis(Verdict.FAILED, "failed", text, fix, (text,), number) for number, text in errors), None)
+    return next((Cause(Verdict.FAILED, "failed", text, fix, (text,), number) for number, text in errors), None)
 
 
-def reworded(error: Diagnosis) -> Diagnosis:
+def reworded(error: Cause) -> Cause:
     """Names an error that ended the job by its words, where they are of a known kind."""
     message = message_by_wording(" ".join(error.lines))
     return _named(message, error) if message else error
 
 
-def explains(words: Diagnosis, error: Diagnosis) -> bool:
+def explains(words: Cause, error: Cause) -> bool:
     """Whether the last words name a fault that an error goes on to tell of, or that it only passes on."""
     below = (words.line or 0) - (error.line or 0)
     # A time-out that comes after an error may follow from it.
@@ -78,7 +78,7 @@ def explains(words: Diagnosis, error: Diagnosis) -> bool:
     return not _BUG.match(error.reason) and (0 <= below <= _MESSAGE_LINES or bool(_PASSES_ON.search(error.reason)))
 
 
-def of_failed_tests(failure: Diagnosis, lines: Sequence[str]) -> Diagnosis:
+def of_failed_tests(failure: Cause, lines: Sequence[str]) -> Cause:
     """Names the tests' failure by the errors in pytest's summary, if these are all of one kind."""
     messages = [message_by_wording(line.partition(" - ")[2]) for line in lines if line.startswith(("FAILED", "ERROR"))]
     first = messages[0] if messages else None
@@ -88,7 +88,7 @@ def of_failed_tests(failure: Diagnosis, lines: Sequence[str]) -> Diagnosis:
     return replace(named, reason=f"{named.reason}; {failure.reason}")
 
 
-def _named(message: Message, error: Diagnosis) -> Diagnosis:
+def _named(message: Message, error: Cause) -> Cause:
     """The lines around it are gone by now, so what they could have put in doubt is doubted."""
     named = log_errors.diagnosis_of(message, error.line, error.lines)
     return log_errors.doubted(named, message) if message.unless else named

@@ -11,7 +11,7 @@ from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis import look_alikes
 from ci_matrix.diagnosis.log_windows import MARGIN, Window, shown
 from ci_matrix.diagnosis.messages import DeviceState, Message, Role, vendor_patterns
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.vendors.registry import VENDORS
 
 EXCEPTION = "exception"
@@ -49,7 +49,7 @@ class JobPhase(Enum):
 
 @dataclass(frozen=True)
 class LoggedError:
-    diagnosis: Diagnosis
+    diagnosis: Cause
     role: Role
     stage: JobPhase
     rank: int | None = None
@@ -122,7 +122,7 @@ def may_be_self_inflicted(message: Message, window: Window, span: tuple[int, int
     return bool(message.unless and re.search(message.unless.encode(), window.text[start:end]))
 
 
-def doubted(diagnosis: Diagnosis, message: Message) -> Diagnosis:
+def doubted(diagnosis: Cause, message: Message) -> Cause:
     return replace(diagnosis, verdict=Verdict.FAILED, reason=message.reason + _DOUBT, fix=_DOUBT_FIX, unsettled=True)
 
 
@@ -133,7 +133,7 @@ def error_of_exception(window: Window, place: int, stage: JobPhase) -> LoggedErr
     if not start or _WARNING.search(before) or (not start[1] and after.startswith(b"Error")):
         return None
     text = shown(start[1] + after)
-    diagnosis = Diagnosis(
+    diagnosis = Cause(
         Verdict.FAILED,
         EXCEPTION,
         text,
@@ -145,10 +145,10 @@ def error_of_exception(window: Window, place: int, stage: JobPhase) -> LoggedErr
     return LoggedError(diagnosis, Role.VAGUE, stage, _rank(before), raised=True)
 
 
-def diagnosis_of(message: Message, line: int | None, lines: tuple[str, ...]) -> Diagnosis:
+def diagnosis_of(message: Message, line: int | None, lines: tuple[str, ...]) -> Cause:
     # Two errors that a library's list leaves to the code have only their rule in common.
     cause = f"{message.rule}:{message.code}" if message.code and message.role is Role.VAGUE else ""
-    return Diagnosis(
+    return Cause(
         message.verdict, message.rule, message.reason, message.fix, lines, line, cause, unsettled=message.unsettled
     )
 

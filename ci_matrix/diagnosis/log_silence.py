@@ -14,7 +14,7 @@ from ci_matrix.agent.guard.repeats import Repeats
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.log_windows import MARGIN, Window, shown, time_of, unstamped
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 
 _SILENCE_OF_A_HANG = 3600  # seconds; healthy compiles are silent for half an hour
 _SILENCE_WORTH_TELLING = 300
@@ -30,7 +30,7 @@ class Silence:
     def leave(self, window: Window) -> None:
         self._earlier.appendleft(window)
 
-    def judge_cancel(self, cancel: Diagnosis, window: Window, place: int) -> Diagnosis:
+    def judge_cancel(self, cancel: Cause, window: Window, place: int) -> Cause:
         seconds, last_lines = self._before(window, place)
         if seconds < _SILENCE_WORTH_TELLING:
             return cancel

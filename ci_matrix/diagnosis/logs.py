@@ -21,7 +21,7 @@ from ci_matrix.diagnosis.log_errors import JobPhase, LoggedError
 from ci_matrix.diagnosis.log_silence import Silence
 from ci_matrix.diagnosis.log_windows import MARGIN, Window, shown, windows
 from ci_matrix.diagnosis.messages import DeviceState, Meaning, Role, ending_of, message_of, tool_index
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.diagnosis.phrases import Words
 from ci_matrix.diagnosis.settling import is_open_to_record
 from ci_matrix.records.artifacts import NAME_START
@@ -45,7 +45,7 @@ _Handler = Callable[[Window, re.Match[bytes]], None]
 _Key = tuple[str, Role, JobPhase, bool]
 
 
-def judge_log(chunks: Iterable[bytes], failed: bool | None = None) -> Diagnosis:
+def judge_log(chunks: Iterable[bytes], failed: bool | None = None) -> Cause:
     """`failed` is GitHub's word on the job, where it is known; else the log's own ending is read."""
     reader = _Reader()
     for window in windows(chunks):
@@ -58,11 +58,11 @@ class _Reader:
         # One error of each kind, by what has become of it.
         self.open: dict[_Key, LoggedError] = {}
         self.counted: dict[_Key, LoggedError] = {}
-        self.survived: dict[str, Diagnosis] = {}
-        self.endings: dict[str, Diagnosis] = {}
-        self.failure: Diagnosis | None = None
-        self.last_words: Diagnosis | None = None
-        self.success: Diagnosis | None = None
+        self.survived: dict[str, Cause] = {}
+        self.endings: dict[str, Cause] = {}
+        self.failure: Cause | None = None
+        self.last_words: Cause | None = None
+        self.success: Cause | None = None
         self.summary: log_tests.Tally | None = None  # of the first test run that failed
         self.failed_tests: dict[str, None] = {}
         self.stage = JobPhase.WORK
@@ -151,7 +151,7 @@ class _Reader:
         details = tuple(takewhile(lambda text: text.startswith(("why: ", "fix: ")), below))
         fix = next((text[5:] for text in details if text.startswith("fix: ")), "")
         lines = window.quote(start, end) + tuple(text for text in details if text.startswith("why: "))
-        said = Diagnosis(verdict, rule, shown(window.after(end)), fix, lines, window.line_number(start))
+        said = Cause(verdict, rule, shown(window.after(end)), fix, lines, window.line_number(start))
         (self.survived if verdict is Verdict.DRIFT else self.endings).setdefault(rule, said.keyed_by_versions())
 
     def _on_runner_line(self, window: Window, match: re.Match[bytes]) -> None:
@@ -208,7 +208,7 @@ class _Reader:
         self.among_passes, self.mostly_skipped = False, summary.skipped > summary.passed
         line, lines = window.line_number(match.start()), window.quote(*match.span())
         if not summary.failed:
-            self.success = Diagnosis(Verdict.PASSED, "passed", "the tests passed", "", lines, line)
+            self.success = Cause(Verdict.PASSED, "passed", "the tests passed", "", lines, line)
             self.failed_tests = self.failed_tests if self.failure else {}  # they passed when run again
             # Tests are skipped when they find no device.
             self._outlive(lambda error: not (error.device and self.mostly_skipped))
@@ -226,7 +226,7 @@ class _Reader:
     def _count_open(self) -> None:
         self.counted, self.open = self.open | self.counted, {}
 
-    def conclude(self, failed: bool | None, last: Window) -> Diagnosis:
+    def conclude(self, failed: bool | None, last: Window) -> Cause:
         self._count_open()
         errors = sorted(self.counted.values(), key=lambda error: error.line)
         for error in errors:
@@ -259,13 +259,13 @@ class _Reader:
         went_on = any(error.line > summary for error in errors if error.role is not Role.NOTICE)
         return bool(summary) and self.last_line - summary <= NEAR // 2 and not (self.failure or self.endings or went_on)
 
-    def _green_cause(self, errors: list[LoggedError]) -> Diagnosis:
+    def _green_cause(self, errors: list[LoggedError]) -> Cause:
         own = (each for each in self.endings.values() if each.verdict is Verdict.MISMATCH)
-        passed = self.success or Diagnosis(Verdict.PASSED, "passed", "the job ended without an error")
+        passed = self.success or Cause(Verdict.PASSED, "passed", "the job ended without an error")
         return next(own, None) or without_device(errors, mostly_skipped=self.mostly_skipped) or passed
 
 
-_NO_ENDING = Diagnosis(
+_NO_ENDING = Cause(
     Verdict.UNKNOWN,
     "no-ending",
     "the log holds no known message, and does not show how the job ended",
@@ -277,7 +277,7 @@ def _is_worth_telling(error: LoggedError) -> bool:
     return error.role is not Role.SYMPTOM and error.diagnosis.rule != log_errors.EXCEPTION
 
 
-def _others(cause: Diagnosis, seen: Iterable[Diagnosis]) -> tuple[Diagnosis, ...]:
+def _others(cause: Cause, seen: Iterable[Cause]) -> tuple[Cause, ...]:
     """The first of each other rule, and one for each line."""
     kept = [cause]
     for each in sorted(seen, key=lambda each: each.line or 0):
@@ -286,8 +286,8 @@ def _others(cause: Diagnosis, seen: Iterable[Diagnosis]) -> tuple[Diagnosis, ...
     return tuple(kept[1:])
 
 
-def _failure(reason: str, line: int | None = None, lines: tuple[str, ...] = ()) -> Diagnosis:
-    return Diagnosis(Verdict.FAILED, "failed", reason, "start with the first error in the log", lines, line)
+def _failure(reason: str, line: int | None = None, lines: tuple[str, ...] = ()) -> Cause:
+    return Cause(Verdict.FAILED, "failed", reason, "start with the first error in the log", lines, line)
 
 
 def _lines_above(window: Window, place: int) -> list[str]:

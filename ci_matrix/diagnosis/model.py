@@ -19,7 +19,7 @@ _VERSION = re.compile(
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Cause:
     verdict: Verdict
     rule: str
     reason: str
@@ -27,28 +27,31 @@ class Diagnosis:
     lines: tuple[str, ...] = ()  # what shows it
     line: int | None = None  # where a log shows it
     cause: str = ""  # for `key`, where the rule alone would join unlike causes or split one
+    facts: tuple[tuple[str, str], ...] = ()  # those of ci-matrix's own finding
     sure: bool = False  # measured on the machine, or a lost runner; not read from text or judged by time
     suspected: bool = False  # by the clock alone, or by a wait for runners that cannot be seen; the reason says so
     unsettled: bool = False  # either the code or the machine can cause it, and a run record may tell which
     stalled: bool = False  # still on its runner, and hung, even where the verdict names a cause
     tests: tuple[str, ...] = ()  # the ids of those that failed
-    also: tuple[Diagnosis, ...] = ()  # what else went wrong in the log
-    survived: tuple[Diagnosis, ...] = ()  # errors in the log that the job got over
+    also: tuple[Cause, ...] = ()  # what else went wrong in the log
+    survived: tuple[Cause, ...] = ()  # errors in the log that the job got over
 
     @property
     def key(self) -> str:
         """A name for the cause that is the same across jobs, runners and nights."""
         return f"{self.verdict}:{self.cause or ('out-of-time' if self.rule in _OUT_OF_TIME else self.rule)}"
 
-    def keyed_by_versions(self) -> Diagnosis:
+    def keyed_by_versions(self) -> Cause:
         """For ci-matrix's own findings: one release against one host version is one cause, whoever tells of it."""
         is_of_versions = self.verdict in (Verdict.MISMATCH, Verdict.DRIFT)
         return replace(self, cause=",".join(_VERSION.findall(self.reason))) if is_of_versions else self
 
     @classmethod
-    def of(cls, finding: Finding, *, sure: bool = False) -> Diagnosis:
+    def of(cls, finding: Finding, *, sure: bool = False) -> Cause:
         lines = (finding.evidence,) if finding.evidence else ()
-        return cls(finding.verdict, finding.rule, finding.message, finding.fix, lines, sure=sure).keyed_by_versions()
+        facts = tuple(finding.facts.items())
+        told = cls(finding.verdict, finding.rule, finding.message, finding.fix, lines, facts=facts, sure=sure)
+        return told.keyed_by_versions()
 
     def finding(self, subject: str = "", **details: Any) -> Finding:
         """An ordinary failure is only a warning here, since it says nothing against the machine."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.records.record import Record
 
 _MEMORY_HELD = "memory-held"  # preflight's rule
@@ -16,12 +16,12 @@ _DEVICE_TAKEN = ("device-memory-held", "device-busy")
 _OUT_OF_MEMORY, _NO_DEVICE = "out-of-device-memory", "no-device"
 
 
-def is_open_to_record(log: Diagnosis) -> bool:
+def is_open_to_record(log: Cause) -> bool:
     """Whether what preflight and the guard saw could change it, so that the whole record is worth fetching."""
     return log.unsettled or log.rule in (_OUT_OF_MEMORY, _NO_DEVICE)
 
 
-def settle(log: Diagnosis, record: Record | None) -> Diagnosis:
+def settle(log: Cause, record: Record | None) -> Cause:
     if not record:
         return log
     held = next((finding for finding in record.findings if finding.rule == _MEMORY_HELD), None)

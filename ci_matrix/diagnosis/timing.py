@@ -10,7 +10,7 @@ from statistics import median
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.evidence import Evidence
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.github.model import Job, RegisteredRunner
 from ci_matrix.workflows.runners import name_some
 
@@ -53,7 +53,7 @@ def seconds_queued(job: Job, now: datetime) -> float:
     return ((job.completed_at or now) - (job.created_at or job.started_at or now)).total_seconds()
 
 
-def stuck_in_queue(evidence: Evidence, now: datetime) -> Diagnosis | None:
+def stuck_in_queue(evidence: Evidence, now: datetime) -> Cause | None:
     job = evidence.job
     if job.began or job.conclusion == "skipped":
         return None
@@ -65,7 +65,7 @@ def stuck_in_queue(evidence: Evidence, now: datetime) -> Diagnosis | None:
     return None
 
 
-def _waiting(job: Job, waited: str, runners: Sequence[RegisteredRunner] | None) -> Diagnosis:
+def _waiting(job: Job, waited: str, runners: Sequence[RegisteredRunner] | None) -> Cause:
     """Says what is seen of a queued job's runners. Where nothing is, that it is stuck is only suspected."""
     stuck = no_runner(job, "queue-waiting", f"it has waited {waited} in the queue")
     if runners is None:
@@ -97,13 +97,13 @@ def _wanted(labels: Sequence[str]) -> str:
     return f"with the labels {', '.join(labels)}" if labels else "of its group"
 
 
-def no_runner(job: Job, rule: str, what: str) -> Diagnosis:
+def no_runner(job: Job, rule: str, what: str) -> Cause:
     reason = f"no runner {_wanted(job.labels)} took the job: {what}"
     labels = ",".join(sorted(label.lower() for label in job.labels))
-    return Diagnosis(Verdict.STUCK_IN_QUEUE, rule, reason, _QUEUE_FIX, cause=f"no-runner:{labels}")
+    return Cause(Verdict.STUCK_IN_QUEUE, rule, reason, _QUEUE_FIX, cause=f"no-runner:{labels}")
 
 
-def overdue(evidence: Evidence, now: datetime) -> Diagnosis | None:
+def overdue(evidence: Evidence, now: datetime) -> Cause | None:
     """Suspects a hang in a job that is far past its usual time, or was by the time that someone cancelled it."""
     job, earlier = evidence.job, evidence.earlier
     seconds = job.seconds(now)
@@ -118,7 +118,7 @@ def overdue(evidence: Evidence, now: datetime) -> Diagnosis | None:
         for step in job.steps
         if step.started_at and (step.status == "in_progress" or step.conclusion == "cancelled")
     ]
-    return Diagnosis(Verdict.HUNG, "overdue", reason, OVERDUE_FIX, tuple(lines), suspected=True)
+    return Cause(Verdict.HUNG, "overdue", reason, OVERDUE_FIX, tuple(lines), suspected=True)
 
 
 def progress(evidence: Evidence, now: datetime) -> str:

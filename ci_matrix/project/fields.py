@@ -1,4 +1,4 @@
-"""The kinds of value in users' files. Each check raises a ValueError that reads `cause; fix`."""
+"""The kinds of value in users' files. Each check raises an InvalidValueError."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from ci_matrix.core.durations import parse_duration
-from ci_matrix.core.errors import Problem
+from ci_matrix.core.errors import InvalidValueError, Problem
 from ci_matrix.core.versions import Bound
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.registry import VENDORS, parse_software
@@ -40,7 +40,7 @@ def choose_from(word: str, choices: Iterable[str]) -> str:
 def one_of(what: str, choices: Iterable[str]) -> Callable[[str], str]:
     def check(text: str) -> str:
         if text.lower() not in choices:
-            raise ValueError(f"{text!r} is not {what}; {choose_from(text, choices)}")
+            raise InvalidValueError(f"{text!r} is not {what}", choose_from(text, choices))
         return text.lower()
 
     return check
@@ -63,17 +63,17 @@ def check_cron(text: str) -> str:
     # cronsim reads more than GitHub does: seconds, L, W and #.
     fields = text.split()
     if len(fields) != 5 or not all(map(_CRON_FIELD.fullmatch, fields)):
-        raise ValueError(f"{text!r} is not a cron that GitHub reads; {_CRON_FIX}")
+        raise InvalidValueError(f"{text!r} is not a cron that GitHub reads", _CRON_FIX)
     try:
         CronSim(text, datetime(2000, 1, 1))
     except CronSimError as error:
-        raise ValueError(f"the cron {text!r} has a {str(error).lower()}; {_CRON_FIX}") from None
+        raise InvalidValueError(f"the cron {text!r} has a {str(error).lower()}", _CRON_FIX) from None
     return text
 
 
 def parse_count(text: str) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,5}", text):
-        raise ValueError(f"{text!r} is not a number of devices; write a whole number, 1 or more")
+        raise InvalidValueError(f"{text!r} is not a number of devices", "write a whole number, 1 or more")
     return int(text)
 
 
@@ -91,7 +91,7 @@ def _bounds(value: object) -> tuple[Bound, ...]:
 
     fix = "write it like '>=1.19.1', '==1.20.*' or '>=535,<560'"
     if not isinstance(value, str):
-        raise ValueError(f"expected a version specifier; {fix}")
+        raise InvalidValueError("expected a version specifier", fix)
     bounds = []
     for clause in map(str.strip, value.split(",")):
         clause = f"=={clause}" if clause[:1].isalnum() else clause
@@ -100,7 +100,7 @@ def _bounds(value: object) -> tuple[Bound, ...]:
         except InvalidSpecifier:
             # Firmware such as 96.00.74.00.0D has no order, but can be pinned.
             if not (exact := _EXACT_TEXT.fullmatch(clause)):
-                raise ValueError(f"{value!r} is not a version specifier; {fix}") from None
+                raise InvalidValueError(f"{value!r} is not a version specifier", fix) from None
             bounds.append(Bound(*exact.groups()))
             continue
         sign, version = specifier.operator[:2], specifier.version
@@ -113,26 +113,26 @@ def _bounds(value: object) -> tuple[Bound, ...]:
 
 def _literal(text: str) -> str:
     if is_computed(text) or not text.isprintable():
-        raise ValueError(f"{text!r} holds an expression or an unprintable character; write plain text")
+        raise InvalidValueError(f"{text!r} holds an expression or an unprintable character", "write plain text")
     return text
 
 
 def _label(text: str) -> str:
     if "," in text:
-        raise ValueError(f"the label {text!r} holds a comma; write a list, like [self-hosted, gaudi2]")
+        raise InvalidValueError(f"the label {text!r} holds a comma", "write a list, like [self-hosted, gaudi2]")
     return _literal(text)
 
 
 def _image(text: str) -> str:
     if not _IMAGE.fullmatch(_EXPRESSION.sub("x", text)):
-        raise ValueError(f"{text!r} is not an image's name; write it like ghcr.io/acme/ci:main")
+        raise InvalidValueError(f"{text!r} is not an image's name", "write it like ghcr.io/acme/ci:main")
     return text
 
 
 def _project_path(text: str) -> str:
     path = PurePosixPath(_literal(text))
     if path.is_absolute() or ".." in path.parts or text.startswith("~") or "\\" in text:
-        raise ValueError(f"{text!r} is not a path inside the project; write it from the root, with /")
+        raise InvalidValueError(f"{text!r} is not a path inside the project", "write it from the root, with /")
     return str(path)
 
 
@@ -140,7 +140,7 @@ def _pattern(text: str) -> None:
     try:
         re.compile(text)
     except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"{text!r} is not a regular expression ({error}); use Python's syntax") from None
+        raise InvalidValueError(f"{text!r} is not a regular expression ({error})", "use Python's syntax") from None
 
 
 def _as_list(value: Any) -> Any:

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from ci_matrix.core.errors import InvalidValueError
 from ci_matrix.project import fields
 from ci_matrix.vendors.registry import VENDORS, parse_software
 
@@ -46,7 +47,7 @@ class ImageKeys(Keys):
     @model_validator(mode="after")
     def _says_something(self) -> ImageKeys:
         if not (self.image or self.software or self.dockerfile):
-            raise ValueError("this alias names nothing; give it image, software or dockerfile")
+            raise InvalidValueError("this alias names nothing", "give it image, software or dockerfile")
         return self
 
 
@@ -87,13 +88,13 @@ def _action(text: str) -> str:
     if _REPOSITORY_ACTION.fullmatch(text):
         return text
     if not text.startswith(".") or not _PATH_ACTION.fullmatch(text) or ".." in text.split("/"):
-        raise ValueError(f"{text!r} is not an action; write owner/repo@COMMIT, or a path that starts with ./")
+        raise InvalidValueError(f"{text!r} is not an action", "write owner/repo@COMMIT, or a path that starts with ./")
     return "./" + "/".join(part for part in text.split("/") if part not in ("", "."))
 
 
 def _pin(text: str) -> str:
     if not re.fullmatch(r"[\w./-]+", text, re.ASCII):
-        raise ValueError(f"{text!r} is not a commit or tag; write the commit's full hash")
+        raise InvalidValueError(f"{text!r} is not a commit or tag", "write the commit's full hash")
     return text
 
 
@@ -110,8 +111,8 @@ _PinnedAction = Annotated[
 
 def web_prefix(text: str) -> str:
     if not re.fullmatch(r"https?://[\w.-]+(?::\d+)?(?:/[\w./~%+=@:-]*)?", text, re.ASCII):
-        raise ValueError(
-            f"{text!r} is not a plain web address; write it like https://traces.acme.com/ci, with no query"
+        raise InvalidValueError(
+            f"{text!r} is not a plain web address", "write it like https://traces.acme.com/ci, with no query"
         )
     return text.rstrip("/")
 
@@ -186,7 +187,7 @@ class RunnerKeys(Keys):
     @classmethod
     def _is_a_destination(cls, text: str | None) -> str | None:
         if text and (text.startswith("-") or " " in text):
-            raise ValueError(f"{text!r} is not an SSH destination; write user@host or ssh://user@host:port")
+            raise InvalidValueError(f"{text!r} is not an SSH destination", "write user@host or ssh://user@host:port")
         return text
 
     @field_validator("maintenance")
@@ -220,7 +221,7 @@ class Requires(Keys):
 
 def _target_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*", text, re.ASCII):
-        raise ValueError(f"{text!r} cannot be part of a job's id; use letters, digits, '-', '_' and '.'")
+        raise InvalidValueError(f"{text!r} cannot be part of a job's id", "use letters, digits, '-', '_' and '.'")
     return text
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Iterator, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict, rank
@@ -31,12 +32,16 @@ def judge_needs(needs: Needs, host: Host) -> Iterator[Finding]:
 
 
 def judge_software(software: Software | None, host: Host, team_rules: Sequence[TeamRule] = ()) -> Finding:
+    """Returns whether a release of a vendor's software runs on a host. The team's own rules win over the vendor's."""
     vendor = VENDORS[host.kind]
     if software and software.kind != host.kind and software.is_torch_wheel and not vendor.rules.has_torch_build:
         software = None  # a plug-in drives the device, so torch's own build says nothing
     if software and software.kind != host.kind:
         reason = f"it is a {host.kind} machine, and the job's software is {software}"
-        return Finding.of("other-vendor", Verdict.MISMATCH, reason, fix=f"send the job to a {software.kind} runner")
+        fix = f"send the job to a {software.kind} runner"
+        return Finding.of(
+            "other-vendor", Verdict.MISMATCH, reason, fix, software=str(software), subject="kind", actual=host.kind
+        )
     if not vendor.rules.compatibility and not (software and software.release):
         return vendor.judge("", host)  # with no rules, a release would not help
     if not software or not software.release:
@@ -44,7 +49,18 @@ def judge_software(software: Software | None, host: Host, team_rules: Sequence[T
         reason = f"the job's {host.kind} release cannot be told, so it was not compared with the host"
         return Finding.of("unknown-software", Verdict.UNKNOWN, reason, fix=f"say it, like `software: {example}`")
     of_vendor = filter(None, (vendor.judge_architecture(software, host), vendor.judge(software.release, host)))
-    return _team_judgement(software, host, team_rules) or max(of_vendor, key=lambda found: rank(found.verdict))
+    found = _team_judgement(software, host, team_rules) or max(of_vendor, key=lambda found: rank(found.verdict))
+    if not found.subject:  # a rule names its subject only where that is not the host's version
+        subject, version = _leading_version(host)
+        found = replace(found, subject=subject, actual=version)
+    return replace(found, software=str(software))
+
+
+def _leading_version(host: Host) -> tuple[str, str | None]:
+    """Returns the name and value of the version that software is judged by: the driver, or else the firmware."""
+    rules = VENDORS[host.kind].rules
+    driver, firmware = rules.comparable("driver", host.driver), rules.comparable("firmware", host.firmware)
+    return ("firmware", firmware) if firmware and not driver else ("driver", driver)
 
 
 def note_slices(host: Host) -> list[Finding]:
@@ -57,7 +73,10 @@ def note_slices(host: Host) -> list[Finding]:
 
 
 def judge_image_settings(settings: Mapping[str, str], host: Host) -> list[Finding]:
-    return VENDORS[host.kind].judge_image_settings(settings, host)
+    """Returns the reasons for which the container runtime would refuse an image with these variables."""
+    subject, version = _leading_version(host)
+    found = VENDORS[host.kind].judge_image_settings(settings, host)
+    return [replace(finding, subject=subject, actual=version) for finding in found]
 
 
 def same_model(kind: str, wanted: str, actual: str) -> bool | None:
@@ -132,13 +151,13 @@ def same_version(kind: str, field: str, recorded: str, live: str) -> bool | None
 
 
 def find_drift(recorded: Host, live: Host) -> list[Finding]:
-    """Only of what both know."""
+    """Returns the ways in which a host differs from its runner file, of the facts that both know."""
 
-    def drift(what: str, now: object, then: object) -> Finding:
+    def drift(subject: str, now: object, then: object) -> Finding:
+        what = "number of devices" if subject == "devices" else subject
         reason = f"its {what} is {now}, and its runner file says {then}"
-        return Finding.of(
-            "drift", Verdict.DRIFT, reason, fix="if that is meant, record it with `check-firmware --update`"
-        )
+        fix = "if that is meant, record it with `check-firmware --update`"
+        return Finding.of("drift", Verdict.DRIFT, reason, fix, subject=subject, expected=str(then), actual=str(now))
 
     if recorded.kind != live.kind:
         return [drift("kind", live.kind, recorded.kind)]
@@ -152,15 +171,14 @@ def find_drift(recorded: Host, live: Host) -> list[Finding]:
     if recorded.devices is None or live.devices is None or recorded.devices == live.devices:
         return found
     if live.devices > recorded.devices:
-        return [*found, drift("number of devices", live.devices, recorded.devices)]
+        return [*found, drift("devices", live.devices, recorded.devices)]
     reason = f"only {live.devices} of the {recorded.devices} devices in its runner file are there"
     fix = "look for the missing ones on the host; if a job is meant to see fewer, correct `devices`"
     return [*found, Finding.of("device-missing", Verdict.RUNNER_FAULT, reason, fix=fix)]
 
 
 def _team_judgement(software: Software, host: Host, team_rules: Sequence[TeamRule]) -> Finding | None:
-    rules = VENDORS[host.kind].rules
-    version = rules.comparable("driver", host.driver) or rules.comparable("firmware", host.firmware)
+    _, version = _leading_version(host)
     for rule in team_rules if version else ():
         covers = not rule.software.release or _is_in_series(software.release or "", rule.software.release)
         if version and rule.software.kind == software.kind and covers and satisfies(version, rule.host):
@@ -186,7 +204,9 @@ def _unmet_devices(needs: Needs, host: Host) -> Iterator[Finding]:
         yield Finding.of("devices", Verdict.UNKNOWN, reason, fix=_RECORD_IT)
     elif needs.devices and host.devices is not None and host.devices < needs.devices:
         reason = f"the job needs {needs.devices} devices, and it has {host.devices}"
-        yield Finding.of("devices", Verdict.MISMATCH, reason, fix="send the job to a larger runner, or lower `devices`")
+        fix = "send the job to a larger runner, or lower `devices`"
+        facts = {"subject": "devices", "expected": str(needs.devices), "actual": str(host.devices)}
+        yield Finding.of("devices", Verdict.MISMATCH, reason, fix, **facts)
     if needs.model:
         is_same = same_model(host.kind, needs.model, host.model) if host.model else None
         reason = f"the job needs the model {needs.model}, and its own is {host.model or 'unknown'}"
@@ -194,7 +214,10 @@ def _unmet_devices(needs: Needs, host: Host) -> Iterator[Finding]:
             fix = "write its full name in its runner file, or ask only for what its name tells"
             yield Finding.of("model", Verdict.UNKNOWN, reason, fix=fix if host.model else _RECORD_IT)
         elif not is_same:
-            yield Finding.of("model", Verdict.MISMATCH, reason, fix="send the job to such a runner, or change `model`")
+            fix = "send the job to such a runner, or change `model`"
+            yield Finding.of(
+                "model", Verdict.MISMATCH, reason, fix, subject="model", expected=needs.model, actual=host.model
+            )
 
 
 def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Iterator[Finding]:
@@ -211,8 +234,9 @@ def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Itera
         fix = "these versions have no order; pin one with ==" if version else _RECORD_IT
         yield Finding.of("requires", Verdict.UNKNOWN, reason, fix=fix)
     elif not is_met:
+        fix, evidence = f"install {field} {wanted}", "the target's `requires`"
         yield Finding.of(
-            "requires", Verdict.MISMATCH, reason, evidence="the target's `requires`", fix=f"install {field} {wanted}"
+            "requires", Verdict.MISMATCH, reason, fix, evidence=evidence, subject=field, expected=wanted, actual=version
         )
 
 

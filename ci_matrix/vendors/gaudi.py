@@ -101,7 +101,7 @@ def judge(release: str, host: Host) -> Finding:
     lagging = _judge_part(release, "firmware", firmware)
     is_behind = numbers(firmware)[:2] < numbers(release)[:2]
     if is_behind and lagging.verdict is Verdict.MISMATCH and _known_pair(numbers(release), numbers(firmware)):
-        return lagging
+        return replace(lagging, subject="firmware", actual=firmware)
     if is_behind and lagging.verdict is not Verdict.OK and judgement.verdict is Verdict.OK:
         reason = f"gaudi {release} fits its driver {driver}, but its firmware {firmware} lags behind"
         evidence = "a field report, not Intel's rule: a host with driver 1.24.1 and firmware 1.21.2 worked"

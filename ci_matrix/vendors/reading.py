@@ -64,7 +64,6 @@ class Reading:
     host: Host
     devices: tuple[Device, ...] = ()
     problems: tuple[Finding, ...] = ()  # faults, and warnings
-    device_problems: tuple[tuple[str, Finding], ...] = ()  # those of them that are one device's, by its index
     timed_out: bool = False  # the tool did not answer, which the first problem says
 
     @property
@@ -101,12 +100,24 @@ def make_reading(
         capability=commonest(device.capability for device in largest(merged)),
     )
     faults = list(known_faults(rules, text))
-    of_devices = dict.fromkeys([*((index, fault) for index, fault in faults if index), *device_problems])
-    explained = {fault.message for _, fault in of_devices}
-    of_host = [fault for index, fault in faults if not index and fault.message not in explained]
-    found = [*of_host, *(fault for _, fault in of_devices), *_disagreements(rules, merged)]
-    # Many devices can have one fault, which is said once.
-    return Reading(host, merged, tuple({fault.message: fault for fault in found}.values()), tuple(of_devices))
+    of_host = [(index, fault) for index, fault in faults if not index]
+    of_devices = [(index, fault) for index, fault in faults if index]
+    problems = _said_once([*of_host, *of_devices, *device_problems])
+    return Reading(host, merged, (*problems, *_disagreements(rules, merged)))
+
+
+def _said_once(faults: Iterable[tuple[str, Finding]]) -> list[Finding]:
+    """Returns one finding for each fault, with the devices that have it. Its evidence is the last line that told."""
+    devices: dict[Finding, dict[str, None]] = {}
+    evidence = {}
+    for index, fault in faults:
+        bare = replace(fault, evidence=None)
+        devices.setdefault(bare, {})[index] = None
+        evidence[bare] = fault.evidence
+    return [
+        replace(fault, evidence=evidence[fault], devices=tuple(filter(None, indices)) or None)
+        for fault, indices in devices.items()
+    ]
 
 
 def known_faults(rules: Rules, text: str, index: str = "") -> Iterator[tuple[str, Finding]]:

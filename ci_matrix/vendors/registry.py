@@ -7,6 +7,7 @@ import re
 from importlib import import_module
 from typing import Iterable, Mapping
 
+from ci_matrix.core.errors import InvalidValueError
 from ci_matrix.vendors.base import Vendor
 from ci_matrix.vendors.model import Software
 from ci_matrix.vendors.reading import Reading, tool_output
@@ -19,11 +20,11 @@ _LONGEST_REFERENCE = 1000
 
 
 def parse_software(text: str) -> Software:
-    """`cuda 12.4`, or only `cuda`. The ValueError reads `cause; fix`."""
+    """`cuda 12.4`, or only `cuda`."""
     match = re.fullmatch(r"([a-z]{1,20})[ :=_-]{0,9}(.*)", text.strip().lower())
     if not match or match[1] not in VENDORS:
         fix = f"write one of {', '.join(VENDORS)} and a release, like cuda 12.4"
-        raise ValueError(f"{text!r} is not accelerator software; {fix}")
+        raise InvalidValueError(f"{text!r} is not accelerator software", fix)
     kind, release = match.groups()
     if release:
         VENDORS[kind].rules.check_version("software", release)

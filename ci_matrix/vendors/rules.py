@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
+from ci_matrix.core.errors import InvalidValueError
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -82,4 +84,4 @@ class Rules:
     def check_version(self, name: str, text: str) -> None:
         if not self.comparable(name, text):
             example = self.versions[name]["example"]
-            raise ValueError(f"{text!r} is not a {self.kind} {name} version; write it like {example}")
+            raise InvalidValueError(f"{text!r} is not a {self.kind} {name} version", f"write it like {example}")

@@ -16,12 +16,12 @@ from ci_matrix.watchdog.hits import Hit
 _NO_COINCIDENCE = 3
 
 
-class Cause(NamedTuple):
+class IssueKey(NamedTuple):
     key: str  # the same from night to night
     title: str
 
 
-def causes_of(hits: Sequence[Hit], open_keys: Collection[str]) -> list[Cause]:
+def causes_of(hits: Sequence[Hit], open_keys: Collection[str]) -> list[IssueKey]:
     """Gives each hit's cause. `open_keys` are those that have an open issue, which goes on collecting its hits."""
     pools = {pool_labels(hit.labels) for hit in hits if hit.verdict in (Verdict.STUCK_IN_QUEUE, Verdict.RUNNER_FAULT)}
     stuck = {pool_labels(hit.labels) for hit in hits if hit.verdict is Verdict.STUCK_IN_QUEUE}
@@ -39,7 +39,7 @@ def first_release_key(hit: Hit) -> str:
     return short_hash([hit.workflow, hit.subject, hit.verdict])
 
 
-def _narrow(hit: Hit, stuck: Collection[frozenset[str]]) -> Cause:
+def _narrow(hit: Hit, stuck: Collection[frozenset[str]]) -> IssueKey:
     if hit.verdict is Verdict.STUCK_IN_QUEUE:
         return _outage(hit, _pool(hit, stuck))
     if hit.verdict is Verdict.RUNNER_FAULT and hit.runner:  # a dying machine fails in many ways
@@ -53,7 +53,7 @@ def _narrow(hit: Hit, stuck: Collection[frozenset[str]]) -> Cause:
     return _cause(hit, title, hit.verdict, hit.workflow, re.sub(r"(?<![^\W_])\d+", "0", hit.subject))
 
 
-def _wide(hit: Hit, stuck: Collection[frozenset[str]], pools: Collection[frozenset[str]]) -> Cause | None:
+def _wide(hit: Hit, stuck: Collection[frozenset[str]], pools: Collection[frozenset[str]]) -> IssueKey | None:
     if hit.verdict in (Verdict.MISSED, Verdict.DISABLED):
         return _cause(hit, "several workflows", hit.verdict)
     if hit.verdict is not Verdict.RUNNER_FAULT:
@@ -64,7 +64,7 @@ def _wide(hit: Hit, stuck: Collection[frozenset[str]], pools: Collection[frozens
     return _cause(hit, f"{hit.rule} on several runners of [{', '.join(pool)}]", hit.cause, *pool)
 
 
-def _outage(hit: Hit, pool: frozenset[str]) -> Cause:
+def _outage(hit: Hit, pool: frozenset[str]) -> IssueKey:
     labels = sorted(pool)
     return _cause(hit, f"the runners of [{', '.join(labels)}]" if labels else "a runner group", "pool", *labels)
 
@@ -75,5 +75,5 @@ def _pool(hit: Hit, pools: Collection[frozenset[str]]) -> frozenset[str]:
     return min((pool for pool in pools if pool and pool <= own), key=lambda p: (len(p), sorted(p)), default=own)
 
 
-def _cause(hit: Hit, title: str, *key: object) -> Cause:
-    return Cause(short_hash(key), f"{hit.verdict}: {title}")
+def _cause(hit: Hit, title: str, *key: object) -> IssueKey:
+    return IssueKey(short_hash(key), f"{hit.verdict}: {title}")

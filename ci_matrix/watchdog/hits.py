@@ -13,7 +13,7 @@ from ci_matrix.collect.examine import Recalled
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis import timing
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 
 _redact = Redactor({})
 
@@ -126,10 +126,10 @@ class Hit(BaseModel):
         return self.rule in _RUNNER_WENT_AWAY
 
     @property
-    def diagnosis(self) -> Diagnosis:
+    def diagnosis(self) -> Cause:
         cause = self.cause.partition(":")[2]
         words = (self.reason, self.fix, self.lines)
-        return Diagnosis(self.verdict, self.rule, *words, cause=cause, sure=self.sure, suspected=self.suspected)
+        return Cause(self.verdict, self.rule, *words, cause=cause, sure=self.sure, suspected=self.suspected)
 
     @property
     def recalled(self) -> Recalled:
@@ -159,7 +159,7 @@ class Hit(BaseModel):
         return (self.ended or self.at) < moment
 
 
-def new_hit(diagnosis: Diagnosis, **fields: Any) -> Hit:
+def new_hit(diagnosis: Cause, **fields: Any) -> Hit:
     return Hit(
         verdict=diagnosis.verdict,
         rule=diagnosis.rule,

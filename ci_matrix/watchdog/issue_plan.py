@@ -10,13 +10,13 @@ from datetime import date, datetime
 from ci_matrix.core.findings import rank
 from ci_matrix.github.model import Issue
 from ci_matrix.watchdog import wording
-from ci_matrix.watchdog.causes import Cause, causes_of, first_release_key
+from ci_matrix.watchdog.causes import IssueKey, causes_of, first_release_key
 from ci_matrix.watchdog.hits import Hit, Outcome
 from ci_matrix.watchdog.markers import Marker, fitting
 from ci_matrix.watchdog.recovery import awaits_runner, is_over
 
 NEW_ISSUES = 20  # in one sweep; when a whole lab is down, more would help nobody
-OVERFLOW = Cause("overflow", "more went wrong than can have an issue each")
+OVERFLOW = IssueKey("overflow", "more went wrong than can have an issue each")
 
 _NIGHTS_KEPT, _HITS_WITH_EVIDENCE = 60, 3
 

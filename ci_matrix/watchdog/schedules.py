@@ -11,7 +11,7 @@ from cronsim import CronSim, CronSimError
 
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.github.model import RepositorySettings
 from ci_matrix.project.yaml_nodes import Node
 
@@ -45,17 +45,17 @@ def looks_punctual(starts: Sequence[datetime], now: datetime) -> bool:
     return bool(starts) and now - starts[0] <= max(GRACE, min(usual, timedelta(days=1)) + timedelta(hours=1))
 
 
-def missed(tick: datetime, last_run: datetime | None, now: datetime) -> Diagnosis:
+def missed(tick: datetime, last_run: datetime | None, now: datetime) -> Cause:
     late = format_duration((now - tick).total_seconds())
     last = f"its last scheduled run was on {last_run:%Y-%m-%d %H:%M} UTC" if last_run else "it has no scheduled run"
     reason = f"its schedule was due on {tick:%Y-%m-%d %H:%M} UTC, {late} ago, and no run has started"
     fix = "run it by hand; if it stays silent, commit a change to its cron, which gives the schedule a new owner"
-    return Diagnosis(Verdict.MISSED, "schedule-missed", reason, fix, (last,))
+    return Cause(Verdict.MISSED, "schedule-missed", reason, fix, (last,))
 
 
-def disabled(state: str) -> Diagnosis:
+def disabled(state: str) -> Cause:
     reason = _DISABLED.get(state, f"GitHub says that it is {state}")
-    return Diagnosis(Verdict.DISABLED, "schedule-disabled", reason, "enable it in the repository's Actions tab")
+    return Cause(Verdict.DISABLED, "schedule-disabled", reason, "enable it in the repository's Actions tab")
 
 
 def idle_warnings(repository: RepositorySettings, now: datetime) -> list[Finding]:

@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import PurePosixPath
 
 from ci_matrix.collect.examine import Case
-from ci_matrix.diagnosis.model import MARKED, Diagnosis
+from ci_matrix.diagnosis.model import MARKED, Cause
 from ci_matrix.github.model import Job, RegisteredWorkflow, Run
 from ci_matrix.project.workflow import triggers_of
 from ci_matrix.project.yaml_nodes import Node
@@ -41,7 +41,7 @@ class Watched:
     unread_jobs: list[Job] = field(default_factory=list)  # they did not pass, and some of their evidence was not read
     unread: list[Run] = field(default_factory=list)  # they look well, so their jobs need not be listed
     settled: list[Run] = field(default_factory=list)  # an earlier sweep has dealt with them
-    schedule: Diagnosis | None = None  # missed or disabled
+    schedule: Cause | None = None  # missed or disabled
     due: datetime | None = None  # since when
     last_scheduled: datetime | None = None
 
@@ -89,7 +89,7 @@ class Watched:
             was_run_again=self.was_run_again(case),
         )
 
-    def _hit(self, diagnosis: Diagnosis, **fields: object) -> Hit:
+    def _hit(self, diagnosis: Cause, **fields: object) -> Hit:
         return new_hit(diagnosis, workflow=self.workflow.id, workflow_name=self.name, **fields)
 
 

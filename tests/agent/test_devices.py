@@ -14,12 +14,12 @@ DEVICES = (Device("0", "A", capability="7.0"), Device("1", "A", capability="7.0"
 BY_BUS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def fault(message, verdict=Verdict.RUNNER_FAULT):
-    return Finding.of("device-error", verdict, message)
+def fault(message, verdict=Verdict.RUNNER_FAULT, devices=None):
+    return Finding.of("device-error", verdict, message, devices=devices)
 
 
-def verdicts(visible, problems, of_devices=(), answer=SILENT):
-    reading = Reading(HOST, DEVICES, tuple(problems), tuple(of_devices))
+def verdicts(visible, problems, answer=SILENT):
+    reading = Reading(HOST, DEVICES, tuple(problems))
     return [problem.verdict for problem in visible_problems(reading, {CUDA: visible, **BY_BUS}, answer)]
 
 
@@ -45,13 +45,13 @@ def test_a_display_card_does_not_decide_the_model_or_which_code_can_run():
 
 
 def test_each_fault_is_weighed_by_its_own_devices():
-    hot, dead = fault("hot"), fault("dead")
-    assert verdicts("0", [hot, dead], [("0", hot), ("1", hot), ("2", dead)]) == ["runner-fault", "warn"]
+    hot, dead = fault("hot", devices=("0", "1")), fault("dead", devices=("2",))
+    assert verdicts("0", [hot, dead]) == ["runner-fault", "warn"]
 
 
 def test_only_a_fault_is_spared():
-    wrong = fault("wrong", Verdict.MISMATCH)
-    assert verdicts("0", [wrong], [("1", wrong)]) == ["mismatch"]
+    wrong = fault("wrong", Verdict.MISMATCH, devices=("1",))
+    assert verdicts("0", [wrong]) == ["mismatch"]
 
 
 @pytest.mark.parametrize(("counted", "verdict"), [(None, "warn"), (2, "warn"), (1, "runner-fault")])

@@ -69,7 +69,7 @@ def test_each_nvidia_smi_gives_all_that_it_knows(gpus):
 
 def test_uncorrected_memory_errors_are_seen_on_every_branch(gpus):
     reading = probed(gpus, ECC_ERRORS=3)
-    assert [(index, problem.verdict) for index, problem in reading.device_problems] == [("1", "warn")]
+    assert [(problem.devices, problem.verdict) for problem in reading.problems] == [(("1",), "warn")]
     assert "uncorrected memory errors" in reading.problems[0].message
 
 
@@ -77,7 +77,7 @@ def test_uncorrected_memory_errors_are_seen_on_every_branch(gpus):
 @pytest.mark.parametrize("error", [UNKNOWN, TIMEOUT, IRQ_ISSUE, NO_POWER, BLOCKED, LOST, NEEDS_RESET, NOT_READY])
 def test_a_gpu_that_answers_only_with_errors_is_a_fault(gpus, error, failing):
     reading = probed(gpus, FAILING=failing, ERROR=error)
-    assert [(index, problem.verdict) for index, problem in reading.device_problems] == [("1", "runner-fault")]
+    assert [(problem.devices, problem.verdict) for problem in reading.problems] == [(("1",), "runner-fault")]
     assert (len(reading.problems), reading.host.model, reading.host.driver) == (1, A100, gpus["DRIVER"])
 
 

@@ -6,7 +6,7 @@ import pytest
 from ci_matrix.collect.nightlies import UnreadRun
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.job_runs import from_record
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.report.standing import Standing, cause_key, standing_of
 from tests.support.records import FIRST_NIGHT, night
 
@@ -14,7 +14,7 @@ VERDICTS = {"p": "passed", "f": "failed", "c": "cancelled", "r": "running"}
 
 
 def job(day, verdict, workflow="nightly", **diagnosis):
-    found = Diagnosis(Verdict(verdict), **{"rule": "rule", "reason": "reason", **diagnosis})
+    found = Cause(Verdict(verdict), **{"rule": "rule", "reason": "reason", **diagnosis})
     return replace(from_record(night(day)), diagnosis=found, passed=verdict == "passed", workflow=workflow)
 
 

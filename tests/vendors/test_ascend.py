@@ -80,7 +80,8 @@ def test_a_probe_goes_no_further_than_the_tool_answers():
 
 @pytest.mark.parametrize(("health", "verdict"), [("Warning", "warn"), ("Alarm", "warn"), ("Critical", "runner-fault")])
 def test_health(health, verdict):
-    ((index, problem),) = parse_output(npu_table("25.5.1", ["OK", health]), "ascend").device_problems
+    (problem,) = parse_output(npu_table("25.5.1", ["OK", health]), "ascend").problems
+    (index,) = problem.devices
     assert (index, problem.verdict) == ("1", verdict)
 
 

@@ -158,7 +158,7 @@ def test_an_xpus_state_is_read_from_json_and_from_text(state, at_fault):
     )
     for text in (json.dumps({"device_list": devices}, indent=4), rows):
         reading = parse_output(text, "xpu")
-        assert [index for index, _ in reading.device_problems] == at_fault
+        assert [index for problem in reading.problems for index in problem.devices or ()] == at_fault
         assert [problem.verdict for problem in reading.problems] == ["runner-fault"] * len(at_fault)
 
 

@@ -179,7 +179,7 @@ def test_what_a_step_prints_in_a_group_of_its_own_is_read():
 
 def test_uncorrected_errors_in_amd_smis_table():
     reading = parse_output(amd_table("6.14.14").replace("41 C    0 ", "41 C    37", 1), "rocm")
-    assert [(index, problem.verdict) for index, problem in reading.device_problems] == [("0", "warn")]
+    assert [(problem.devices, problem.verdict) for problem in reading.problems] == [(("0",), "warn")]
 
 
 def test_a_jetson_that_tells_only_its_tools_version():

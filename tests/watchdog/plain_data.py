@@ -5,7 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 from ci_matrix.collect.examine import Case
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.github.model import Job, RegisteredWorkflow, Run
 from ci_matrix.records.record import short_hash
 from ci_matrix.watchdog.hits import Hit
@@ -31,7 +31,7 @@ def job(name="tests", conclusion="failure", hours=3, runner="x", labels=("gpu",)
 
 
 def case(its_run, its_job, verdict, *, cause="", sure=False, stalled=False, **fields):
-    diagnosis = Diagnosis(Verdict(verdict), "rule", "reason", cause=cause, sure=sure, stalled=stalled)
+    diagnosis = Cause(Verdict(verdict), "rule", "reason", cause=cause, sure=sure, stalled=stalled)
     return Case(its_run, its_job, diagnosis, **fields)
 
 

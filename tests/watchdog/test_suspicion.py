@@ -10,7 +10,7 @@ import pytest
 
 from ci_matrix.collect.sampling import AlikeRows
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.model import Diagnosis
+from ci_matrix.diagnosis.model import Cause
 from ci_matrix.watchdog import ledger, reading
 from ci_matrix.watchdog.markers import read_marker
 from tests.support.cli import ci_matrix
@@ -337,7 +337,7 @@ def test_a_withdrawn_run_of_an_issue_that_a_person_closed_is_left_in_peace(hub, 
 
 def test_rows_that_were_not_read_are_no_surer_than_their_samples():
     rows = [plain_data.job(f"tests ({row})") for row in range(12)]
-    alike, proven = AlikeRows(rows, "ending"), Diagnosis(Verdict.HUNG, "job-timeout", "reason")
+    alike, proven = AlikeRows(rows, "ending"), Cause(Verdict.HUNG, "job-timeout", "reason")
     for row, diagnosis in zip(rows, (proven, replace(proven, rule="overdue", suspected=True), proven), strict=False):
         alike.add(row, diagnosis)
     assert alike.inferred(rows[-1]).suspected

@@ -9,7 +9,7 @@ from typing import Callable, Mapping, NamedTuple, TypeVar
 from ci_matrix.agent.guard.options import ON_HANG
 from ci_matrix.agent.job import limit_variable
 from ci_matrix.core.durations import OFF, parse_duration
-from ci_matrix.core.errors import BadInputError, Problem
+from ci_matrix.core.errors import BadInputError, InvalidValueError, Problem
 
 T = TypeVar("T")
 
@@ -84,10 +84,9 @@ def without_hang_limits(limits: Limits) -> Limits:
 
 
 def parse_on_hang(text: str) -> str:
-    """The ValueError reads `cause; fix`."""
     choice = text.strip().lower()
     if choice not in ON_HANG:
-        raise ValueError(f"{text!r} is not something to do on a hang; write {' or '.join(ON_HANG)}")
+        raise InvalidValueError(f"{text!r} is not something to do on a hang", f"write {' or '.join(ON_HANG)}")
     return choice
 
 
@@ -104,7 +103,7 @@ def _parse_minutes(text: str) -> float:
     except ValueError:
         minutes = math.nan
     if not minutes >= 0:
-        raise ValueError(f"{text!r} is not a number of minutes; give the step's timeout-minutes")
+        raise InvalidValueError(f"{text!r} is not a number of minutes", "give the step's timeout-minutes")
     return minutes * 60
 
 
@@ -114,4 +113,6 @@ def _parse_pattern(text: str) -> re.Pattern[str] | None:
     try:
         return re.compile(text, re.MULTILINE)
     except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{text!r} is not a regular expression ({error}); write one in Python's syntax") from None
+        raise InvalidValueError(
+            f"{text!r} is not a regular expression ({error})", "write one in Python's syntax"
+        ) from None

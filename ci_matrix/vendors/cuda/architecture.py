@@ -6,6 +6,7 @@ any later GPU. So a GPU that is newer than a toolkit is only in doubt, unless th
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterable
 
 from ci_matrix.core.findings import Finding, Verdict
@@ -28,11 +29,12 @@ def judge_architecture(software: Software, host: Host) -> Finding | None:
     if len(capability) != 2:
         return None
     gpu = f"its {host.model or 'GPU'} has compute capability {format_version(capability)}"
-    return (
+    found = (
         _dropped_by_toolkit(software, capability, gpu)
         or _missing_from_torch(software, capability, gpu)
         or _newer_than_toolkit(software, capability, gpu)
     )
+    return replace(found, subject="capability", actual=format_version(capability)) if found else None
 
 
 def _dropped_by_toolkit(software: Software, capability: Version, gpu: str) -> Finding | None:

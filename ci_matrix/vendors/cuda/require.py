@@ -43,7 +43,11 @@ def judge_requirements(environment: Mapping[str, str], host: Host) -> list[Findi
         fix = "install a driver that it lists, or set NVIDIA_DISABLE_REQUIRE=1 in the container"
         if is_met is False:
             reason = f"its driver {driver} does not meet {wanted}"
-            judgements.append(Finding.of("nvidia-require", Verdict.MISMATCH, reason, evidence=_EVIDENCE, fix=fix))
+            judgements.append(
+                Finding.of(
+                    "nvidia-require", Verdict.MISMATCH, reason, fix, evidence=_EVIDENCE, expected=text.split()[0][:80]
+                )
+            )
         elif is_met is None:
             reason = f"whether it meets {wanted} depends on what its runner file does not say"
             judgements.append(Finding.of("nvidia-require", Verdict.UNKNOWN, reason, fix="record its `model`"))

@@ -76,7 +76,15 @@ def judge_architecture(software: Software, host: Host) -> Finding | None:
     else:
         verdict, message = Verdict.WARN, f"{gpu} is newer than {software}, which may have no code for it"
     fix = f"use rocm {first} or later on this GPU"
-    return Finding.of("rocm-architecture", verdict, message, fix, evidence=_ARCHITECTURES["source"])
+    return Finding.of(
+        "rocm-architecture",
+        verdict,
+        message,
+        fix,
+        evidence=_ARCHITECTURES["source"],
+        subject="capability",
+        actual=target,
+    )
 
 
 def release_of_digits(digits: str) -> str | None:
