@@ -28,7 +28,7 @@ class Rule(NamedTuple):
 
 
 def rule_table() -> dict[str, Rule]:
-    """Gives the rules by id. Where several sources describe one, the first is the most general."""
+    """Returns the rules by id. Where several sources describe one, the first is the most general."""
     table: dict[str, Rule] = {}
     for rule in _described():
         table.setdefault(rule.id, rule)

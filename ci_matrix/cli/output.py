@@ -1,4 +1,4 @@
-"""Printing findings and errors in the format that was asked for."""
+"""Prints findings, tables and errors in the format that was asked for."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def show_findings(findings: Sequence[Finding], output_format: str, **extra_json:
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """A cell may have several lines. Not rich's table, which takes seconds for a large fleet's cells."""
+    """Prints a table whose cells may have several lines. rich's would take seconds for a large fleet."""
     lines = [
         line for row in (headings, *rows) for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")
     ]
@@ -58,7 +58,7 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def with_progress(items: Iterable[T], total: int, what: str) -> Iterable[T]:
-    """A bar on a terminal, and nothing in a log."""
+    """Yields the items, and shows a bar if stderr is a terminal."""
     if not sys.stderr.isatty():
         return items
     from rich.console import Console
@@ -82,4 +82,5 @@ def error_findings(error: CiMatrixError) -> list[Finding]:
 
 
 def count(number: int, noun: str) -> str:
+    """Returns a number with its noun: `1 job`, `2 jobs`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

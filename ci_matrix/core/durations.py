@@ -16,7 +16,7 @@ _PART = re.compile(
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, or OFF."""
+    """Returns a duration in seconds, or OFF."""
     spelling = text.strip().lower()
     if spelling == "off":
         return OFF
@@ -32,7 +32,7 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units, as `parse_duration` reads them."""
+    """Returns a duration in its two largest units, such as `1h30m`, which `parse_duration` can read back."""
     if seconds == OFF:
         return "off"
     if seconds < 10:

@@ -36,6 +36,8 @@ class Problem:
 
 
 class CiMatrixError(Exception):
+    """A command cannot go on. It holds one or more problems to show."""
+
     exit_code: int
     rule: str
 

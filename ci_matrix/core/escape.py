@@ -1,4 +1,4 @@
-"""Keeping other people's text as text: in a log, a workflow command and Markdown."""
+"""Escapes other people's text, so that it stays text in a log, a workflow command and Markdown."""
 
 from __future__ import annotations
 
@@ -19,16 +19,19 @@ def strip_ansi(text: str) -> str:
 
 
 def one_line(text: str) -> str:
+    """Returns the text on one line, with spaces in place of whatever cannot be printed."""
     return _UNPRINTABLE.sub(" ", strip_ansi(text))
 
 
 def log_line(text: str) -> str:
-    """One printable line that neither a terminal nor GitHub's runner takes for a command."""
+    """Returns one printable line that neither a terminal nor GitHub's runner takes for a command."""
     line = one_line(text).replace("##[", "## [")
     return line.replace("::", ": :", 1) if line.lstrip().startswith("::") else line
 
 
 def workflow_command(name: str, message: str, **properties: object) -> str:
+    """Returns a command for GitHub's runner, such as `::error file=x::message`."""
+
     def data(text: str) -> str:
         lines = (one_line(line).replace("%", "%25").replace("##[", "## [") for line in text.split("\n"))
         return "%0A".join(lines)
@@ -42,7 +45,7 @@ def workflow_command(name: str, message: str, **properties: object) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """Prose, also for a table cell, that makes no markup, link or mention."""
+    """Returns prose that makes no markup, link or mention. It is safe in a table's cell too."""
     words = one_line(text).split()
     return " ".join(
         markdown_code(word) if _AUTOLINKED.search(word) else _MARKDOWN_PUNCTUATION.sub(r"\\\g<0>", word)
@@ -51,7 +54,7 @@ def markdown_text(text: str) -> str:
 
 
 def markdown_code(text: str) -> str:
-    """A code span, also for a table cell."""
+    """Returns the text as a code span. It is safe in a table's cell too."""
     line = one_line(text).replace("|", "\u2223").strip() or " "  # a real bar would end the cell
     fence = _fence(line, 1)
     padding = " " if "`" in line else ""
@@ -59,15 +62,17 @@ def markdown_code(text: str) -> str:
 
 
 def markdown_link(text: str, address: str) -> str:
+    """Returns a link, or only its text if the address is not a plain web page."""
     return f"[{markdown_code(text)}]({address})" if web_address(address) else markdown_code(text)
 
 
 def web_address(text: str) -> str | None:
-    """None for anything that is not plainly a page, such as `javascript:`."""
+    """Returns the address if it is plainly a web page, and None for anything else, such as `javascript:`."""
     return text if _WEB_ADDRESS.fullmatch(text) else None
 
 
 def markdown_block(text: str) -> str:
+    """Returns the text as a fenced block that it cannot break out of."""
     body = "\n".join(map(one_line, text.split("\n")))
     fence = _fence(body, 3)
     return f"{fence}text\n{body}\n{fence}"

@@ -1,4 +1,4 @@
-"""Reading within a limit, and writing all files or none."""
+"""Reads files within a size limit, and writes several files so that all or none change."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _STAGED_SUFFIX = ".ci-matrix-tmp"
 
 
 def read_bytes(path: Path, limit: int, name: str | None = None) -> bytes:
-    """The file's content. `name` is what errors call it."""
+    """Returns a file's content, and refuses a file over the limit. `name` is what errors call it."""
     name = name or str(path)
     _log.debug("reading %s", name)
     try:
@@ -37,7 +37,7 @@ def read_stream(file: IO[bytes], limit: int, name: str) -> bytes:
 
 
 def decode(data: bytes, name: str) -> str:
-    """UTF-8, with or without a BOM, with `\\n` line ends."""
+    """Decodes UTF-8, with or without a BOM, and makes every line end `\\n`."""
     try:
         return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -50,7 +50,10 @@ def read_text(path: Path, limit: int, name: str | None = None) -> str:
 
 
 def write_all(contents: Mapping[Path, bytes]) -> None:
-    """Stages every file beside its place and then renames, so a full disk or a kill leaves none half written."""
+    """Writes the files, so that a full disk or a kill leaves none half written.
+
+    Every file is first staged beside its place, and then all are renamed.
+    """
     staged: dict[Path, Path] = {}
     new_folders: list[Path] = []
     try:

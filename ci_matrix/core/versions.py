@@ -1,4 +1,4 @@
-"""Dotted numbers, and the plain bounds in which users' specifiers reach the runner."""
+"""Compares dotted version numbers, and holds users' version specifiers as plain bounds that a runner can test."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ COMPARISONS = {
 
 
 def parse_version(text: str) -> Version | None:
-    """`550.54.14` as numbers; None for anything but digits and dots."""
+    """Returns `550.54.14` as numbers, or None for anything but digits and dots."""
     return tuple(map(int, text.split("."))) if _DOTTED.fullmatch(text) else None
 
 
 def numbers(text: str | None) -> Version:
-    """For text that has been checked; anything else has no parts."""
+    """Returns a version as numbers, or no numbers if the text is not one."""
     return parse_version(text or "") or ()
 
 
@@ -35,19 +35,19 @@ def format_version(version: Version) -> str:
 
 
 def compare(left: Version, right: Version) -> int:
-    """-1, 0 or 1, part by part. Trailing zeros do not count: 1.20 equals 1.20.0."""
+    """Returns -1, 0 or 1 as the left version is lower, equal or higher. Trailing zeros do not count."""
     width = max(len(left), len(right))
     left, right = _padded(left, width), _padded(right, width)
     return (left > right) - (left < right)
 
 
 def in_series(version: Version, series: Version) -> bool:
-    """Whether 1.20.1 belongs to 1.20."""
+    """Says whether a version belongs to a series, as 1.20.1 does to 1.20."""
     return _padded(version, len(series))[: len(series)] == series
 
 
 def same_series(one: str, other: str) -> bool | None:
-    """Equal as far as both go: 1.18 and 1.18.1 are. Text with no order must be the same text."""
+    """Says whether two versions are equal as far as both go, as 1.18 and 1.18.1 are. Other text must be the same."""
     left, right = numbers(one), numbers(other)
     if not left or not right:
         return one.lower() == other.lower()
@@ -70,14 +70,14 @@ class Bound:
 
     @classmethod
     def parse(cls, text: str) -> Bound:
-        """The inverse of `str`."""
+        """Reads back what `str` wrote."""
         sign = text[:2] if text[:2] in COMPARISONS else text[:1]
         if sign not in COMPARISONS:
             raise ValueError(f"{text!r} does not start with one of {' '.join(COMPARISONS)}")
         return cls(sign, text[len(sign) :])
 
     def admits(self, text: str) -> bool | None:
-        """None where the two cannot be ordered."""
+        """Says whether a version meets the bound, or None where the two cannot be ordered."""
         is_series = self.version.endswith(".*")
         ours = parse_version(self.version[:-2] if is_series else self.version)
         theirs = parse_version(text)
@@ -95,6 +95,7 @@ class Bound:
 
 
 def satisfies(text: str, bounds: Iterable[Bound]) -> bool | None:
+    """Says whether a version meets every bound, or None where that cannot be told."""
     answers = [bound.admits(text) for bound in bounds]
     if False in answers:
         return False

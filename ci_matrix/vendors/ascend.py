@@ -1,6 +1,7 @@
-"""Huawei Ascend. The software is CANN, and a device is a chip, of which a card can hold two.
+"""Huawei Ascend: reads npu-smi, and judges a release of CANN against the driver.
 
-Its versions are not all numbers: `25.0.rc1.1` is a released driver, and `8.1.RC1` a released CANN.
+A device is a chip, of which a card can hold two. Versions are not all numbers: `25.0.rc1.1` is a released driver,
+and `8.1.RC1` a released CANN.
 """
 
 from __future__ import annotations
@@ -10,13 +11,9 @@ from dataclasses import replace
 from typing import Iterator, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.vendors import reading
-from ci_matrix.vendors.base import Run, Vendor
-from ci_matrix.vendors.model import Host
-from ci_matrix.vendors.reading import Device, Reading, field, find, value
-from ci_matrix.vendors.rules import Rules
-from ci_matrix.vendors.usage import Usage, amount, pids
-from ci_matrix.vendors.visibility import Selection, listed_ids
+from ci_matrix.vendors.model import Device, Host, Reading, Selection, Usage, listed_ids
+from ci_matrix.vendors.tool_output import amount, field, find, known_faults, make_reading, pids, value
+from ci_matrix.vendors.vendor import Rules, Run, Vendor
 
 RULES = Rules.load("ascend")
 
@@ -50,12 +47,12 @@ def probe(run: Run) -> str:
 
 
 def parse(text: str) -> Reading | None:
-    if not _MARKS.search(text) and not any(reading.known_faults(RULES, text)):
+    if not _MARKS.search(text) and not any(known_faults(RULES, text)):
         return None
     chips = _chips(text)
     problems = [pair for device, chip in chips for pair in _health(device.index, chip["health"])]
     driver = next(filter(None, (find(line, text) for line in _DRIVER_LINES)), None)
-    found = reading.make_reading(RULES, text, [device for device, _ in chips], driver, problems)
+    found = make_reading(RULES, text, [device for device, _ in chips], driver, problems)
     firmware = RULES.comparable("firmware", field("Firmware Version", text))
     return replace(found, host=replace(found.host, firmware=firmware))
 
@@ -75,7 +72,7 @@ def _first_figure(row: str) -> float | None:
 
 
 def _holders(table: str, chip: re.Match[str]) -> tuple[int, ...] | None:
-    """Gives None unless the list of processes speaks of the chip's card: some boards have no such list."""
+    """Returns the pids that hold a chip, or None if the list of processes does not name its card, as on some boards."""
     of_card = [(number, pid) for card, number, pid in _PROCESS.findall(table) if card == chip["card"]]
     if not of_card and f"No running processes found in NPU {chip['card']} " not in table:
         return None
@@ -83,7 +80,7 @@ def _holders(table: str, chip: re.Match[str]) -> tuple[int, ...] | None:
 
 
 def _chips(text: str) -> list[tuple[Device, re.Match[str]]]:
-    """Gives each chip once, with its two rows."""
+    """Returns each chip once, with its two rows."""
     chips = {(chip["card"], chip["chip"]): chip for chip in _CHIP.finditer(text)}.values()
     devices = [_device(chip) for chip in chips]
     if len({device.index for device in devices}) < len(devices):  # an older tool gives chips no number of their own
@@ -92,14 +89,14 @@ def _chips(text: str) -> list[tuple[Device, re.Match[str]]]:
 
 
 def _device(chip: re.Match[str]) -> Device:
-    """HBM is the last column, on chips that have it."""
+    """Returns the device in a chip's rows. HBM is the last column, on chips that have it."""
     amounts = re.findall(r"(\d{1,9}) {0,9}/ {0,9}(\d{1,9})", chip["usage"])
     used, total = map(int, amounts[-1]) if amounts else (None, None)
     return Device(chip["id"] or chip["card"], value(chip["name"]), memory_used=used, memory_total=total)
 
 
 def _health(index: str, health: str) -> Iterator[tuple[str, Finding]]:
-    """Many working 310B4 boards show `Alarm`, so only `Critical` is a fault."""
+    """Yields the finding on a chip that is not healthy. Only `Critical` is a fault: working 310B4s show `Alarm`."""
     message, fix = (
         f"the health of NPU {index} is {health}",
         "run `npu-smi info -t health` on the host, and tell its owner",
@@ -111,7 +108,7 @@ def _health(index: str, health: str) -> Iterator[tuple[str, Finding]]:
 
 
 def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
-    """A program numbers the chips that it can reach from 0, whatever their cards' numbers."""
+    """Returns the chips that the job's variable leaves. It numbers them from 0, whatever their cards' numbers."""
     (variable,) = RULES.process_visibility
     ids = listed_ids(variable, environ)
     if not ids:

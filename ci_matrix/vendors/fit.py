@@ -1,4 +1,4 @@
-"""Does a host have what a job needs, and is it still what its runner file says? Pure functions."""
+"""Judges whether a host has what a job needs, and whether it is still what its runner file says. Pure functions."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ci_matrix.core.findings import Finding, Verdict, rank
 from ci_matrix.core.versions import Bound, in_series, numbers, same_series, satisfies
 from ci_matrix.vendors.model import Host, Needs, Software, TeamRule
 from ci_matrix.vendors.registry import VENDORS
-from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.vendor import Rules
 
 _BRANDS = {"r", "tm", "gpu", *(brand for vendor in VENDORS.values() for brand in vendor.rules.model_brands)}
 _MEMORY = re.compile(r"(?<![a-z\d])(\d{1,3}) ?G(?:i?B)?(?![a-z\d])", re.IGNORECASE)
@@ -19,13 +19,13 @@ _RECORD_IT = "record it with `check-firmware --probe --update`"
 
 
 def judge_fit(needs: Needs, host: Host, team_rules: Sequence[TeamRule] = ()) -> list[Finding]:
-    """Gives the finding on the software, and then one for each other need that is not known to be met."""
+    """Returns the finding on the software, and then one for each other need that is not known to be met."""
     of_software = judge_software(needs.software, host, team_rules)
     return [of_software] if of_software.rule == "other-vendor" else [of_software, *judge_needs(needs, host)]
 
 
 def judge_needs(needs: Needs, host: Host) -> Iterator[Finding]:
-    """Judges all but the software."""
+    """Yields a finding for each need but the software that is not known to be met."""
     yield from _unmet_devices(needs, host)
     yield from _unmet_requirement("driver", needs.driver, host)
     yield from _unmet_requirement("firmware", needs.firmware, host)
@@ -80,9 +80,10 @@ def judge_image_settings(settings: Mapping[str, str], host: Host) -> list[Findin
 
 
 def same_model(kind: str, wanted: str, actual: str) -> bool | None:
-    """`H100` is `NVIDIA H100 80GB HBM3`, and `A10` is not `A10G`. None where a name is too vague to tell.
+    """Says whether a device is of the wanted model, or None where a name is too vague to tell.
 
-    Many names leave out the memory or the form factor, as `H100 PCIe` does its 80 GB.
+    `H100` is `NVIDIA H100 80GB HBM3`, and `A10` is not `A10G`. Many names leave out the memory or the form factor, as
+    `H100 PCIe` does its 80 GB.
     """
     rules = VENDORS[kind].rules
     (wanted_chip, asked), (actual_chip, told) = (_apart_from_details(rules, name) for name in (wanted, actual))
@@ -93,13 +94,14 @@ def same_model(kind: str, wanted: str, actual: str) -> bool | None:
 
 
 def _apart_from_details(rules: Rules, model: str) -> tuple[str, dict[str, str]]:
-    """Gives the name without its memory and form factor, and whichever of those it had."""
+    """Returns the name without its memory and form factor, and whichever of those it had."""
     memory = _MEMORY.search(model[:200])
     details = {"memory": memory[1]} if memory else {}
     model = _MEMORY.sub("", model[:200])
     for form, pattern in rules.model_forms.items():
         model, times = re.subn(rf"(?<![a-z])(?:{pattern})(?![a-z])", "", model, flags=re.IGNORECASE)
-        details.update({"form": form} if times else {})
+        if times:
+            details["form"] = form
     return model, details
 
 
@@ -125,7 +127,9 @@ def _is_of_another_family(cut: str, other: str) -> bool:
     """Says whether a name that is cut short still shows another chip's number, as `A100-SX...` does beside `H100`."""
     if not is_cut_short(cut) or is_cut_short(other):
         return False
-    whole_words, other_words = _words(cut)[: None if re.search(r"\W\.\.\.$", cut) else -1], _words(other)
+    is_cut_between_words = re.search(r"\W\.\.\.$", cut)
+    whole_words = _words(cut) if is_cut_between_words else _words(cut)[:-1]
+    other_words = _words(other)
     numbered = [word for word in whole_words if not word.isalpha()]
     others = "".join(word for word in other_words if not word.isalpha())
     if not numbered or not others:
@@ -143,6 +147,7 @@ def is_vague(model: str) -> bool:
 
 
 def same_version(kind: str, field: str, recorded: str, live: str) -> bool | None:
+    """Says whether a host's driver or firmware is the recorded one, or None where that cannot be told."""
     vendor = VENDORS[kind]
     ours, theirs = vendor.rules.comparable(field, recorded), vendor.rules.comparable(field, live)
     if not ours or not theirs:
@@ -178,6 +183,7 @@ def find_drift(recorded: Host, live: Host) -> list[Finding]:
 
 
 def _team_judgement(software: Software, host: Host, team_rules: Sequence[TeamRule]) -> Finding | None:
+    """Returns the verdict of the first line of `compatibility:` that covers the pair, if any does."""
     _, version = _leading_version(host)
     for rule in team_rules if version else ():
         covers = not rule.software.release or _is_in_series(software.release or "", rule.software.release)
@@ -245,6 +251,6 @@ def _words(model: str) -> list[str]:
 
 
 def _is_within(part: list[str], whole: list[str]) -> bool:
-    """Spaces do not count: `RTX4090` is within `RTX 4090 D`."""
+    """Says whether one name's words are among another's. Spaces do not count: `RTX4090` is within `RTX 4090 D`."""
     runs = {"".join(whole[start : start + length]) for start in range(len(whole)) for length in (1, 2, 3)}
     return bool(part) and (runs.issuperset(part) or "".join(part) in runs)

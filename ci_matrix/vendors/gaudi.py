@@ -1,4 +1,7 @@
-"""Intel Gaudi. The rules rest on field reports: Intel's own compatibility table has not been read."""
+"""Intel Gaudi: reads hl-smi, and judges a release against the driver and firmware.
+
+The rules rest on field reports. Intel's own compatibility table has not been read.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,22 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Version, compare, format_version, in_series, numbers
-from ci_matrix.vendors import reading
-from ci_matrix.vendors.base import Run, Vendor
-from ci_matrix.vendors.model import Host
-from ci_matrix.vendors.reading import Device, Reading, field, find, number, value
-from ci_matrix.vendors.rules import Rules
-from ci_matrix.vendors.usage import Usage, pids, table_processes, table_usage
-from ci_matrix.vendors.visibility import Selection, listed_ids
+from ci_matrix.vendors.model import Device, Host, Reading, Selection, Usage, listed_ids
+from ci_matrix.vendors.tool_output import (
+    blocks,
+    csv_rows,
+    field,
+    find,
+    known_faults,
+    make_reading,
+    number,
+    pids,
+    table_devices,
+    table_processes,
+    table_usage,
+    value,
+)
+from ci_matrix.vendors.vendor import Rules, Run, Vendor
 
 RULES = Rules.load("gaudi")
 
@@ -35,14 +47,14 @@ def probe(run: Run) -> str:
 def parse(text: str) -> Reading | None:
     if not _MARKS.search(text):
         return None
-    counted = [device for device, _ in reading.table_devices(text)] + list(_csv_devices(text))
-    blocks = list(reading.blocks(r"^ {0,9}\[(\d{1,3})\] AIP\b", text))
-    listed = [Device(index, field("Product Name", block), firmware=_firmware(block)) for index, block in blocks]
-    faults = [fault for index, block in blocks for fault in reading.known_faults(RULES, block, index)]
+    counted = [device for device, _ in table_devices(text)] + list(_csv_devices(text))
+    sections = list(blocks(r"^ {0,9}\[(\d{1,3})\] AIP\b", text))
+    listed = [Device(index, field("Product Name", block), firmware=_firmware(block)) for index, block in sections]
+    faults = [fault for index, block in sections for fault in known_faults(RULES, block, index)]
     is_whole = bool(counted) or len({device.index for device in listed}) == number(field("Attached AIPs", text))
     driver = field("Driver Version", text) or find(rf"^({_RELEASE_WITH_HASH})$", text)
     devices = counted + (listed or list(_firmware_lines(text)))
-    return reading.make_reading(RULES, text, devices, driver, faults, is_whole)
+    return make_reading(RULES, text, devices, driver, faults, is_whole)
 
 
 def _firmware(text: str) -> str | None:
@@ -50,13 +62,13 @@ def _firmware(text: str) -> str | None:
 
 
 def _firmware_lines(text: str) -> Iterator[Device]:
-    """From `hl-smi -L | grep SPI`, or sysfs."""
+    """Yields a device for each firmware version in the output of `hl-smi -L | grep SPI`, or of sysfs."""
     versions = re.findall(rf"\[SPI\].{{0,80}}?{_FIRMWARE}", text) or re.findall(_FIRMWARE, text)[:1]
     return (Device(str(index), firmware=version) for index, version in enumerate(versions))
 
 
 def _csv_devices(text: str) -> Iterator[Device]:
-    rows = list(reading.csv_rows(text, ("name", "driver_version", "memory.used")))
+    rows = list(csv_rows(text, ("name", "driver_version", "memory.used")))
     for row in rows:
         used, total = number(row.get("memory.used")), number(row.get("memory.total"))
         yield Device(row["index"], value(row.get("name")), value(row.get("driver_version")), None, used, total)
@@ -73,7 +85,10 @@ def read_usage(run: Run) -> list[Usage]:
 
 
 def _holders(table: str, device: Device) -> tuple[int, ...] | None:
-    """`N/A` stands for no process, but also for one of another user or container, which only the memory gives away."""
+    """Returns the pids that hold a device, or None if they cannot be told.
+
+    `N/A` stands for no process, but also for one of another user or container, which only the memory gives away.
+    """
     cells = [pid for pid, _ in table_processes(table, device)]
     if cells == ["N/A"] and (device.memory_used or 0) <= RULES.idle_memory_mib:
         return ()
@@ -81,13 +96,14 @@ def _holders(table: str, device: Device) -> tuple[int, ...] | None:
 
 
 def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
-    """The variable lists module ids, which are not the tool's indices."""
+    """Returns how many devices the job's variable leaves. It lists module ids, which are not the tool's indices."""
     (variable,) = RULES.process_visibility
     ids = listed_ids(variable, environ)
     return Selection(variable, len(ids)) if ids else None
 
 
 def judge(release: str, host: Host) -> Finding:
+    """Judges a release against the driver, and then against firmware that lags behind the driver."""
     driver, firmware = RULES.comparable("driver", host.driver), RULES.comparable("firmware", host.firmware)
     leading = driver or firmware
     if not leading:
@@ -157,7 +173,7 @@ def _fix(software: Version, host: Version) -> str:
 
 
 def _known_drivers() -> list[str]:
-    """Each release that the data covers, and the patches from which a newer image is known to work."""
+    """Lists each release that the data covers, and the patches from which a newer image is known to work."""
     major, newest = numbers(RULES.compatibility["newest_release"])
     patches = (pair["from"] for pair in RULES.compatibility["pairs"] if "from" in pair)
     return [*(f"{major}.{minor}.0" for minor in range(newest + 1)), *patches]

@@ -42,6 +42,62 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Device:
+    """One device, as its vendor's tool lists it. None is what the tool does not say."""
+
+    index: str
+    model: str | None = None
+    driver: str | None = None
+    firmware: str | None = None
+    memory_used: int | None = None  # MiB
+    memory_total: int | None = None
+    capability: str | None = None
+    uuid: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a vendor's tool said of a machine."""
+
+    host: Host
+    devices: tuple[Device, ...] = ()
+    problems: tuple[Finding, ...] = ()  # faults, and warnings
+    timed_out: bool = False  # the tool did not answer, which the first problem says
+
+    @property
+    def is_faulty(self) -> bool:
+        return any(problem.verdict in (Verdict.RUNNER_FAULT, Verdict.MISMATCH) for problem in self.problems)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a device is doing at one moment, from which the guard tells whether it works. None is unknown."""
+
+    device: Device
+    utilization: float | None = None  # percent
+    power: float | None = None  # watts
+    holders: tuple[int, ...] | None = None  # the pids that hold its memory, as the tool numbers them
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The devices that a variable such as CUDA_VISIBLE_DEVICES leaves to a program. The vendors' tools ignore these.
+
+    None is unknown, since a variable need not number the devices as the tool does.
+    """
+
+    variable: str
+    count: int | None = None
+    indices: tuple[str, ...] | None = None  # as the tool numbers them
+
+
+def listed_ids(variable: str, environ: Mapping[str, str]) -> list[str]:
+    """Returns each entry of a variable's list once, and none where the variable selects nothing in particular."""
+    entries = (entry.strip() for entry in environ.get(variable, "").split(","))
+    return [entry for entry in dict.fromkeys(entries) if entry not in ("", "all", "void")]
+
+
+@dataclass(frozen=True)
 class DriverAnswer:
     """What the driver's library said when it was loaded as the job's steps would load it. None is unknown."""
 

@@ -1,4 +1,4 @@
-"""The vendors, and which one's software an image holds."""
+"""Lists the vendors, and tells whose software an image, a package or a tool's output is."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from importlib import import_module
 from typing import Iterable, Mapping
 
 from ci_matrix.core.errors import InvalidValueError
-from ci_matrix.vendors.base import Vendor
-from ci_matrix.vendors.model import Software
-from ci_matrix.vendors.reading import Reading, tool_output
-from ci_matrix.vendors.rules import Rules
+from ci_matrix.vendors.model import Reading, Software
+from ci_matrix.vendors.tool_output import tool_output
+from ci_matrix.vendors.vendor import Rules, Vendor
 
 _KINDS = ("gaudi", "cuda", "rocm", "xpu", "ascend", "other")
 VENDORS: Mapping[str, Vendor] = {kind: import_module(f"ci_matrix.vendors.{kind}").VENDOR for kind in _KINDS}
@@ -20,7 +19,7 @@ _LONGEST_REFERENCE = 1000
 
 
 def parse_software(text: str) -> Software:
-    """`cuda 12.4`, or only `cuda`."""
+    """Reads software as users write it: `cuda 12.4`, or only `cuda`."""
     match = re.fullmatch(r"([a-z]{1,20})[ :=_-]{0,9}(.*)", text.strip().lower())
     if not match or match[1] not in VENDORS:
         fix = f"write one of {', '.join(VENDORS)} and a release, like cuda 12.4"
@@ -33,13 +32,13 @@ def parse_software(text: str) -> Software:
 
 @functools.lru_cache(maxsize=4096)
 def software_of_image(reference: str) -> Software | None:
-    """Reads it from the image's name."""
+    """Returns the software that an image's name tells of."""
     name = reference[:_LONGEST_REFERENCE].partition("@")[0]
     return _likeliest(_first_match(vendor, vendor.rules.images, name) for vendor in VENDORS.values())
 
 
 def software_of_package(part: str, text: str) -> Software | None:
-    """Reads it with one part of the rules' `wheels`, whose patterns match from the start of a line."""
+    """Returns the software that a package brings, by one part of the rules' `wheels`."""
     if not _any_wheel_pattern(part).search(text):
         return None
     patterns = {
@@ -50,18 +49,18 @@ def software_of_package(part: str, text: str) -> Software | None:
 
 @functools.lru_cache(maxsize=None)
 def _any_wheel_pattern(part: str) -> re.Pattern[str]:
-    """After each step, hundreds of installed packages are turned away by this one pattern."""
+    """Returns one pattern for all vendors, which quickly turns away the hundreds of other installed packages."""
     patterns = "|".join(pattern for vendor in VENDORS.values() for pattern in vendor.rules.wheels.get(part, ()))
     return re.compile(re.sub(r"\?P<\w+>", "", f"(?m)^(?:{patterns})"), re.IGNORECASE | re.ASCII)
 
 
 def software_of_config(settings: Mapping[str, str]) -> Software | None:
-    """Reads it from an image's variables and labels."""
+    """Returns the software that an image's variables and labels tell of."""
     return _likeliest(_configured(vendor.rules, settings) for vendor in VENDORS.values())
 
 
 def kind_hinted(place: str, text: str) -> str | None:
-    """The vendor that a runner's `label`, container `options` or a `command` points to."""
+    """Returns the vendor that a runner's `label`, container `options` or a `command` points to."""
     hinted = (kind for kind, v in VENDORS.items() if re.search(v.rules.hints[place], text, re.IGNORECASE))
     return next(hinted, None)
 
@@ -71,7 +70,7 @@ def is_vendor_package(name: str) -> bool:
 
 
 def parse_output(text: str, expected: str) -> Reading | None:
-    """Saved or pasted output of a vendor's tool. The vendor that gives versions wins, then the expected one."""
+    """Reads saved or pasted output of any vendor's tool. The vendor that finds versions wins, then the expected one."""
     text = tool_output(text)
     readings = [VENDORS[kind].parse(text) for kind in sorted(VENDORS, key=lambda kind: kind != expected)]
     telling = (found for found in readings if found and (found.host.driver or found.host.firmware))
@@ -79,7 +78,10 @@ def parse_output(text: str, expected: str) -> Reading | None:
 
 
 def _first_match(vendor: Vendor, patterns: Iterable[str], text: str) -> Software | None:
-    """A pattern's groups are `release`, `major` and `minor`, `digits`, or the `name` of a release; and `torch`."""
+    """Returns the software in the first pattern that matches.
+
+    A pattern's groups are `release`, `major` and `minor`, `digits`, or the `name` of a release; and `torch`.
+    """
     match = next(filter(None, (re.search(pattern, text, re.IGNORECASE | re.ASCII) for pattern in patterns)), None)
     if not match:
         return None
@@ -101,7 +103,7 @@ def _configured(rules: Rules, settings: Mapping[str, str]) -> Software | None:
 
 
 def _likeliest(candidates: Iterable[Software | None]) -> Software | None:
-    """None where two vendors have as good a claim: a wrong guess would be called a mismatch."""
+    """Returns the one vendor's software that has the best claim. None for a tie, since a wrong guess is a mismatch."""
     found = list(filter(None, candidates))
     best = [software for software in found if software.release] or found
     return best[0] if len(best) == 1 else None

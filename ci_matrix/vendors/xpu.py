@@ -1,4 +1,4 @@
-"""Intel XPU: inventory, drift and exact pins only."""
+"""Intel XPU: reads xpu-smi. Versions do not tell what fits, so it has only inventory, drift and exact pins."""
 
 from __future__ import annotations
 
@@ -7,13 +7,25 @@ from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.vendors import reading
-from ci_matrix.vendors.base import Run, Vendor
-from ci_matrix.vendors.model import Host
-from ci_matrix.vendors.reading import Device, Reading, field, find, number, value
-from ci_matrix.vendors.rules import Rules
-from ci_matrix.vendors.usage import Usage, amount, pids, table_processes, table_usage
-from ci_matrix.vendors.visibility import Selection, listed_ids
+from ci_matrix.vendors.model import Device, Host, Reading, Selection, Usage, listed_ids
+from ci_matrix.vendors.tool_output import (
+    amount,
+    blocks,
+    csv_rows,
+    field,
+    find,
+    json_objects,
+    known_faults,
+    make_reading,
+    number,
+    objects,
+    pids,
+    table_devices,
+    table_processes,
+    table_usage,
+    value,
+)
+from ci_matrix.vendors.vendor import Rules, Run, Vendor
 
 RULES = Rules.load("xpu")
 
@@ -34,25 +46,23 @@ def parse(text: str) -> Reading | None:
     listed: list[Device] = []
     single: list[Device] = []
     states: list[tuple[str, str]] = []
-    for document in reading.json_objects(text):
-        entries = reading.objects(document.get("device_list"))
+    for document in json_objects(text):
+        entries = objects(document.get("device_list"))
         listed += filter(None, map(_device, entries))
         single += filter(None, [_device(document)])
         states += [(str(facts.get("device_id")), str(facts.get("device_state"))) for facts in (*entries, document)]
-    for index, block in reading.blocks(r"^\| (\d{1,3}) {1,12}(?=\| Device (?:Type|Name):)", text):
+    for index, block in blocks(r"^\| (\d{1,3}) {1,12}(?=\| Device (?:Type|Name):)", text):
         facts = (field(name, block) for name in ("Device Name", "Driver Version", "GFX Firmware Version"))
         device = Device(index, next(facts), next(facts), next(facts))
         (single if device.driver else listed).append(device)
         states.append((index, field("Device State", block) or ""))
     # From 2.0, xpu-smi with no arguments prints a table like nvidia-smi's.
     driver = find(r"XPU-SMI .{0,80}?(?:Driver|KMD)(?: Version)?: {0,9}(\S{1,80})", text)
-    listed += [device for device, _ in reading.table_devices(text)] if "XPU-SMI" in text else []
-    if not (listed or single or driver or any(reading.known_faults(RULES, text))):
+    listed += [device for device, _ in table_devices(text)] if "XPU-SMI" in text else []
+    if not (listed or single or driver or any(known_faults(RULES, text))):
         return None
-    faults = [
-        fault for index, state in states for fault in reading.known_faults(RULES, f"Device State: {state}", index)
-    ]
-    return reading.make_reading(RULES, text, listed + single, driver, faults, is_whole=bool(listed))
+    faults = [fault for index, state in states for fault in known_faults(RULES, f"Device State: {state}", index)]
+    return make_reading(RULES, text, listed + single, driver, faults, is_whole=bool(listed))
 
 
 def _device(facts: dict[str, Any]) -> Device | None:
@@ -72,7 +82,7 @@ def _device(facts: dict[str, Any]) -> Device | None:
 def read_usage(run: Run) -> list[Usage]:
     """Takes one sample of every device, which lasts a second. The tool lists itself as a holder, and is left out."""
     dump = run("xpu-smi", "dump", "-d", "-1", "-m", _USAGE_METRICS, "-n", "1")
-    rows = [row for row in reading.csv_rows(dump, ("GPU Power (W)",)) if row.get("DeviceId", "").isdigit()]
+    rows = [row for row in csv_rows(dump, ("GPU Power (W)",)) if row.get("DeviceId", "").isdigit()]
     if rows:
         return _dumped_usage(run, rows)
     table = run("xpu-smi") if dump else ""  # 2.0 refuses those options, and has it all in its table
@@ -82,7 +92,7 @@ def read_usage(run: Run) -> list[Usage]:
 def _dumped_usage(run: Run, rows: list[dict[str, str]]) -> list[Usage]:
     listing = parse(run("xpu-smi", "discovery", "-j"))  # `select_devices` needs the models
     listed = {device.index: device for device in listing.devices} if listing else {}
-    processes = next(reading.json_objects(run("xpu-smi", "ps", "-j")), {}).get("device_util_by_proc_list")
+    processes = next(json_objects(run("xpu-smi", "ps", "-j")), {}).get("device_util_by_proc_list")
     found = []
     for row in rows:
         index = row["DeviceId"]
@@ -96,7 +106,7 @@ def _dumped_usage(run: Run, rows: list[dict[str, str]]) -> list[Usage]:
 def _json_holders(processes: object, device: Device) -> tuple[int, ...] | None:
     if not isinstance(processes, list):
         return None
-    of_device = (process for process in reading.objects(processes) if str(process.get("device_id")) == device.index)
+    of_device = (process for process in objects(processes) if str(process.get("device_id")) == device.index)
     return pids(process.get("process_id") for process in of_device if process.get("process_name") != RULES.tool)
 
 
@@ -106,7 +116,7 @@ def _table_holders(table: str, device: Device) -> tuple[int, ...] | None:
 
 
 def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
-    """The mask numbers tiles, so its numbers are the tool's only where each GPU has one tile."""
+    """Returns the devices that the job's mask leaves. It numbers tiles, of which some GPUs have two."""
     (variable,) = RULES.process_visibility
     ids = listed_ids(variable, environ)
     if not ids:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ci_matrix.vendors.cuda.visible import VARIABLE, select_devices
-from ci_matrix.vendors.reading import Device
+from ci_matrix.vendors.cuda.libcuda import VARIABLE, select_devices
+from ci_matrix.vendors.model import Device
 from ci_matrix.vendors.registry import VENDORS
 
 A, B = Device("0", "A", uuid="GPU-aa"), Device("1", "B", uuid="GPU-bb")

@@ -1,17 +1,17 @@
 """NVIDIA CUDA."""
 
-from ci_matrix.vendors.base import Vendor
-from ci_matrix.vendors.cuda import architecture, judging, libcuda, require, smi, visible
+from ci_matrix.vendors.cuda import compatibility, libcuda, smi
+from ci_matrix.vendors.vendor import Vendor
 
 VENDOR = Vendor(
-    judging.RULES,
-    judging.judge,
+    compatibility.RULES,
+    compatibility.judge,
     smi.probe,
     smi.parse,
-    judge_image_settings=require.judge_requirements,
-    judge_architecture=architecture.judge_architecture,
-    select_devices=visible.select_devices,
+    judge_image_settings=compatibility.judge_requirements,
+    judge_architecture=compatibility.judge_architecture,
+    select_devices=libcuda.select_devices,
     ask_driver=libcuda.ask_driver,
-    known_drivers=tuple(judging.RULES.compatibility["drivers"]["by_release"].values()),
+    known_drivers=tuple(compatibility.RULES.compatibility["drivers"]["by_release"].values()),
     read_usage=smi.read_usage,
 )

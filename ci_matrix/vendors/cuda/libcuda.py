@@ -1,4 +1,7 @@
-"""What libcuda's answers mean. They settle forward compatibility, and show faults that nvidia-smi does not."""
+"""Asks the CUDA driver's own library what a job would get, and reads CUDA_VISIBLE_DEVICES as that library does.
+
+Its answers settle forward compatibility, and show faults that nvidia-smi does not.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +9,14 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import numbers
-from ci_matrix.vendors.base import RunProgram
-from ci_matrix.vendors.cuda.judging import RULES
-from ci_matrix.vendors.cuda.visible import VARIABLE, select_devices
-from ci_matrix.vendors.model import DriverAnswer
-from ci_matrix.vendors.reading import Reading, json_objects
-from ci_matrix.vendors.visibility import Selection
+from ci_matrix.vendors.cuda.compatibility import RULES
+from ci_matrix.vendors.model import Device, DriverAnswer, Reading, Selection
+from ci_matrix.vendors.tool_output import json_objects
+from ci_matrix.vendors.vendor import RunProgram
 
 _LOG = logging.getLogger(__name__)
 _PROGRAM = Path(__file__).with_name("call_libcuda.py")
@@ -23,8 +24,11 @@ _ERRORS = RULES.compatibility["libcuda_errors"]
 _IN_COMPAT_FOLDER = re.compile(r"/(?:cuda-)?compat/")
 TOOLKITS_FOLDER = Path("/usr/local")
 
+VARIABLE, ORDER_VARIABLE = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
+
 
 def ask_driver(run: RunProgram, reading: Reading) -> DriverAnswer:
+    """Loads libcuda in a child, as the job's steps would load it, and returns what it said."""
     output, timed_out = run(_PROGRAM)
     facts = {name: fact for line in json_objects(output) for name, fact in line.get("libcuda", {}).items()}
     _LOG.debug("libcuda answered %s%s", facts, ", and then ran out of time" if timed_out else "")
@@ -69,7 +73,38 @@ def _failed(code: int, path: str, selection: Selection | None, variables: Mappin
 
 
 def _has_unused_compat(loaded: str, driver: str | None) -> bool:
+    """Says whether a cuda-compat that is newer than the driver is installed, and was not the library loaded."""
     versions = (
         numbers(path.name[len("libcuda.so.") :]) for path in TOOLKITS_FOLDER.glob("cuda*/compat/**/libcuda.so.*.*")
     )
     return not _IN_COMPAT_FOLDER.search(loaded) and any(version[:1] > numbers(driver)[:1] for version in versions)
+
+
+def select_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> Selection | None:
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES leaves. The list ends at a bad entry, and a repeat empties it."""
+    text = environ.get(VARIABLE)
+    if text is None or text.strip() == "all":  # `all` is not documented, so nothing is concluded from it
+        return None
+    entries = [entry.strip() for entry in text.split(",")]
+    is_by_id = entries[0].startswith("GPU-")
+    if entries[0].startswith("MIG-") or not devices or (is_by_id and not all(device.uuid for device in devices)):
+        return Selection(VARIABLE)
+    indices: list[str] = []
+    for entry in entries:
+        named = [device.index for device in devices if _is_named(device, entry)]
+        if len(named) != 1:
+            break
+        if named[0] in indices:
+            return Selection(VARIABLE, 0, ())
+        indices += named
+    # CUDA numbers the fastest GPU first, and nvidia-smi numbers by bus.
+    models = {device.model for device in devices if device.model}
+    is_tools_order = is_by_id or len(models) < 2 or environ.get(ORDER_VARIABLE) == "PCI_BUS_ID"
+    return Selection(VARIABLE, len(indices), tuple(indices) if is_tools_order or not indices else None)
+
+
+def _is_named(device: Device, entry: str) -> bool:
+    if entry.startswith("GPU-"):
+        return (device.uuid or "").startswith(entry)
+    digits = re.match(r"\+?0*([0-9]{1,9})", entry)  # what follows the number is ignored
+    return bool(digits and digits[1] == device.index)
