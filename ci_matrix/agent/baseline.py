@@ -12,6 +12,7 @@ from ci_matrix.agent import devices
 from ci_matrix.agent.job import JobState, read_state, write_state
 from ci_matrix.agent.probe import ask_driver
 from ci_matrix.core.errors import BadInputError
+from ci_matrix.core.findings import Finding
 from ci_matrix.vendors.model import Host, TeamRule
 from ci_matrix.vendors.reading import Device, Reading
 
@@ -23,7 +24,7 @@ class Baseline:
     runner: str
     host: Host
     devices: List[Device] = field(default_factory=list)
-    problems: List[str] = field(default_factory=list)  # their messages
+    problems: List[Finding] = field(default_factory=list)  # the tool's and the driver's
     tool_variables: Dict[str, str] = field(default_factory=dict)  # a step's own could make the tool fail
     team_rules: List[TeamRule] = field(default_factory=list)
     python_folders: Dict[str, List[str]] = field(default_factory=dict)
@@ -33,7 +34,7 @@ class Baseline:
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.host, tuple(self.devices))
+        return Reading(self.host, tuple(self.devices), tuple(self.problems))
 
     def host_for(self, environ: Mapping[str, str], seconds: float) -> Host:
         """Describes the machine as a program with these variables finds it, which may be with forward compatibility."""

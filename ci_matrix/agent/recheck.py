@@ -11,13 +11,12 @@ from ci_matrix.agent import announce, devices, file_commands
 from ci_matrix.agent.baseline import Baseline, load_baseline
 from ci_matrix.agent.job import JobState
 from ci_matrix.agent.preflight import PreflightResult, Request, about_runner
-from ci_matrix.agent.probe import ask_driver, installed_software, probe, probe_limit
+from ci_matrix.agent.probe import installed_software, probe, probe_limit
 from ci_matrix.agent.pythons import Environment, PythonUse, Wheels, find_environments
 from ci_matrix.agent.wheel_fit import judge_wheels, runs_on_the_toolkit
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
 from ci_matrix.records.record import Step
 from ci_matrix.vendors.fit import judge_software
-from ci_matrix.vendors.reading import Reading
 
 _LOG = logging.getLogger(__name__)
 _SECONDS = 20  # for the tool, and again for the driver's library
@@ -34,7 +33,7 @@ def remember(job: JobState, request: Request, result: PreflightResult) -> None:
         runner=request.runner,
         host=seen.reading.host,
         devices=list(seen.reading.devices),
-        problems=[problem.message for problem in (*seen.reading.problems, seen.driver.problem) if problem],
+        problems=[problem for problem in (*seen.reading.problems, seen.driver.problem) if problem],
         tool_variables={name: os.environ.get(name, "") for name in _TOOL_VARIABLES},
         team_rules=list(request.team_rules),
         python_folders=dict(seen.python_folders),
@@ -51,7 +50,7 @@ def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> S
         return step
     seconds = min(probe_limit(), _SECONDS_AFTER_A_HANG if step.verdict is Verdict.HUNG else _SECONDS)
     has_gone_wrong = step.verdict is not Verdict.PASSED
-    of_devices = [about_runner(f, baseline.runner) for f in _check_devices(baseline, seconds)] if has_gone_wrong else []
+    of_devices = _device_problems(baseline, seconds) if has_gone_wrong else []
     blamed = wheels_to_blame(job, baseline, uses, seconds) if has_gone_wrong else []
     of_wheels = blamed or list(_new_wheels(job, baseline, seconds))
     said = {finding.rule for finding in step.findings}  # the guard asks the tool too, for a hang's evidence
@@ -119,38 +118,13 @@ def _new_wheels(job: JobState, baseline: Baseline, seconds: float) -> Iterator[F
             yield about_runner(finding, baseline.runner)
 
 
-def _check_devices(baseline: Baseline, seconds: float) -> Iterator[Finding]:
-    """Gives only what has gone wrong since preflight."""
+def _device_problems(baseline: Baseline, seconds: float) -> list[Finding]:
+    """Runs the vendor's tool as preflight did, and returns what has gone wrong since then."""
     if devices.is_without_devices(baseline.reading, os.environ):
-        return
+        return []
     reading = probe(baseline.host.kind, seconds, environ={**os.environ, **baseline.tool_variables})
-    if not reading or reading.host.kind != baseline.host.kind:
-        return
-    if reading.timed_out:  # this limit is shorter than preflight's, so it proves nothing
-        yield reading.problems[0].with_verdict(Verdict.WARN, fix="read dmesg on the host, whose driver may be stuck")
-        return
-    answer = ask_driver(reading, os.environ, seconds)
-    environ = {**os.environ, **(answer.variables or {})}
-    new = replace(reading, problems=tuple(p for p in reading.problems if p.message not in baseline.problems))
-    problems = [*devices.visible_problems(new, environ, answer), *_gone(baseline, reading, environ)]
-    if answer.problem and answer.problem.message not in baseline.problems:
-        problems.append(answer.problem.with_verdict(Verdict.WARN) if answer.timed_out else answer.problem)
-    for problem in problems:
-        if problem.verdict not in (Verdict.OK, Verdict.UNKNOWN):
-            yield replace(problem, message=f"since preflight, {problem.message}")
-
-
-def _gone(baseline: Baseline, reading: Reading, environ: Mapping[str, str]) -> Iterator[Finding]:
-    if not 0 < len(reading.devices) < len(baseline.devices):  # with none listed, the tool's own problem says why
-        return
-    present = {device.uuid or device.index for device in reading.devices}
-    gone = [device.index for device in baseline.devices if (device.uuid or device.index) not in present]
-    message = f"device {', '.join(gone)} has gone: {len(reading.devices)} of {len(baseline.devices)} are left"
-    fix = "take the runner out of service, and read dmesg on the host"
-    fault = Finding.of("device-missing", Verdict.RUNNER_FAULT, message, fix)
-    selection = devices.selection_of(baseline.reading, environ)
-    is_seen = any(devices.is_visible(index, baseline.reading, environ) for index in gone)
-    yield devices.spared(fault, selection) if selection and not is_seen else fault
+    problems = devices.check_devices(reading, seconds, at_preflight=baseline.reading)
+    return [about_runner(problem, baseline.runner) for problem in problems]
 
 
 def _next_steps_environment() -> dict[str, str]:

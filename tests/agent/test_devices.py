@@ -1,8 +1,10 @@
 """Which devices are the job's, on plain data. test_preflight.py has each vendor's variables."""
 
+from dataclasses import replace
+
 import pytest
 
-from ci_matrix.agent.devices import held_devices, sees_a_part, visible_host, visible_problems
+from ci_matrix.agent.devices import check_devices, held_devices, sees_a_part, visible_host, visible_problems
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.vendors.model import DriverAnswer, Host
 from ci_matrix.vendors.reading import Device, Reading
@@ -74,3 +76,21 @@ def test_memory_is_held_only_well_above_an_idle_devices(total, most):
         return Reading(HOST, (Device("0", memory_used=amount, memory_total=total),))
 
     assert not held_devices(using(most), {}) and held_devices(using(most + 1), {})
+
+
+def test_without_preflights_reading_only_a_broken_or_lost_device_counts(monkeypatch):
+    broken, slow = fault("dead"), Finding.of("driver-not-answering", Verdict.RUNNER_FAULT, "slow")
+    reading = Reading(HOST, DEVICES, (slow, fault("warm", Verdict.WARN), broken))
+    assert check_devices(reading, 1) == [broken] and check_devices(None, 1) == []
+    monkeypatch.setenv(CUDA, "")
+    assert check_devices(reading, 1) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "is_new"),
+    [({"evidence": "at 91C"}, False), ({"devices": ("1",)}, False), ({"devices": ("0", "1", "2")}, True)],
+)
+def test_a_fault_that_preflight_saw_is_new_only_on_another_device(change, is_new):
+    known = replace(fault("hot", devices=("0", "1")), evidence="at 90C")
+    before, now = (Reading(Host("gaudi"), DEVICES, (problem,)) for problem in (known, replace(known, **change)))
+    assert bool(check_devices(now, 1, at_preflight=before)) == is_new
