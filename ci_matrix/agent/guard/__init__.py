@@ -6,3 +6,12 @@ Watching:       procfs, descriptors, files, reads, sockets, wakeups, waits, lock
 Judging, pure:  patterns > lines > repeats > progress; activity, writes, summary, stacks > observer > signs > judge
 After a hang:   dumps, environment, ranks, flight > evidence, stop > disclosure > report > publish > hang
 """
+
+from ci_matrix.core.limits import LIMITS
+
+# The metavar and the help of each flag, for the installed command and for the action's.
+FLAGS = {
+    **{name: (limit.metavar, limit.help) for name, limit in LIMITS.items()},
+    "evidence": ("DIR", "Where a hang's evidence goes. Default: the job's artifact, or a temporary folder."),
+    "profile": ("DIR", "Collect the log, traces, memory snapshots and compile logs there."),
+}

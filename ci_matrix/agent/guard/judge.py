@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple, Sequence
 
-from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.core.durations import format_duration
+from ci_matrix.core.limits import Limits
 
 # Each limit counts from the last of these signs. Progress, work and outside waits start every one again.
 _SPARING = (Activity.PROGRESS, Activity.WORK, Activity.OUTSIDE_WAIT)

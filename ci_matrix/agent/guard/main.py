@@ -7,14 +7,14 @@ import os
 import time
 from typing import Mapping, Sequence
 
+from ci_matrix.agent.guard import FLAGS
 from ci_matrix.agent.guard.command import become
-from ci_matrix.agent.guard.limits import for_clean_up, resolve_limits
-from ci_matrix.agent.guard.options import OPTIONS
 from ci_matrix.agent.guard.run import GuardedRun
 from ci_matrix.agent.job import CLEAN_UP_SECONDS, current_job
 from ci_matrix.agent.step_scripts import name_step
 from ci_matrix.core.durations import OFF
 from ci_matrix.core.errors import CiMatrixError
+from ci_matrix.core.limits import resolve_limits
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
     import argparse
 
     parser = argparse.ArgumentParser("ci-matrix guard", allow_abbrev=False)
-    for name, (metavar, explanation) in OPTIONS.items():
+    for name, (metavar, explanation) in FLAGS.items():
         parser.add_argument(f"--{name}", dest=name, metavar=metavar, help=explanation)
     parser.add_argument("--verbose", action="store_true", help="Say on stderr what the guard sees.")  # see __main__
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
 
 
 def guard(argv: Sequence[str], flags: Mapping[str, str | None]) -> int:
-    """`flags` are by the names in OPTIONS. If the guard fails before the command has started, that runs unguarded."""
+    """`flags` are by the names in FLAGS. If the guard fails before the command has started, that runs unguarded."""
     run = None
     try:
         run = _prepare(argv, flags)
@@ -57,6 +57,6 @@ def _prepare(argv: Sequence[str], flags: Mapping[str, str | None]) -> GuardedRun
     limits = resolve_limits(flags, os.environ, job.limits if job else {}, seconds_left)
     name = name_step(argv, job)
     if job and job.stopped_by:
-        limits = for_clean_up(limits, CLEAN_UP_SECONDS)
+        limits = limits.for_clean_up(CLEAN_UP_SECONDS)
     _log.debug("guarding %s under %s", name, limits)
     return GuardedRun(argv, name, limits, job, flags)

@@ -7,10 +7,10 @@ from typing import Mapping, Sequence
 
 from ci_matrix.agent.guard.activity import WINDOW, Meter, Sample
 from ci_matrix.agent.guard.judge import Judge, ObservedPeriods, Period
-from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.agent.guard.stacks import Peek, Stack, has_moved_on
 from ci_matrix.agent.guard.summary import PrintedSummary
+from ci_matrix.core.limits import Limits
 
 _PEEKS = 3  # a stack has stayed in a wait only if it was seen there this often
 _DEVICE_LOOKS = 3  # flat readings, before any limit may fire

@@ -15,7 +15,6 @@ from ci_matrix.agent.guard.command import GuardedCommand, command_environment, e
 from ci_matrix.agent.guard.containers import Containers
 from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.judge import Stop
-from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.listener import Listener
 from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.stop import stop_all
@@ -25,6 +24,7 @@ from ci_matrix.agent.step_scripts import StepName
 from ci_matrix.agent.steps import after_step
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.core.limits import Limits
 from ci_matrix.records.record import Step, now
 
 if TYPE_CHECKING:

@@ -15,7 +15,6 @@ from ci_matrix.agent.guard.command import GuardedCommand
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.heartbeat import Heartbeat
 from ci_matrix.agent.guard.judge import Stop
-from ci_matrix.agent.guard.limits import Limits, without_hang_limits
 from ci_matrix.agent.guard.listener import Listener
 from ci_matrix.agent.guard.observer import Observer
 from ci_matrix.agent.guard.outside import Outside
@@ -26,6 +25,7 @@ from ci_matrix.agent.job import JobState, job_identity
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding
+from ci_matrix.core.limits import Limits
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.device_work import DeviceLook, DeviceWork
@@ -138,7 +138,7 @@ class Supervisor:
         stop = self.judge.verdict(now, observed)
         notice = None if stop else self.judge.notice(now, observed)
         if (notice or (stop and stop.limit != "timeout")) and steps.is_in_background(self._step_began):
-            self.judge.limits = without_hang_limits(self.limits)
+            self.judge.limits = self.limits.without_hang_limits()
             stop, notice = None, "this step runs in the background, so it is not stopped for being quiet"
         if notice:
             self.output.say(2, log_line(f"ci-matrix guard: note: {notice}") + "\n", 0.1)

@@ -9,11 +9,11 @@ from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.evidence import HangEvidence
 from ci_matrix.agent.guard.judge import Stop
-from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.stacks import Frame, Stack, Thread
 from ci_matrix.agent.guard.supervisor import Note
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.findings import Verdict
+from ci_matrix.core.limits import Limits
 from ci_matrix.records.record import Step
 
 STALLED = Stop("stall-timeout", "no progress")

@@ -3,9 +3,9 @@
 import pytest
 
 from ci_matrix.agent.guard.judge import Judge, ObservedPeriods, Period
-from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sign
 from ci_matrix.core.durations import OFF
+from ci_matrix.core.limits import Limits
 
 EXIT, STALL, BUSY, TIMEOUT = ("exit-timeout", 2), ("stall-timeout", 15), ("busy-timeout", 60), ("timeout", 300)
 

@@ -3,11 +3,11 @@
 import pytest
 
 from ci_matrix.agent.guard.activity import Process, Sample
-from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.observer import Observer
 from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sign
 from ci_matrix.agent.guard.stacks import Frame, Peek, Stack, Thread
 from ci_matrix.core.durations import OFF
+from ci_matrix.core.limits import Limits
 
 IN_A_COLLECTIVE = Frame("/site-packages/torch/distributed/distributed_c10d.py", 9, "all_reduce")
 IN_A_KERNEL = Frame("/site-packages/torch/cuda/__init__.py", 9, "synchronize")

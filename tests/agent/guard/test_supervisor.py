@@ -9,11 +9,11 @@ from ci_matrix.agent.guard import dumps, supervisor
 from ci_matrix.agent.guard.activity import Process, Sample
 from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.files import FileChange
-from ci_matrix.agent.guard.limits import Limits
 from ci_matrix.agent.guard.sampler import Look
 from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.agent.guard.stacks import Peek
 from ci_matrix.core.durations import OFF
+from ci_matrix.core.limits import Limits
 
 EPOCH, ENDS_AT = 5000, 60
 SUMMARY, SESSION = b"=== 3 passed in 0.12s ===\n", b"=== test session starts ===\n"

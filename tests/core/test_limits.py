@@ -2,9 +2,9 @@
 
 import pytest
 
-from ci_matrix.agent.guard.limits import Limits, for_clean_up, resolve_limits
 from ci_matrix.core.durations import OFF
 from ci_matrix.core.errors import BadInputError
+from ci_matrix.core.limits import LIMITS, Limits, resolve_limits
 
 
 def test_the_defaults_hold_where_a_setting_is_empty():
@@ -38,6 +38,10 @@ def test_a_bad_setting_is_named(variable, text):
 
 
 def test_clean_up_may_stall_only_briefly_and_no_limit_that_only_warned_starts_to_stop():
-    assert for_clean_up(Limits(), 120) == Limits(stall=120)
-    assert for_clean_up(Limits(stall=5, timeout=60), 120) == Limits(stall=5, timeout=60)
-    assert for_clean_up(Limits(stall=5, timeout=60, on_hang="warn"), 120) == Limits(120, OFF, OFF)
+    assert Limits().for_clean_up(120) == Limits(stall=120)
+    assert Limits(stall=5, timeout=60).for_clean_up(120) == Limits(stall=5, timeout=60)
+    assert Limits(stall=5, timeout=60, on_hang="warn").for_clean_up(120) == Limits(120, OFF, OFF)
+
+
+def test_each_row_of_the_table_has_its_field_with_its_default():
+    assert all(getattr(Limits(), limit.field) == limit.default for limit in LIMITS.values())
