@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.software.installs import Install
 from ci_matrix.vendors.fit import judge_fit, judge_image_settings
-from ci_matrix.vendors.model import Host, Needs, TeamRule
+from ci_matrix.vendors.model import Host, Needs, Software, TeamRule
 from ci_matrix.workflows.analyser import Site
 from ci_matrix.workflows.places import Place
 
@@ -32,6 +32,15 @@ class Want:
         if self.wheel:
             return f"the wheel {self.wheel.typed}"
         return f"the image {self.image}" if self.image else ""
+
+    @property
+    def software(self) -> Software | None:
+        return self.needs.software
+
+    def as_inspected(self, found: Software | None, settings: Mapping[str, str]) -> Want:
+        """Returns it with what the registry says is in its image, which wins over what the name says."""
+        software = found if found and (found.release or not self.software) else self.software
+        return replace(self, needs=replace(self.needs, software=software), environment=settings)
 
     @property
     def has_release(self) -> bool:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ci_matrix.software.installed import installed_wheels
+from ci_matrix.vendors.wheels import installed_wheels
 from tests.support.software import install, install_torch
 
 

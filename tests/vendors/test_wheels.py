@@ -1,6 +1,6 @@
 import pytest
 
-from ci_matrix.software.wheels import software_of_conda, software_of_index, software_of_wheel, software_of_wheel_file
+from ci_matrix.vendors.wheels import software_of_conda, software_of_index, software_of_wheel, software_of_wheel_file
 
 WHL = "https://download.pytorch.org/whl"
 
