@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import tools
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -35,9 +37,30 @@ def samples():
     return _SAMPLES
 
 
-def pytest_collection_modifyitems(items):
-    """The long stories go first, so that no worker is left with one at the end."""
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked `system` or `slow`")
+
+
+def pytest_configure(config):
+    tools.has_system_parts = config.getoption("--all")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out all but the quick tests, unless --all is given."""
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
+    # The long stories go first, so that no worker is left with one at the end.
     items.sort(key=lambda item: item.path.parent.name != "e2e")
+
+
+def _is_quick(item):
+    return not (item.get_closest_marker("system") or item.get_closest_marker("slow"))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--all"):
+        terminalreporter.write_line("These were the quick tests. `scripts/test --all` adds the slow and system ones.")
 
 
 def pytest_sessionfinish(session):

@@ -12,11 +12,14 @@ TOOLS = CHECKOUT / ".tools"
 OLDEST_PYTHON = TOOLS / "python3.8/bin/python"
 OPENAPI = TOOLS / "node/node_modules/@octokit/openapi/generated/api.github.com.json"
 
+has_system_parts = False  # conftest.py sets it under --all
+
 _PLACES = [TOOLS / "conda/bin", Path(sys.executable).parent, os.environ["PATH"], "/usr/sbin", TOOLS / "nodejs/bin"]
 
 
 def tool(name):
     """The path of act, actionlint, chromium, docker-registry, podman, sshd, zizmor and the like."""
+    assert has_system_parts, f"a test that needs {name} must have the mark `system`"
     path = shutil.which(name, path=os.pathsep.join(map(str, _PLACES)))
     assert path, f"{name} is not installed; run scripts/setup"
     return path
