@@ -1,4 +1,4 @@
-"""`ci-matrix init`"""
+"""`ci-matrix init` starts a project from the workflows that a repository has, and says what to do next."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ from ci_matrix.cli.options import directory_option
 from ci_matrix.cli.output import say
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import write_all
-from ci_matrix.importing.installation import installed_action
-from ci_matrix.importing.stubs import runner_stubs, settings_stub, stub_path
 from ci_matrix.project.load import SETTINGS_FILE, load_project
-from ci_matrix.render.files import is_rendered
+from ci_matrix.render.output import is_rendered
 from ci_matrix.render.prerequisites import RUNNER_NOTE, access_note
+from ci_matrix.render.stubs import installed_action, runner_stubs, settings_stub, stub_path
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.workflows.files import GITHUB_WORKFLOWS, LocalAnalyser, read_workflows
@@ -31,7 +30,8 @@ def command(paths: tuple[Path, ...]) -> None:
     project = load_project(Path(), workflows=False)
     problems: list[Problem] = []
     analyser = LocalAnalyser(project)
-    jobs = analyser.all_jobs(read_workflows(paths or filter(Path.is_dir, [GITHUB_WORKFLOWS]), problems))
+    default_paths = [GITHUB_WORKFLOWS] if GITHUB_WORKFLOWS.is_dir() else []
+    jobs = analyser.all_jobs(read_workflows(paths or default_paths, problems))
     if paths and problems:
         raise BadInputError(*problems)
     action = None if project.settings.action else installed_action()
@@ -40,8 +40,7 @@ def command(paths: tuple[Path, ...]) -> None:
     files |= {stub_path(name): text for name, text in stubs.items()}
     notes = [f"skipped {problem}" for problem in problems]
     notes += [f"The vendor of {each} cannot be told; describe its runner in {stub_path('NAME')}." for each in unclear]
-    notes += _about_action(action, is_written=SETTINGS_FILE in files) if action else []
-    notes += [RUNNER_NOTE] if SETTINGS_FILE in files else []
+    notes += _notes_on_settings(action, is_written=SETTINGS_FILE in files)
     if not paths and len(stubs) > 1:
         notes.append(
             "Each runner file is optional. For a smaller start, `ci-matrix init WORKFLOW` writes only its own."
@@ -58,16 +57,19 @@ def command(paths: tuple[Path, ...]) -> None:
 
 
 def _awaits_probe(host: Host) -> bool:
-    """A kind with no rules has no probe either."""
+    """Says whether a host's versions are unknown and can be probed. A kind with no rules has no probe either."""
     return not (host.driver or host.firmware) and bool(VENDORS[host.kind].rules.compatibility)
 
 
-def _about_action(action: str, *, is_written: bool) -> list[str]:
+def _notes_on_settings(action: str | None, *, is_written: bool) -> list[str]:
+    if not action:
+        return [RUNNER_NOTE] if is_written else []
     if not is_written:
         return [f"To keep no copy of ci-matrix in this repository, add `action: {action}` to {SETTINGS_FILE}."]
     return [
         f"{SETTINGS_FILE} says `action: {action}`, which is where this ci-matrix was installed from.",
         access_note(action),
+        RUNNER_NOTE,
     ]
 
 

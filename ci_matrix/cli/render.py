@@ -1,4 +1,4 @@
-"""`ci-matrix render`"""
+"""`ci-matrix render` writes the workflows, or checks that they are up to date."""
 
 from __future__ import annotations
 
@@ -12,11 +12,9 @@ from ci_matrix.cli.output import say, show_findings
 from ci_matrix.core.findings import exit_code
 from ci_matrix.project.load import load_project, require_project
 from ci_matrix.project.yaml_edit import saved_like
-from ci_matrix.render.changes import Change, apply_changes, refuse_to_overwrite
-from ci_matrix.render.check import compare_with_disk, stale_findings
-from ci_matrix.render.pins import ACTION_COPY
-from ci_matrix.render.prerequisites import notes_on_new_actions
-from ci_matrix.render.pull_pins import pulled_sources
+from ci_matrix.render.actions import ACTION_COPY
+from ci_matrix.render.changes import Change, apply_changes, compare_with_disk, notes_on_new_actions, stale_findings
+from ci_matrix.render.pull_pins import differ_only_in_pins, pulled_sources
 
 
 @click.command("render")
@@ -40,28 +38,26 @@ def command(check: bool, force: bool, pull_pins: bool, output_format: str, stric
         say("Nothing was written.", err=True)
         sys.exit(1)
     if check:
-        findings += stale_findings(project, changes)
+        findings += stale_findings(changes, only_pins=differ_only_in_pins(project, changes))
+        lines = [line for change in changes if not change.is_in_action_copy for line in change.diff()]
     else:
-        if not force:
-            refuse_to_overwrite(changes)
-        apply_changes(project.root, changes, {name: saved_like(Path(name), text) for name, text in sources.items()})
+        edits = {name: saved_like(Path(name), text) for name, text in sources.items()}
+        apply_changes(project.root, changes, edits, force=force)
+        lines = [*_what_was_written(changes, list(sources)), *notes_on_new_actions(project, changes)]
     if output_format != "json":
-        _show_changes(changes, list(sources), check)
-        for note in () if check else notes_on_new_actions(project, changes):
-            say(note)
+        for line in lines if changes or sources else ["The rendered workflows are up to date."]:
+            say(line)
     show_findings(findings, output_format, changed=[*sources, *(change.path for change in changes)])
     sys.exit(exit_code(findings, strict=strict))
 
 
-def _show_changes(changes: list[Change], sources: list[str], check: bool) -> None:
-    for name in sources:
-        say(f"updated {name}")
-    for change in changes:
-        if not change.is_in_action_copy:
-            for line in change.diff() if check else [f"{'wrote' if change.new else 'removed'} {change.path}"]:
-                say(line)
-    if not check and (copied := [change for change in changes if change.is_in_action_copy]):
-        is_kept = any(change.new is not None for change in copied)
-        say(f"wrote {ACTION_COPY}/ (the action; commit it too)" if is_kept else f"removed files in {ACTION_COPY}/")
-    if not changes and not sources:
-        say("The rendered workflows are up to date.")
+def _what_was_written(changes: list[Change], sources: list[str]) -> list[str]:
+    """Returns a line for each file, and one for the whole of the action's copy."""
+    lines = [f"updated {name}" for name in sources]
+    lines += [f"{'wrote' if each.new else 'removed'} {each.path}" for each in changes if not each.is_in_action_copy]
+    copied = [change for change in changes if change.is_in_action_copy]
+    if any(change.new is not None for change in copied):
+        lines.append(f"wrote {ACTION_COPY}/ (the action; commit it too)")
+    elif copied:
+        lines.append(f"removed files in {ACTION_COPY}/")
+    return lines

@@ -1,1 +1,1 @@
-"""Turns what a team already has into a project's files, for `init` and `import`."""
+# MOVED: to ci_matrix.render

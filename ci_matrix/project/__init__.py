@@ -1,1 +1,1 @@
-"""Users' files to a typed model, with located errors."""
+"""Turns users' files into a typed model, with located errors. The flow starts in load.py."""

@@ -1,4 +1,4 @@
-"""Edits to a user's file, spliced in at node positions so that comments, order and layout stay."""
+"""Edits a user's YAML file by splicing text in at node positions, so that its comments, order and layout stay."""
 
 from __future__ import annotations
 
@@ -23,13 +23,17 @@ _COMMENT_AFTER = re.compile(r"[ \t]*[,:]?(?:[ \t]*&\S+)?(?:[ \t]*[\[{])?[ \t]+(#
 
 @dataclass(frozen=True, order=True)
 class Splice:
+    """A text to put in the place of the characters from `start` up to `end`."""
+
     start: int
     end: int
     text: str
 
 
-def scalar(text: str, *, in_flow: bool = False) -> str:
-    """`text` as a YAML string on one line, quoted only where it must be."""
+def scalar(text: str, *, in_flow: bool = False, like: Node | None = None) -> str:
+    """Returns `text` as a YAML string on one line, quoted only where it must be, or where the node `like` is."""
+    if like and like.style in ("'", '"') and not set(text) & set("'\"\\"):
+        return f"{like.style}{text}{like.style}"
     if (
         _PLAIN.fullmatch(text)
         and text.lower() not in _KEYWORDS
@@ -43,8 +47,13 @@ def scalar(text: str, *, in_flow: bool = False) -> str:
     return _UNQUOTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
+def flow_list(texts: Iterable[str]) -> str:
+    """Returns the texts as a YAML list on one line."""
+    return f"[{', '.join(scalar(text, in_flow=True) for text in texts)}]"
+
+
 def content_start(node: Node) -> int:
-    """Where a node starts, after its anchor or tag."""
+    """Returns the position at which a node starts, after its anchor or tag."""
     properties = _PROPERTIES.match(node.source.text, node.start, node.end)
     return properties.end() if properties else node.start
 
@@ -55,37 +64,44 @@ def line_end(text: str, position: int) -> int:
 
 
 def comment_after(node: Node) -> str:
-    """The comment that ends the line on which `node` ends, if nothing else lies between."""
+    """Returns the comment that ends the line on which `node` ends, if nothing else lies between."""
     match = _COMMENT_AFTER.match(node.source.text, node.end)
     return match[1] if match else ""
 
 
 def replace_value(node: Node, value: str) -> Splice:
-    """Puts `value`, which is YAML text, in the place of a node. An anchor on it stays."""
+    """Returns the splice that puts `value`, which is YAML text, in the place of a node. An anchor on it stays."""
     if node.start == node.end:
         return Splice(node.start, node.end, f" {value}")
     return Splice(content_start(node), node.end, value)
 
 
 def set_values(mapping: Node, values: Mapping[str, str]) -> list[Splice]:
-    """Sets keys of a map, or of an empty file, to YAML text. New keys go last."""
+    """Returns the splices that set keys of a map, or of an empty file, to YAML text. New keys go last."""
     splices, added = [], []
     for name, value in values.items():
         key, old = mapping.entries.get(name, (None, None))
-        if key and old and mapping.start <= key.start < mapping.end:  # and not merged from elsewhere
+        if key and old and is_written_in(mapping, key):
             splices.append(replace_value(old, value))
         else:
             added.append(f"{scalar(name)}: {value}")
     return splices + ([_append(mapping, added)] if added else [])
 
 
+def is_written_in(mapping: Node, key: Node) -> bool:
+    """Says whether a key stands in the map's own text, unlike one that `<<` merges in from elsewhere."""
+    return mapping.start <= key.start < mapping.end
+
+
 def _append(mapping: Node, lines: list[str]) -> Splice:
     text = mapping.source.text
-    own = [pair for pair in mapping.entries.values() if mapping.start <= pair[0].start < mapping.end]
+    own = [pair for pair in mapping.entries.values() if is_written_in(mapping, pair[0])]
     if mapping.style == "flow":
         end = max((value.end for _, value in own), default=content_start(mapping) + 1)
         joined = ", ".join(lines)
-        return Splice(end, end, f", {joined}" if own else f"{joined}, " if mapping.entries else joined)
+        if own:
+            return Splice(end, end, f", {joined}")
+        return Splice(end, end, f"{joined}, " if mapping.entries else joined)
     if mapping.is_null:
         opening = "" if text.endswith("\n") or not text else "\n"
         return Splice(len(text), len(text), opening + "".join(f"{line}\n" for line in lines))
@@ -103,7 +119,7 @@ def apply_splices(text: str, splices: Iterable[Splice]) -> str:
 
 
 def saved_like(path: Path, text: str) -> bytes:
-    """`text` with the BOM and line ends that the file has."""
+    """Encodes `text` with the BOM and the line ends that the file at `path` has."""
     original = read_bytes(path, MAX_BYTES) if path.exists() else b""
     if b"\r\n" in original:
         text = text.replace("\n", "\r\n")

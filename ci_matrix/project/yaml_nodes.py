@@ -1,4 +1,4 @@
-"""YAML as a graph of located nodes.
+"""Parses YAML into a graph of nodes that know their file, line and text as typed.
 
 Loaded values will not do: PyYAML reads `on` as True and `1.20` as 1.2, and forgets lines. The graph is built
 from libyaml's events, so that nesting and aliases are refused before anything recurses over them.
@@ -18,6 +18,7 @@ import yaml
 
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import read_text
+from ci_matrix.core.findings import Finding, Verdict
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 64
@@ -33,6 +34,8 @@ _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """A file's text, and the name by which messages call it."""
+
     name: str
     text: str
 
@@ -58,6 +61,7 @@ class Node:
     opens_item: bool = False  # it is the first key after a list's dash
 
     def get(self, *path: str) -> Node | None:
+        """Returns the value at a path of keys, or None where one of them is missing."""
         node = self
         for key in path:
             if key not in node.entries:
@@ -77,8 +81,15 @@ class Node:
         node = self.get(*path)
         return node.entries if node else _NO_ENTRIES
 
+    def values_at(self, *path: str) -> dict[str, Node]:
+        return {name: value for name, (_, value) in self.entries_at(*path).items()}
+
+    def key(self, name: str) -> Node:
+        """Returns the node of a key that this map has."""
+        return self.entries[name][0]
+
     def texts(self) -> list[str]:
-        """A scalar or a list of scalars, as a list."""
+        """Returns the text of a scalar, or the texts in a list of scalars."""
         return [node.text for node in (self, *self.items) if node.text is not None]
 
     @property
@@ -86,15 +97,19 @@ class Node:
         return self.shape == "scalar" and self.text is None
 
     def plain(self) -> Any:
-        """As dicts, lists, text and None."""
+        """Returns the value as dicts, lists, text and None."""
         if self.shape == "map":
             return {name: value.plain() for name, (_, value) in self.entries.items()}
         return [item.plain() for item in self.items] if self.shape == "list" else self.text
 
+    def children(self) -> Sequence[Node]:
+        """Returns a list's items, or a map's keys and values, in order."""
+        return self.items or [node for pair in self.entries.values() for node in pair]
+
     def walk(self) -> Iterator[Node]:
-        """This node and all below it, keys included, in order."""
+        """Yields this node and all below it, keys included, in order."""
         yield self
-        for child in self.items or [node for pair in self.entries.values() for node in pair]:
+        for child in self.children():
             yield from child.walk()
 
     def problem(self, cause: str, fix: str) -> Problem:
@@ -103,13 +118,17 @@ class Node:
     def problem_from(self, error: Exception) -> Problem:
         return Problem.from_error(error, self.source.name, self.line)
 
+    def finding(self, rule: str, verdict: Verdict, message: str, fix: str) -> Finding:
+        return Finding.of(rule, verdict, message, fix, file=self.source.name, line=self.line)
+
 
 def read_yaml(path: Path, name: str, problems: list[Problem] | None = None) -> Node:
+    """Reads and parses a file, which messages call `name`."""
     return parse_yaml(read_text(path, MAX_BYTES, name), name, problems)
 
 
 def parse_yaml(text: str, name: str, problems: list[Problem] | None = None) -> Node:
-    """The root node, null for an empty file. Duplicate keys go to `problems` if given, and else are raised."""
+    """Returns the root node, which is null for an empty text. Duplicate keys go to `problems`, or else are raised."""
     composer = _Composer(Source(name, text))
     try:
         root = composer.document()
@@ -123,6 +142,8 @@ def parse_yaml(text: str, name: str, problems: list[Problem] | None = None) -> N
 
 
 class _Composer:
+    """Builds the nodes from the parser's events, within the limits on nesting and on what aliases expand to."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.duplicates: list[Problem] = []
@@ -176,7 +197,7 @@ class _Composer:
         return node
 
     def _trim_block_scalar(self, node: Node) -> None:
-        """Blank lines after a block scalar belong to what follows, unless the value holds them."""
+        """Ends a block scalar before its blank lines, which belong to what follows unless the value holds them."""
         typed = self.source.text[node.start : node.end]
         kept = typed.rstrip(" \n")
         line_end = typed.find("\n", len(kept))
@@ -195,10 +216,10 @@ class _Composer:
             children.append(self._compose(child, depth + 1))
         if event.flow_style:
             self._last_end = child.end_mark.index
+            for each in children:
+                each.in_flow = True
         node.end = self._last_end
         node.portable = all(child.portable for child in children)
-        for child in children if event.flow_style else ():
-            child.in_flow = True
         self._size += _NODE_OVERHEAD
         if isinstance(event, yaml.SequenceStartEvent):
             node.shape, node.items = "list", children
@@ -254,6 +275,7 @@ class _Composer:
 
 
 def _syntax_problem(error: yaml.YAMLError, source: Source) -> Problem:
+    """Turns the parser's error into a problem at the line that the user has to change."""
     if isinstance(error, yaml.reader.ReaderError):
         line = source.text.count("\n", 0, source.text.find(chr(error.character))) + 1
         cause = f"YAML does not allow the character U+{error.character:04X}"
@@ -272,7 +294,7 @@ def _syntax_problem(error: yaml.YAMLError, source: Source) -> Problem:
         if re.match(r" *(?:- +)?(?:[\w-]+:|-)\xa0", text):
             cause = "not valid YAML: a no-break space follows the ':' or '-', as in text copied from a web page"
             return Problem(cause, "type a plain space", source.name, earlier)
-    cause = f"not valid YAML: {' '.join(filter(None, (error.problem, error.context)))}"
+    cause = f"not valid YAML: {error.problem} {error.context or ''}".rstrip()
     return Problem(cause, _syntax_fix(lines[number - 1]), source.name, number)
 
 

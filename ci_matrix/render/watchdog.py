@@ -1,24 +1,23 @@
-"""The scheduled workflow that runs the watchdog."""
+"""Writes the scheduled workflow that runs the watchdog."""
 
 from __future__ import annotations
 
 import json
 import re
 import textwrap
-from collections.abc import Sequence
 from string import Template
 
 from ci_matrix.core.escape import one_line
 from ci_matrix.project.model import Project
-from ci_matrix.render.control import control_runs_on
-from ci_matrix.render.pins import CHECKOUT, Pin, own_action, pin_of
+from ci_matrix.project.workflow_syntax import is_computed
+from ci_matrix.render.actions import CHECKOUT, pin_of, watchdog_action
+from ci_matrix.render.output import output_path
+from ci_matrix.render.placement import control_runs_on
 from ci_matrix.render.yaml_text import write
-
-_PATTERN_SIGNS = re.compile(r"[\\*?+\[\]!]")
 
 
 class _Template(Template):
-    delimiter = "%"
+    delimiter = "%"  # the workflow needs `$` for itself
 
 
 _WORKFLOW = _Template("""\
@@ -73,33 +72,42 @@ _ONLY_NIGHTLIES = """\
 _ALSO_DISPATCHED = "      || github.event.workflow_run.event == 'repository_dispatch'\n"
 
 
-def watchdog_workflow(project: Project, watched: Sequence[str]) -> str:
-    """`watched` are the names of the workflows after whose runs it sweeps at once."""
-    settings, action = project.settings.watchdog, own_action(project)
-    writes = ["cancel hung runs"] * settings.cancel + ["run lost jobs again"] * settings.retry
-    # GitHub reads the names as patterns. One that no pattern can spell is left to the cron.
-    names = sorted({name for name in watched if name and "${{" not in name and one_line(name) == name})
-    items = "".join(f"      - {_quoted(_PATTERN_SIGNS.sub(_escape, name))}\n" for name in names)
+def watchdog_workflow(project: Project) -> str:
+    """Returns the workflow's text. It sweeps on its cron, and at once after each run of a watched workflow."""
+    settings, names = project.settings.watchdog, _watched_names(project)
+    reasons_to_write = {"cancel hung runs": settings.cancel, "run lost jobs again": settings.retry}
+    writes = " and ".join(reason for reason, is_on in reasons_to_write.items() if is_on)
+    on, after_nightlies, only_nightlies = "on:", "", ""
+    if names:
+        # GitHub reads the names as patterns.
+        items = "".join(f"      - {_quoted(_as_pattern(name))}\n" for name in names)
+        on, after_nightlies = _ON_WITH_WORKFLOW_RUN, f"  workflow_run:\n    types: [completed]\n    workflows:\n{items}"
+        only_nightlies = _ONLY_NIGHTLIES + (_ALSO_DISPATCHED if settings.include else "")
     return _WORKFLOW.substitute(
-        on=_ON_WITH_WORKFLOW_RUN if names else "on:",
+        on=on,
         cron=_quoted(settings.cron),
-        after_nightlies=f"  workflow_run:\n    types: [completed]\n    workflows:\n{items}" if names else "",
-        only_nightlies=_ONLY_NIGHTLIES + _ALSO_DISPATCHED * bool(settings.include) if names else "",
+        after_nightlies=after_nightlies,
+        only_nightlies=only_nightlies,
         runs_on=textwrap.indent(write({"runs-on": control_runs_on(project)}), "    "),
-        actions=f"write # to {' and '.join(writes)}" if writes else "read # runs, jobs, logs and run records",
+        actions=f"write # to {writes}" if writes else "read # runs, jobs, logs and run records",
         checkout=pin_of(project, CHECKOUT),
-        action=Pin(_watchdog_action(action.uses), action.comment),
+        action=watchdog_action(project),
         inputs="        with:\n          cancel: true\n" if settings.cancel else "",
     )
 
 
-def _watchdog_action(action: str) -> str:
-    place, at, ref = (action, "", "") if action.startswith(".") else action.partition("@")
-    return f"{place.rstrip('/')}/watchdog{at}{ref}"
+def _watched_names(project: Project) -> list[str]:
+    """Returns the names of the scheduled and included workflows. One that no pattern can spell is left to the cron."""
+    settings, names = project.settings.watchdog, set()
+    for workflow in project.workflows:
+        path = output_path(project, workflow)
+        if settings.includes(path) or ("schedule" in workflow.triggers and not settings.excludes(path)):
+            names.add(workflow.node.text_at("name") or path)
+    return sorted(name for name in names if not is_computed(name) and one_line(name) == name)
 
 
-def _escape(sign: re.Match[str]) -> str:
-    return "\\" + sign[0]
+def _as_pattern(name: str) -> str:
+    return re.sub(r"[\\*?+\[\]!]", r"\\\g<0>", name)
 
 
 def _quoted(text: str) -> str:

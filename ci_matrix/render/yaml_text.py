@@ -1,8 +1,8 @@
 """Writes a YAML tree in which whatever was not touched keeps its typed form, comments included.
 
-A tree is made of dicts, lists, scalars and the source's own nodes. To change a node, open it with `entries`
-or `items`; what lies below stays a node, and is copied from the source. Aliases are written out, since an
-edit to one job must not reach another.
+A tree is made of dicts, lists, scalars and the source's own nodes; a tuple is a list on one line. To change a node,
+open it with `entries` or `items`; what lies below stays a node, and is copied from the source. Aliases are written
+out, since an edit to one job must not reach another.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ci_matrix.project.yaml_edit import comment_after, content_start, scalar
+from ci_matrix.project.yaml_edit import comment_after, content_start, flow_list, scalar
 from ci_matrix.project.yaml_nodes import Node
 
 _COLON = re.compile(r"[ \t]*:")
@@ -40,10 +40,12 @@ class Flow(dict[str, Any]):
 
 
 def entries(node: Node | None) -> Entries:
+    """Opens a map, so that its entries can be changed. Each keeps its comments."""
     return {name: Placed(value, key, value) for name, (key, value) in node.entries.items()} if node else {}
 
 
 def items(node: Node) -> list[Any]:
+    """Opens a list, so that its items can be changed. Each keeps its comments."""
     return [Placed(item, item, item) for item in node.items]
 
 
@@ -61,7 +63,7 @@ def put(tree: Entries, name: str, value: Any, before: Sequence[str] = ()) -> Non
 
 
 def comments_of(key: Node, value: Node) -> list[str]:
-    """Every comment above and within an entry, for when it goes away."""
+    """Returns every comment above and within an entry, so that they can stay when it goes away."""
     text, found = key.source.text, [line for line in _comments_above(key) if line]
     position = key.end
     for token in _tokens(value):
@@ -69,10 +71,12 @@ def comments_of(key: Node, value: Node) -> list[str]:
             found += _COMMENT.findall(text, position, token.start)
             position = token.end
     found += _COMMENT.findall(text, position, value.end)
-    return found + list(filter(None, [comment_after(value)]))
+    last = comment_after(value)
+    return [*found, last] if last else found
 
 
 def write(tree: Entries, source: Node | None = None) -> str:
+    """Returns a tree as YAML text, followed by the comments that end the source's file."""
     lines: list[str] = []
     _write_map(tree, 0, lines)
     if source:
@@ -93,8 +97,8 @@ def _write_map(tree: Entries, indent: int, lines: list[str], is_item: bool = Fal
         if key and isinstance(value, Node) and value is placed.was and _is_copyable(key, value):
             lines.append(lead + _copied(key, value, indent - key.column))
             continue
-        is_typed = key and key.text == name and _is_on_one_line(key)
-        _write_value(f"{lead}{_typed(key) if key and is_typed else scalar(name)}:", placed, indent, lines)
+        spelling = _typed(key) if key and key.text == name and _is_on_one_line(key) else scalar(name)
+        _write_value(f"{lead}{spelling}:", placed, indent, lines)
 
 
 def _write_list(tree: Sequence[Any], indent: int, lines: list[str]) -> None:
@@ -114,6 +118,7 @@ def _write_list(tree: Sequence[Any], indent: int, lines: list[str]) -> None:
 
 
 def _write_value(head: str, placed: Placed, indent: int, lines: list[str]) -> None:
+    """Writes a value after its `head`, which is the line up to a key's colon or an item's dash."""
     value, inline = placed.value, _inline(placed.value)
     comments = "".join(f" {comment}" for comment in _comments_beside(placed))
     if inline is not None:
@@ -126,15 +131,15 @@ def _write_value(head: str, placed: Placed, indent: int, lines: list[str]) -> No
         lines += [" " * (indent + 2) + line if line else "" for line in opened.removesuffix("\n").split("\n")]
         return
     lines.append(head + comments)
+    step = _typed_indent(placed)
     if isinstance(opened, dict):
-        _write_map(opened, indent + (_step_in(placed) or 2), lines)
+        _write_map(opened, indent + (step or 2), lines)
     else:
-        step = _step_in(placed)
-        _write_list(opened, indent + (2 if step is None else step), lines)
+        _write_list(opened, indent + (2 if step is None else step), lines)  # a list may stand right under its key
 
 
-def _step_in(placed: Placed) -> int | None:
-    """How far the source indents this value, so that what is added lines up with it."""
+def _typed_indent(placed: Placed) -> int | None:
+    """Returns how far the source indents this value, so that what is added lines up with it."""
     key, was = placed.at, placed.was
     if not key or not was or key is was or was.style or was.origin or was.shape == "scalar":
         return None
@@ -142,24 +147,26 @@ def _step_in(placed: Placed) -> int | None:
 
 
 def _opened(value: Any) -> Any:
+    """Returns a node as a dict, a list or text, and any other value as it is."""
     if not isinstance(value, Node):
         return value
-    return entries(value) if value.shape == "map" else items(value) if value.shape == "list" else value.text
+    if value.shape == "scalar":
+        return value.text
+    return entries(value) if value.shape == "map" else items(value)
 
 
 def _inline(value: Any) -> str | None:
-    """The value on one line, or None where it takes several."""
+    """Returns the value on one line, or None where it takes several."""
     if isinstance(value, Node):
-        if value.shape == "scalar" and _is_on_one_line(value):
-            return _typed(value)
-        if value.style == "flow" and value.portable and _is_on_one_line(value):
+        is_one_token = value.shape == "scalar" or (value.style == "flow" and value.portable)
+        if is_one_token and _is_on_one_line(value):
             return _typed(value)
         return _inline(value.text or "") if value.shape == "scalar" else _inline(_opened(value))
     if isinstance(value, str):
         fits_a_block = "\n" in value and _BLOCK_TEXT.fullmatch(value) and value.removesuffix("\n")[-1] not in " \t\n"
         return None if fits_a_block else scalar(value)
-    if isinstance(value, tuple):  # a short list
-        return f"[{', '.join(scalar(text, in_flow=True) for text in value)}]"
+    if isinstance(value, tuple):
+        return flow_list(value)
     if isinstance(value, Flow):
         texts = (scalar(item, in_flow=True) if isinstance(item, str) else _inline(item) for item in value.values())
         return "{" + ", ".join(f"{name}: {text}" for name, text in zip(value, texts, strict=True)) + "}"
@@ -169,6 +176,7 @@ def _inline(value: Any) -> str | None:
 
 
 def _typed(node: Node) -> str:
+    """Returns a node's text in the source, without its anchor. For an alias, that is the text of what it names."""
     node = node.origin or node
     return _ANCHOR.sub(r"\1", node.source.text[node.start : node.end])
 
@@ -179,6 +187,7 @@ def _is_on_one_line(node: Node) -> bool:
 
 
 def _is_portable(node: Node) -> bool:
+    """Says whether a node's text in the source means the same when it is copied into a block."""
     return node.portable and not node.origin and not node.in_flow
 
 
@@ -187,6 +196,7 @@ def _is_copyable(key: Node, value: Node) -> bool:
 
 
 def _copied(first: Node, last: Node, shift: int) -> str:
+    """Returns the source from one node to another and its comment, with its later lines indented by `shift` more."""
     text = first.source.text[first.start : last.end]
     if shift > 0:
         text = re.sub(r"\n(?=.)", "\n" + " " * shift, text)
@@ -205,6 +215,7 @@ def _write_comments(placed: Placed, pad: str, lines: list[str], with_source: boo
 
 
 def _comments_above(node: Node) -> list[str]:
+    """Returns the comment lines between a node and the one before it. An empty one is a blank line."""
     start = content_start(node) if node.shape != "scalar" and not node.origin else node.start
     between = node.source.text[node.gap : start]
     lines = between.split("\n")[1 if node.gap else 0 : -1]
@@ -213,20 +224,21 @@ def _comments_above(node: Node) -> list[str]:
     return [line[line.find("#") :] if line.strip() else "" for line in lines if "#" in line or not line.strip()]
 
 
-def _comments_beside(placed: Placed) -> Iterator[str]:
-    key, was = placed.at, placed.was
+def _comments_beside(placed: Placed) -> list[str]:
+    """Returns the comments that end an entry's line: its key's, its old value's, and the one that render adds."""
+    key, was, comments = placed.at, placed.was, []
     if key and was:
         if key is not was and key.source.text.find("\n", key.end, was.end) >= 0:
-            yield from filter(None, [comment_after(key)])
+            comments.append(comment_after(key))
         if was.shape == "scalar" or was.style or was.origin:
-            yield from filter(None, [comment_after(was) or (was.origin and comment_after(was.origin))])
-    yield from filter(None, [placed.beside])
+            comments.append(comment_after(was) or comment_after(was.origin or was))
+    return [comment for comment in (*comments, placed.beside) if comment]
 
 
 def _tokens(node: Node) -> Iterator[Node]:
-    """The scalars and aliases that stand in a node's own text. Only punctuation and comments lie between."""
+    """Yields the scalars and aliases in a node's own text. Only punctuation and comments lie between them."""
     if node.origin or node.shape == "scalar":
         yield node
         return
-    for child in node.items or [each for pair in node.entries.values() for each in pair]:
+    for child in node.children():
         yield from _tokens(child)

@@ -2,7 +2,9 @@
 
 import pytest
 
+from ci_matrix.core.limits import LIMITS
 from ci_matrix.project.load import load_project
+from ci_matrix.project.schema import LimitKeys
 from tests.support.cli import ci_matrix, write_files
 from tests.support.projects import project, runner, simple_job, snapshot, workflow
 
@@ -82,6 +84,10 @@ def test_all_errors_come_at_once_also_as_json(tmp_path):
         (SETTINGS, 1),
         *((RUNNER, line) for line in (1, 2, 3, 4)),
     ]
+
+
+def test_each_of_the_guards_limits_is_a_key():
+    assert LimitKeys.key_names() == list(LIMITS)
 
 
 def test_versions_stay_text(tmp_path):

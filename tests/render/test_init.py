@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from ci_matrix.importing.installation import action_of
+from ci_matrix.render.stubs import action_of
 from tests.support.cli import ci_matrix, write_files
 from tests.support.projects import snapshot, workflow
 
