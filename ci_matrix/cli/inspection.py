@@ -29,7 +29,7 @@ def inspected_wants(wants: Mapping[Runner, tuple[Want, ...]]) -> tuple[dict[Runn
     for want in every:
         if inspection := inspected.get(want.image or ""):
             changed[want] = inspection.applied_to(want)
-            if said := inspection.judgement(want.needs.software):
+            if said := inspection.judgement(want.software):
                 file, line = (want.place.source.name, want.place.line) if want.place else (None, None)
                 findings.append(replace(said, file=file, line=line, image=want.image))
     distinct = {key: tuple(changed.get(want, want) for want in own) for key, own in distinct.items()}

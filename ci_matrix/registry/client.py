@@ -8,7 +8,7 @@ import json
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -53,9 +53,7 @@ class Inspection:
 
     def applied_to(self, want: Any) -> Any:
         """What is in the image wins over what its name says."""
-        found, known = self.software, want.needs.software
-        software = found if found and (found.release or not known) else known
-        return replace(want, needs=replace(want.needs, software=software), environment=self.settings)
+        return want.as_inspected(self.software, self.settings)
 
     def judgement(self, known: Software | None) -> Finding | None:
         """What there is to say beyond what was `known`."""
