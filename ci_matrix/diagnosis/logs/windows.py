@@ -1,4 +1,4 @@
-"""A log of any size as overlapping windows, so that memory stays bounded even on one endless line."""
+"""Cuts a log of any size into overlapping windows, so that memory stays bounded even on one endless line."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _STAMP = re.compile(
 
 @dataclass
 class Window:
-    """Text without colours or no-break spaces. Each place in the log lies from `start` to `end` of one window."""
+    """A stretch of a log, without colours or no-break spaces. A place is an offset into its `text`.
+
+    Each place in the log lies from `start` to `end` of exactly one window. The rest of the text is its surroundings.
+    """
 
     text: bytes
     start: int
@@ -36,28 +39,33 @@ class Window:
     _counted: int = 0
 
     def line_number(self, place: int) -> int:
-        """Cheap when asked in order."""
+        """Returns the number in the whole log of this place's line. It is cheap when asked in order."""
         self._line += self.text.count(b"\n", self._counted, place) - self.text.count(b"\n", place, self._counted)
         self._counted = place
         return self._line
 
     def find(self, pattern: re.Pattern[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
-        """The matches that are this window's own, in its text or in a copy with another case."""
+        """Returns the matches that are this window's own, in its text or in a copy with another case."""
         return takewhile(lambda match: match.start() < self.end, pattern.finditer(text, self.start))
 
     def line_start(self, place: int) -> int:
         reach = max(place - _LINE_REACH, 0)
         return self.text.rfind(b"\n", reach, place) + 1 or reach
 
+    def line(self, place: int) -> bytes:
+        """Returns this place's line, without the stamp."""
+        return self.before(place) + self.after(place)
+
     def before(self, place: int) -> bytes:
-        """Its line up to here, without the stamp."""
+        """Returns this place's line up to there, without the stamp."""
         return unstamped(self.text[self.line_start(place) : place]).rpartition(b"\r")[2]
 
     def after(self, place: int) -> bytes:
+        """Returns this place's line from there on."""
         return self.text[place : place + _LINE_REACH].partition(b"\n")[0].partition(b"\r")[0]
 
     def quote(self, start: int, end: int) -> tuple[str, ...]:
-        """The lines that hold this stretch, cut so that its start shows."""
+        """Returns the lines that hold this stretch, cut so that its start shows."""
         before = self.before(start).lstrip()
         if len(before) > _SHOWN_WIDTH // 2:
             before = b"..." + before[-_SHOWN_WIDTH // 2 :]
@@ -65,7 +73,7 @@ class Window:
         return tuple(text for text in map(shown, lines) if text)
 
     def lines_before(self, place: int) -> Iterator[bytes]:
-        """The start of each line above this place's line, nearest first."""
+        """Yields the start of each line above this place's line, nearest first."""
         end = self.text.rfind(b"\n", 0, place)
         while end >= 0:
             start = self.text.rfind(b"\n", 0, end) + 1
@@ -74,11 +82,12 @@ class Window:
             end = start - 1
 
     def step_lines_before(self, place: int) -> Iterator[bytes]:
-        """The same, as far up as the step's own output goes."""
+        """Returns `lines_before`, as far up as the step's own output goes."""
         return takewhile(lambda line: not unstamped(line).startswith(b"##[end"), self.lines_before(place))
 
 
 def windows(chunks: Iterable[bytes]) -> Iterator[Window]:
+    """Yields the windows of a log in order. There is always at least one."""
     text, start, line = b"", 0, 1
     for block in _blocks(chunks):
         if len(text) - start > 2 * MARGIN:
@@ -92,7 +101,7 @@ def windows(chunks: Iterable[bytes]) -> Iterator[Window]:
 
 
 def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Even blocks, none of which ends inside a colour code."""
+    """Yields the bytes in even blocks, none of which ends inside a colour code."""
     pending = bytearray()
     for chunk in chunks:
         if not pending and len(chunk) == BLOCK and b"\x1b" not in chunk[-48:]:
@@ -109,11 +118,13 @@ def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def unstamped(line: bytes) -> bytes:
+    """Returns a line without the time that GitHub put before it."""
     stamp = _STAMP.match(line)
     return line[stamp.end() :] if stamp else line.removeprefix(b"\xef\xbb\xbf")
 
 
 def time_of(line: bytes) -> datetime | None:
+    """Returns the time that GitHub put before a line, if it has one."""
     stamp = _STAMP.match(line)
     try:
         return datetime.fromisoformat(stamp[1].decode()) if stamp else None
@@ -121,8 +132,8 @@ def time_of(line: bytes) -> datetime | None:
         return None
 
 
-def shown(line: bytes) -> str:
-    """As a terminal would leave it, cut to a width that can be read."""
+def shown(line: bytes, width: int = _SHOWN_WIDTH) -> str:
+    """Returns a line as a terminal would leave it, cut to a width that can be read."""
     last_drawn = unstamped(line).rstrip().rpartition(b"\r")[2].removeprefix(b"##[error]")
     text = one_line(last_drawn.decode(errors="replace")).strip()
-    return text if len(text) <= _SHOWN_WIDTH else text[:_SHOWN_WIDTH] + "..."
+    return text if len(text) <= width else text[:width] + "..."

@@ -2,9 +2,8 @@
 
 import pytest
 
-from ci_matrix.diagnosis.logs import judge_log
-from ci_matrix.diagnosis.messages import Message, message_of, tool_index, tool_phrases
-from ci_matrix.diagnosis.phrases import Words
+from ci_matrix.diagnosis.logs.first_cause import judge_log
+from ci_matrix.diagnosis.logs.messages import Message, Words, likely_phrases, tool_phrases
 from ci_matrix.vendors.registry import VENDORS
 from tests.support.job_logs import red
 from tests.support.samples import read_table
@@ -20,15 +19,16 @@ def filled(text, code=""):
 
 
 def test_every_phrase_is_found_by_its_words_and_has_a_reason_and_a_next_step():
-    for phrase, meaning in tool_phrases():
+    for phrase in tool_phrases():
+        meaning = phrase.meaning
         is_table = not isinstance(meaning, Message)
         text = filled(phrase.text, next(iter(meaning)) if is_table else "").lower().encode()
-        assert phrase.text in [each.text for each, _ in tool_index().candidates(Words(text))]
+        assert phrase.text in [each.text for each in likely_phrases(Words(text))]
         match = phrase.pattern.search(text)
         matched = (
             [*meaning.lookup][:1] if not is_table and meaning.lookup else [each.decode() for each in match.groups()]
         )
-        message = message_of(meaning, matched)
+        message = phrase.message(matched)
         assert message.reason and message.fix and "{" not in message.reason + message.fix, phrase.text
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ci_matrix.diagnosis.last_words import LAST_LINES
-from ci_matrix.diagnosis.logs import judge_log
+from ci_matrix.diagnosis.logs.error_lines import LAST_LINES
+from ci_matrix.diagnosis.logs.first_cause import judge_log
 from tests.support.job_logs import FAILURE, green, red, stamped, step
 
 WRONG_GPU = "RuntimeError: the fused kernel requires SM100 or newer"
@@ -103,3 +103,9 @@ def test_a_tools_own_error_line_is_the_reason_where_nothing_else_is_known():
     output = "starting\nerror: the lock is held\nmake: error: exit status 2"
     assert judge_log([red(output)]).reason == "error: the lock is held"
     assert judge_log([red("make: error: exit status 2")]).reason.startswith("a step failed")
+
+
+@pytest.mark.parametrize("rank", ["", "[rank2]: "])
+@pytest.mark.parametrize(("exception", "verdict"), [("RuntimeError", "mismatch"), ("KeyError", "failed")])
+def test_the_lines_below_an_exception_explain_it_unless_it_is_a_bug(rank, exception, verdict):
+    assert judge_log([red(f"{rank}{exception}: no scan\nthe fused kernel requires SM100")]).verdict == verdict

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_matrix.diagnosis.logs import judge_log
+from ci_matrix.diagnosis.logs.first_cause import judge_log
 from tests.support.job_logs import red, stamped, step
 
 PCI = "0000:2b:00.0"

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from ci_matrix.diagnosis.first_cause import NEAR
-from ci_matrix.diagnosis.logs import judge_log
+from ci_matrix.diagnosis.logs.first_cause import judge_log
+from ci_matrix.diagnosis.logs.reader import NEAR
 from tests.support.job_logs import CANCEL, CLEAN_UP, FAILURE, green, red, stamped, step
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 7.25 GiB."

@@ -8,9 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_matrix.diagnosis.log_windows import BLOCK, MARGIN
-from ci_matrix.diagnosis.logs import judge_log
-from ci_matrix.diagnosis.messages import ending_of
+from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.core.formats import as_text
+from ci_matrix.diagnosis.logs.first_cause import judge_log
+from ci_matrix.diagnosis.logs.messages import ending_of
+from ci_matrix.diagnosis.logs.windows import BLOCK, MARGIN
 from tests.support.job_logs import CANCEL, CLEAN_UP, FAILURE, green, red, stamped, step
 
 TOO_OLD = (
@@ -229,6 +231,20 @@ def test_a_message_that_the_job_got_over_is_kept_but_decides_nothing(log, verdic
 )
 def test_a_fault_counts_from_another_step(log):
     assert judge(log).verdict == "runner-fault"
+
+
+@pytest.mark.parametrize("software", ["cuda 13.0", "a long name " * 16], ids=["short", "long"])
+def test_preflights_own_lines_give_back_its_finding(software):
+    facts = {"software": software, "subject": "driver", "expected": software, "actual": "535.54"}
+    finding = Finding.of("too-old", Verdict.MISMATCH, "it does not fit", "upgrade", evidence="a table", **facts)
+    cause = judge(red(f"ci-matrix preflight: {as_text(finding, with_facts=True)}"))
+    assert dict(cause.facts) == facts
+    assert (cause.fix, cause.lines[1:]) == ("upgrade", ("why: a table",))
+
+
+def test_preflights_lines_from_a_release_that_wrote_no_facts():
+    cause = judge(red("ci-matrix preflight: mismatch: it does not fit [too-old]\n  why: a table\n  fix: upgrade"))
+    assert (cause.rule, cause.fix, cause.facts) == ("preflight-mismatch", "upgrade", ())
 
 
 def test_githubs_word_wins_over_the_logs_ending():
