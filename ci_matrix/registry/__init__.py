@@ -1,1 +1,1 @@
-"""Asks an image registry what an image holds."""
+# MOVED: to ci_matrix.fleet.registries

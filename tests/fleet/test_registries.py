@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from ci_matrix.registry.client import split_reference
+from ci_matrix.fleet.registries import split_reference
 from tests.support.cli import ci_matrix, write_files
 from tests.support.machines import path_with
 from tests.support.projects import workflow
