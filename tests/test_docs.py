@@ -98,6 +98,11 @@ def test_the_hand_written_workflow_under_act(tmp_path, driver, verdict):
     assert run_workflow(folder, tools=tools).record().verdict == verdict
 
 
+def anchor_of(heading):
+    """Returns the anchor that GitHub gives a heading, which drops its punctuation."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 @each_page
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -105,7 +110,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], path
+            assert anchor in map(anchor_of, headings), f"{path}#{anchor}"
 
 
 def test_every_flag_key_and_input_is_in_the_manual():
