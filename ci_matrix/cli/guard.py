@@ -25,6 +25,6 @@ def command(argv: tuple[str, ...], **flags: str | None) -> None:
     """
     if sys.platform != "linux":
         raise BadInputError(Problem("the guard reads processes from Linux's /proc", "run it on Linux"))
-    from ci_matrix.agent.guard.main import guard
+    from ci_matrix.agent.guard.run import guard
 
     sys.exit(guard(argv, {name.replace("_", "-"): text for name, text in flags.items()}))

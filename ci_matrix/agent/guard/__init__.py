@@ -1,10 +1,13 @@
-"""`ci-matrix guard` runs a command, passes its output on, and stops it with evidence if it hangs.
+"""`ci-matrix guard` runs a command, passes its output on, and stops it with evidence if it hangs. Start at `run`.
 
-Running:        main > run > command, relay
-Watching:       procfs, descriptors, files, reads, sockets, wakeups, waits, locks, monitors, outside > sampler
-                sampler, listener, heartbeat, device_work, earlier_steps, wheel_watch > supervisor
-Judging, pure:  patterns > lines > repeats > progress; activity, writes, summary, stacks > observer > signs > judge
-After a hang:   dumps, environment, ranks, flight > evidence, stop > disclosure > report > publish > hang
+Running:       run > command, relay, containers
+Watching:      supervisor > sampler > procfs, descriptors, transfers, hidden_output, waits, container_watch
+               supervisor > stacks, device_work, wheels
+Judging:       patterns > progress, signs > judge
+After a hang:  hang > evidence > stacks, ranks > report
+
+Every step pays for what `run` imports. So the sampler and all that looks closer are imported when they are first
+needed, and `hang` once the step has run for a second.
 """
 
 from ci_matrix.core.limits import LIMITS

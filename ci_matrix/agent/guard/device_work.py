@@ -9,46 +9,49 @@ import os
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import patterns, procfs
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.environment import initial_variables
+from ci_matrix.agent.guard.procfs import Process, initial_variables
 from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.agent.job import job_identity
 from ci_matrix.agent.probe import read_usage
+from ci_matrix.vendors.model import Usage
 from ci_matrix.vendors.registry import VENDORS
-from ci_matrix.vendors.usage import Usage
 
 # Readings wobble by less than these while a kernel waits.
 _MEMORY_MIB, _UTILIZATION, _WATTS, _POWER_SHARE = 32, 10, 20, 0.05
 _MOST_PROCESSES = 64
 
 
-class DeviceLook(NamedTuple):
+class DeviceSigns(NamedTuple):
+    """Holds what one look at the devices found."""
+
     signs: Sequence[Sign] = ()
     has_tool: bool = True
     has_answered: bool = True
 
 
 class DeviceWork:
+    """Asks the vendor's tool for the devices' readings again and again, and says whether they move."""
+
     def __init__(self, kind: str | None, seconds: float) -> None:
-        """`seconds` limits each look."""
+        """Takes the vendor, if it is known, and the time limit of each look."""
         self._kind, self._seconds = kind, seconds
         self._last: dict[str, Usage] = {}
 
-    def look(self, processes: Sequence[Process], continues: bool) -> DeviceLook:
+    def look(self, processes: Sequence[Process], continues: bool) -> DeviceSigns:
         """Compares the readings with those of the last look, if this one `continues` the same silence."""
         found = read_usage(self._kind, self._seconds)
         if not found:
-            return DeviceLook(has_tool=False)
+            return DeviceSigns(has_tool=False)
         self._kind, usages = found
         earlier, self._last = self._last if continues else {}, {usage.device.index: usage for usage in usages}
         moving = [now for now in usages if now.device.index in earlier and has_moved(earlier[now.device.index], now)]
         ours = self._of_the_step(usages, processes) if moving else set()
         indices = [usage.device.index for usage in moving if usage.device.index in ours]
-        signs = [Sign(Activity.WORK, f"the readings of device {index} move") for index in indices[:1]]
-        return DeviceLook(signs, has_answered=bool(usages))
+        signs = [Sign(Activity.WORK, f"the readings of device {indices[0]} move")] if indices else []
+        return DeviceSigns(signs, has_answered=bool(usages))
 
     def _of_the_step(self, usages: Sequence[Usage], processes: Sequence[Process]) -> set[str]:
-        programs = [p for p in processes if p.name not in patterns.SHELLS and p.state in "RS"][:_MOST_PROCESSES]
+        programs = [p for p in processes if p.name not in patterns.SHELLS and p.has_readable_memory][:_MOST_PROCESSES]
         environments = [each for each in (initial_variables(process.pid) for process in programs) if each]
         pids = {process.pid for process in processes}
         neighbours = {
@@ -58,6 +61,8 @@ class DeviceWork:
 
 
 def has_moved(before: Usage, now: Usage) -> bool:
+    """Says whether a device's memory, utilization or power has changed by more than a wobble."""
+
     def change(one: float | None, other: float | None) -> float:
         return 0 if one is None or other is None else abs(one - other)
 

@@ -1,4 +1,4 @@
-"""Keeps the guard's own exceptions, which must neither cost a healthy run nor go unreported."""
+"""Keeps the guard's own failures, an exception or a call that blocks, from costing a healthy run."""
 
 from __future__ import annotations
 
@@ -11,33 +11,34 @@ from ci_matrix.core.findings import Finding, Verdict
 
 T = TypeVar("T")
 
-ERRORS_FILE = "guard-errors.txt"
-
 
 class Errors:
+    """Keeps the first exception of each thing that the guard failed at."""
+
     def __init__(self) -> None:
-        self._tracebacks: dict[str, str] = {}  # the first for each thing that the guard was doing
+        self._failures: dict[str, tuple[str, str]] = {}  # the type's name and the traceback, by what it was doing
 
     @contextlib.contextmanager
     def caught(self, doing: str) -> Iterator[None]:
+        """Keeps an exception of the block, in place of raising it. `doing` completes "the guard failed while"."""
         try:
             yield
         except Exception as error:
-            self._tracebacks.setdefault(doing, typed_traceback(error))
+            self._failures.setdefault(doing, (type(error).__name__, typed_traceback(error)))
 
     def text(self) -> str:
-        return "".join(f"While {doing}:\n{text}\n" for doing, text in self._tracebacks.copy().items())
+        return "".join(f"While {doing}:\n{traceback}\n" for doing, (_, traceback) in self._failures.copy().items())
 
     def findings(self) -> list[Finding]:
         return [
             Finding.of(
                 "guard-error",
                 Verdict.UNKNOWN,
-                f"the guard failed while {doing}, and may have missed a hang: {text.splitlines()[-1]}",
+                f"the guard failed while {doing}, and may have missed a hang: {kind}",
                 "report it to ci-matrix, with the traceback",
-                evidence=text[-2000:],
+                evidence=traceback[-2000:],
             )
-            for doing, text in self._tracebacks.copy().items()
+            for doing, (kind, traceback) in self._failures.copy().items()
         ]
 
 
@@ -55,5 +56,6 @@ class Task(Generic[T]):
         self._thread.start()
 
     def has_ended(self, within: float = 0) -> bool:
+        """Waits up to `within` seconds, and says whether the function has ended."""
         self._thread.join(max(within, 0))
         return not self._thread.is_alive()

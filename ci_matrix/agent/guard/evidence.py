@@ -1,37 +1,56 @@
-"""Gathers evidence from a command before anything is killed, within a time limit."""
+"""Gathers evidence from a command before it is stopped, within a time limit."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import stat
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, Mapping
+from typing import Callable, Iterator, Mapping, Sequence
 
-from ci_matrix.agent.guard import dumps, patterns, procfs
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.environment import current_test, current_variables, initial_variables
+from ci_matrix.agent.guard import patterns, procfs
+from ci_matrix.agent.guard.command import freeze
+from ci_matrix.agent.guard.containers import ContainerEvidence
 from ci_matrix.agent.guard.errors import Task
-from ci_matrix.agent.guard.flight import flight_dumps
-from ci_matrix.agent.guard.outside import OutsideEvidence
-from ci_matrix.agent.guard.ranks import Rank, absences, own_ranks, rank_of
-from ci_matrix.agent.guard.stacks import Stack, group, with_ranks
-from ci_matrix.agent.guard.stop import freeze
+from ci_matrix.agent.guard.procfs import Process, initial_variables
+from ci_matrix.agent.guard.ranks import Rank, absences, group_stacks, own_ranks, rank_of, with_ranks
+from ci_matrix.agent.guard.stacks import (
+    Stack,
+    abort_for_stack,
+    current_test,
+    current_variables,
+    in_order_of_ending,
+    interrupt_for_task,
+    read_with_py_spy,
+    sleeps_in_an_event_loop,
+)
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.probe import probe
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import strip_ansi
 from ci_matrix.core.files import read_text
-from ci_matrix.vendors.reading import Reading
+from ci_matrix.vendors.model import Reading
 
 _CLOCK_SLACK = 5  # between a file's time and ours
 _LARGEST_SOURCE = 2_000_000  # bytes
 _NATIVE_GROUPS = 4  # reading native frames loads every library's symbols
 
+# Where PyTorch writes a flight recorder's dump, and where it is asked to.
+_FILE_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+_PIPE_VARIABLE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
+_USUAL_PREFIXES = ("/tmp/nccl_trace_rank_", "~/.cache/torch/nccl_trace_rank_", "~/.cache/torch/comm_lib_trace_rank_")
+_TORCHTITAN = ("comm_trace*/*", "*/comm_trace*/*", "*/*/comm_trace*/*")
+_DUMP_SECONDS = 3
+_MOST_DUMP_BYTES = 30_000_000
+
 
 @dataclass
 class HangEvidence:
+    """Holds all that was gathered of a command. `report.py` decides what of it may leave the machine."""
+
     output: str | None = None  # the last of it
     at: float = 0.0  # on the clock of the processes' starts
     processes: list[Process] = field(default_factory=list)
@@ -45,11 +64,11 @@ class HangEvidence:
     absences: list[str] = field(default_factory=list)  # ranks that have died or never started, in words
     devices: Reading | None = None
     flight: dict[str, bytes] = field(default_factory=dict)
-    outside: OutsideEvidence = field(default_factory=OutsideEvidence)
+    containers: ContainerEvidence = field(default_factory=ContainerEvidence)
 
     @property
     def environments(self) -> list[Mapping[str, str]]:
-        return [*self.variables.values(), *(process.variables for process in self.outside.processes)]
+        return [*self.variables.values(), *(process.variables for process in self.containers.processes)]
 
     @property
     def running_tests(self) -> list[str]:
@@ -59,79 +78,129 @@ class HangEvidence:
 
     @property
     def last_named_test(self) -> str | None:
-        """The output names a test only in verbose modes."""
+        """Returns the test that the output last named and did not end. Only verbose modes name one."""
         for line in reversed((self.output or "").splitlines()[-200:]):
             named = re.search(patterns.TEST_NAMES, line[:2000])
             if re.search(patterns.TEST_RESULTS, line[:2000]):
                 return None
             if named:
-                return next(filter(None, named.groups()))
+                return next(name for name in named.groups() if name)
         return None
 
 
 def gather(supervisor: Supervisor, kind: str | None, seconds: float, may_harm: bool) -> HangEvidence:
-    """Unless it may harm them, the processes are neither paused nor signalled."""
-    began = time.monotonic()
-    evidence = HangEvidence(strip_ansi(supervisor.output.tail()), began)
-    since = supervisor.started_on_the_clock - _CLOCK_SLACK
-    found: dict[int, Stack | None] = {}
-    loops: list[int] = []
-    outside = [OutsideEvidence()]
+    """Collects a hang's evidence within about `seconds`. Without `may_harm`, no process is paused or signalled."""
+    return _Gathering(supervisor, kind, seconds, may_harm).run()
 
-    def until(share: float, parts: Mapping[str, Callable[[], object]]) -> None:
-        tasks = [Task(supervisor.errors, doing, part) for doing, part in parts.items()]
+
+class _Gathering:
+    """Collects the evidence in parts. Each has a share of the time, and is left behind if it blocks."""
+
+    def __init__(self, supervisor: Supervisor, kind: str | None, seconds: float, may_harm: bool) -> None:
+        self._supervisor, self._kind, self._seconds, self._may_harm = supervisor, kind, seconds, may_harm
+        self._began = time.monotonic()
+        self._evidence = HangEvidence(strip_ansi(supervisor.output.tail()), self._began)
+        self._stacks: dict[int, Stack | None] = {}
+        self._event_loops: list[int] = []  # the Pythons that sleep in one
+        self._in_containers = ContainerEvidence()
+
+    def run(self) -> HangEvidence:
+        self._run_until(0.25, {"reading the processes": self._read_processes})
+        side_by_side = {
+            "reading stacks": self._read_stacks,
+            "asking the devices": self._ask_devices,
+            "saving flight recorders": self._save_flight_recorders,
+        }
+        self._run_until(0.6, side_by_side)
+        self._run_until(0.9, {"looking into containers": self._look_into_containers})
+        if self._may_harm:
+            self._run_until(1.05, {"having stacks dumped": self._end_for_stacks})
+
+        evidence, sampler = self._evidence, self._supervisor.sampler
+        evidence.containers = self._in_containers
+        evidence.stacks = [*self._ranked_stacks(), *evidence.containers.stacks]
+        waiting = [stack.pid for stack in evidence.stacks if stack.waits_for_a_peer]
+        ended = list(sampler.roster.ended.values()) if sampler else []
+        missing = absences(evidence.processes, self._ranks(), ended, waiting)
+        evidence.absences = [*missing, *evidence.containers.absences]
+        return evidence
+
+    def _run_until(self, share: float, parts: Mapping[str, Callable[[], None]]) -> None:
+        tasks = [Task(self._supervisor.errors, doing, part) for doing, part in parts.items()]
         for task in tasks:
-            task.has_ended(began + seconds * share - time.monotonic())
+            task.has_ended(self._seconds_until(share))
 
-    def read_processes() -> None:
-        processes = evidence.processes = supervisor.tree.members()
-        evidence.pythons = [process.pid for process in processes if procfs.is_python(process.pid)]
-        loops.extend(filter(dumps.sleeps_in_an_event_loop, evidence.pythons))
-        for pid in (process.pid for process in processes):
+    def _seconds_until(self, share: float) -> float:
+        """Returns how long it is until that share of the time has gone."""
+        return self._began + self._seconds * share - time.monotonic()
+
+    def _read_processes(self) -> None:
+        evidence, tree, sampler = self._evidence, self._supervisor.tree, self._supervisor.sampler
+        evidence.processes = tree.members()
+        pids = [process.pid for process in evidence.processes]
+        evidence.pythons = [pid for pid in pids if procfs.is_python(pid)]
+        self._event_loops.extend(filter(sleeps_in_an_event_loop, evidence.pythons))
+        for pid in pids:
             evidence.kernel_waits[pid] = procfs.read(pid, "wchan").decode(errors="replace")
             evidence.commands[pid] = procfs.command_line(pid)
             evidence.variables[pid] = initial_variables(pid)
-        if supervisor.sampler:
-            supervisor.sampler.roster.update(processes, supervisor.tree.zombies(), began)
-            evidence.files = {path: strip_ansi(text) for path, text in supervisor.sampler.files.log_tails().items()}
+        if sampler:
+            sampler.roster.update(evidence.processes, tree.zombies(), self._began)
+            evidence.files = {path: strip_ansi(text) for path, text in sampler.files.log_tails().items()}
         # This is slow, and time may run out. No rank and no secret may then be taken for absent.
-        for pid in (process.pid for process in processes):
+        for pid in pids:
             evidence.variables[pid] = current_variables(pid) or evidence.variables[pid]
             test = current_test(evidence.variables[pid])
             if test and "[" in test and not evidence.test_sources.get(test):
                 evidence.test_sources[test] = _source_of(test, Path(procfs.link(pid, "cwd")))
 
-    def read_stacks() -> None:
-        found.update(dumps.spy_on(evidence.pythons, seconds * 0.3, *([] if may_harm else ["--nonblocking"])))
-        firsts = [members[0].pid for members in group(_ranked(evidence, found))[:_NATIVE_GROUPS] if may_harm]
-        native = dumps.spy_on(firsts, began + seconds * 0.55 - time.monotonic(), "--native")
-        found.update((pid, stack) for pid, stack in native.items() if stack)
+    def _read_stacks(self) -> None:
+        """Asks py-spy for each Python's stack, and if they may be paused, for the first groups' native frames."""
+        flags = [] if self._may_harm else ["--nonblocking"]
+        self._stacks.update(read_with_py_spy(self._evidence.pythons, self._seconds * 0.3, *flags))
+        if self._may_harm:
+            firsts = [members[0].pid for members in group_stacks(self._ranked_stacks())[:_NATIVE_GROUPS]]
+            native = read_with_py_spy(firsts, self._seconds_until(0.55), "--native")
+            self._stacks.update((pid, stack) for pid, stack in native.items() if stack)
 
-    def end_for_stacks() -> None:
-        _end_for_stacks(supervisor, evidence, found, loops, began + seconds)
+    def _ask_devices(self) -> None:
+        self._evidence.devices = probe(self._kind, self._seconds * 0.35)
 
-    until(0.25, {"reading the processes": read_processes})
-    pids = [process.pid for process in evidence.processes]
-    parts: dict[str, Callable[[], object]] = {
-        "reading stacks": read_stacks,
-        "asking the devices": lambda: setattr(evidence, "devices", probe(kind, seconds * 0.35)),
-        "saving flight recorders": lambda: evidence.flight.update(flight_dumps(pids, since, may_ask=may_harm)),
-    }
-    until(0.6, parts)
-    left = began + seconds * 0.8 - time.monotonic()
-    until(0.9, {"looking into containers": lambda: outside.append(supervisor.outside.evidence(left, may_harm))})
-    if may_harm:
-        until(1.05, {"having stacks dumped": end_for_stacks})
-    evidence = replace(evidence, variables=evidence.variables.copy())  # a part that was left behind may add to them
-    evidence.stacks, evidence.outside = [*_ranked(evidence, found), *outside[-1].stacks], outside[-1]
-    waiting = [stack.pid for stack in evidence.stacks if stack.waits_for_a_peer]
-    ended = list(supervisor.sampler.roster.ended.values()) if supervisor.sampler else []
-    evidence.absences = [*absences(evidence.processes, _ranks(evidence), ended, waiting), *evidence.outside.absences]
-    return evidence
+    def _save_flight_recorders(self) -> None:
+        pids = [process.pid for process in self._evidence.processes]
+        since = self._supervisor.started_on_the_clock - _CLOCK_SLACK
+        self._evidence.flight.update(flight_dumps(pids, since, may_ask=self._may_harm))
+
+    def _look_into_containers(self) -> None:
+        self._in_containers = self._supervisor.containers.evidence(self._seconds_until(0.8), self._may_harm)
+
+    def _end_for_stacks(self) -> None:
+        """Ends each Python of which py-spy gave no stack, and each event loop, so that it prints where it stood."""
+        evidence, output, deadline = self._evidence, self._supervisor.output, self._began + self._seconds
+        # pytest would swallow an interrupted task's traceback, and the test's id says as much.
+        loops = [pid for pid in self._event_loops if not current_test(evidence.variables.get(pid, {}))]
+        wanted = [pid for pid in evidence.pythons if not self._stacks.get(pid) or pid in loops]
+        if wanted:
+            # As soon as one rank dies, its peers and their launcher would leave the places where they hung.
+            freeze(self._supervisor.tree.members)
+        processes = [process for process in evidence.processes if process.pid in wanted]
+        for pid in in_order_of_ending(processes, self._ranks(), deadline, last=loops):
+            task = interrupt_for_task(pid, output, deadline) if pid in loops else None
+            stack = self._stacks.get(pid) or abort_for_stack(pid, output, deadline)
+            self._stacks[pid] = stack.with_task_of(task) if stack and task else stack or task
+
+    def _ranks(self) -> dict[int, Rank]:
+        """Returns the ranks by pid. A shell that starts a rank has the rank's variables too, and is left out."""
+        programs = [process for process in self._evidence.processes if process.name not in patterns.SHELLS]
+        return own_ranks(programs, {p.pid: rank_of(self._evidence.variables.get(p.pid, {})) for p in programs})
+
+    def _ranked_stacks(self) -> list[Stack]:
+        found = [stack for stack in self._stacks.copy().values() if stack]  # a part that was left behind may add more
+        return with_ranks(found, self._ranks(), self._evidence.processes)
 
 
 def _source_of(test: str, folder: Path) -> str:
-    """Reads a test's file. Its id starts at pytest's root, which is seldom anywhere but the working folder or above."""
+    """Returns the text of a test's file. Its id starts at pytest's root, which is the working folder or above."""
     for path in (root / test.partition("::")[0] for root in (folder, *folder.parents)):
         with contextlib.suppress(OSError, BadInputError):
             if path.is_file():
@@ -139,29 +208,45 @@ def _source_of(test: str, folder: Path) -> str:
     return ""
 
 
-def _end_for_stacks(
-    supervisor: Supervisor, evidence: HangEvidence, found: dict[int, Stack | None], loops: list[int], deadline: float
-) -> None:
-    """pytest would swallow an interrupted task's traceback, and the test's id says as much."""
-    loops = [pid for pid in loops if not current_test(evidence.variables.get(pid, {}))]
-    wanted = [pid for pid in evidence.pythons if not found.get(pid) or pid in loops]
-    if wanted:
-        # As soon as one rank dies, its peers and their launcher would leave the places where they hung.
-        freeze(supervisor.tree.members)
-    processes = [process for process in evidence.processes if process.pid in wanted]
-    for pid in dumps.in_order_of_ending(processes, _ranks(evidence), deadline, last=loops):
-        task = dumps.interrupt_for_task(pid, supervisor.output, deadline) if pid in loops else None
-        stack = found.get(pid) or dumps.abort_for_stack(pid, supervisor.output, deadline)
-        found[pid] = stack.with_task_of(task) if stack and task else stack or task
+def flight_dumps(pids: Sequence[int], since: float, may_ask: bool) -> dict[str, bytes]:
+    """Returns NCCL's flight-recorder dumps by file name. They are pickles, which are copied and never loaded.
+
+    `since` keeps out an earlier run's. With `may_ask`, a PyTorch that has been set up for it is asked to write one.
+    """
+    places: set[tuple[Path, str]] = {_per_rank(Path(os.path.expanduser(prefix))) for prefix in _USUAL_PREFIXES}  # noqa: PTH111
+    pipes = set()
+    for pid in pids:
+        folder = Path(procfs.link(pid, "cwd") or ".")
+        found = initial_variables(pid)
+        places |= {(folder, pattern) for pattern in _TORCHTITAN if folder.parent != folder}
+        places |= {_per_rank(folder / found[name]) for name in _FILE_VARIABLES if found.get(name)}
+        if found.get(_PIPE_VARIABLE):
+            pipes.add(_per_rank(folder / found[_PIPE_VARIABLE]))
+    if may_ask and sum(map(_ask_for_dump, _matches(pipes))):
+        time.sleep(_DUMP_SECONDS)
+    dumps: dict[str, bytes] = {}
+    for path in _matches(places):
+        with contextlib.suppress(OSError):
+            facts, room = path.stat(), _MOST_DUMP_BYTES - sum(map(len, dumps.values()))
+            if stat.S_ISREG(facts.st_mode) and facts.st_mtime >= since and facts.st_size <= room:
+                dumps[path.name] = path.read_bytes()
+    return dumps
 
 
-def _ranks(evidence: HangEvidence) -> dict[int, Rank]:
-    """A shell that starts a rank has the rank's variables too."""
-    processes = [process for process in evidence.processes if process.name not in patterns.SHELLS]
-    return own_ranks(processes, {p.pid: rank_of(evidence.variables.get(p.pid, {})) for p in processes})
+def _per_rank(prefix: Path) -> tuple[Path, str]:
+    """Returns the folder and the pattern of the files that are named by a prefix and a rank."""
+    return prefix.parent, f"{prefix.name}[0-9]*"
 
 
-def _ranked(evidence: HangEvidence, found: dict[int, Stack | None]) -> list[Stack]:
-    parents = {process.pid: process.parent for process in evidence.processes}
-    numbers = {pid: rank.number for pid, rank in _ranks(evidence).items()}
-    return with_ranks([stack for stack in found.copy().values() if stack], numbers, parents)
+def _matches(places: set[tuple[Path, str]]) -> Iterator[Path]:
+    for folder, pattern in sorted(places):
+        with contextlib.suppress(OSError, ValueError):
+            yield from sorted(folder.glob(pattern))
+
+
+def _ask_for_dump(pipe: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if pipe.is_fifo():
+            with os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as file:
+                return bool(file.write(b"1\n"))
+    return False

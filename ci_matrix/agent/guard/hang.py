@@ -2,45 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
 import time
 from dataclasses import replace
-from typing import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Callable, Mapping, Sequence
 
 from ci_matrix.agent import announce
-from ci_matrix.agent.devices import held_devices, is_without_devices, name_held
-from ci_matrix.agent.guard import disclosure
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.errors import ERRORS_FILE, Task
+from ci_matrix.agent.devices import check_devices
+from ci_matrix.agent.guard.command import stop_all
+from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.evidence import HangEvidence, gather
 from ci_matrix.agent.guard.judge import Stop
-from ci_matrix.agent.guard.publish import EvidenceFolders, tell
-from ci_matrix.agent.guard.report import FIXES, Report, make_report
-from ci_matrix.agent.guard.stop import stop_all
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.report import FIXES, Report, make_report, name_tests, redacted, typed_facts
 from ci_matrix.agent.guard.supervisor import Note, Supervisor
 from ci_matrix.agent.job import JobState, is_in_a_job, keeps_output
-from ci_matrix.agent.probe import read_usage
+from ci_matrix.agent.record import Step
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line, strip_ansi
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
-from ci_matrix.records.record import Step
-from ci_matrix.vendors.reading import Reading
+from ci_matrix.core.formats import as_annotation
 
 _EVIDENCE_SECONDS = 30
 _HARMLESS_SECONDS = 10  # signals wait meanwhile
 _GRACE_SECONDS = 5
-_OUTSIDE_SECONDS = 30  # for containers to end, beyond the grace
-_RELEASE_SECONDS = 2  # for a driver to take a dead process's memory back
+_CONTAINER_SECONDS = 30  # for containers to end, beyond the grace
 _DRAIN_SECONDS = 2
 # On a cancel, GitHub's runner sends SIGINT, then SIGTERM after 7.5 seconds, and kills 2.5 seconds later.
 _CANCEL_EVIDENCE_SECONDS, _CANCEL_PATIENCE, _CANCEL_GRACE = 2.0, 6.5, 1.0
 _CLEAN_UP_FIX = "mend what stopped the job: after that, a step may stall for two minutes at most"
 _MOST_WARNINGS = 10  # in the record
+_ERRORS_FILE = "guard-errors.txt"
+
+_PRINT_SECONDS = 5
 
 
 class Reporter:
-    """Acts for one command, and keeps what its step's record must say of that."""
+    """Acts on one command's hangs, cancel and notes, and keeps what its step's record must say of them."""
 
     def __init__(
         self,
@@ -50,30 +52,32 @@ class Reporter:
         folder: str | None,
         redactor: Callable[..., Redactor],
     ) -> None:
-        """`redactor` is given further environments, whose secrets it also hides."""
+        """Takes the `folder` of `--evidence`. `redactor` is given more environments, whose secrets it also hides."""
         self._supervisor, self._name, self._redactor = supervisor, name, redactor
         self._job, self._kind = job, job.kind if job else None
-        self._folders = EvidenceFolders(folder, job)
+        self._folders = _EvidenceFolders(folder, job)
         self._findings: list[Finding] = []
         self._lines: list[str] = []
         self._reports = 0
 
     def added_to(self, step: Step) -> Step:
+        """Returns the step with all that has been reported of it."""
         stops = [finding.verdict for finding in self._findings if finding.level is Level.ERROR]
         verdict = worst(stops) if stops else step.verdict
         return replace(step, verdict=verdict, findings=self._findings, lines=self._lines, evidence=self._folders.inside)
 
     def stop(self, stop: Stop) -> None:
+        """Gathers the evidence of a hang, stops the command, checks the devices, and publishes the report."""
         limits = self._supervisor.limits
         seconds = min(_EVIDENCE_SECONDS, max(limits.timeout / 6, 8))
         evidence = self._gather(seconds, may_harm=True)
         is_clean_up = self._job and self._job.stopped_by and stop.limit == "stall-timeout"
-        findings = [
-            Finding.of(stop.limit, Verdict.HUNG, stop.reason, _CLEAN_UP_FIX if is_clean_up else FIXES[stop.limit])
-        ]
+        fix = _CLEAN_UP_FIX if is_clean_up else FIXES[stop.limit]
+        findings = [Finding.of(stop.limit, Verdict.HUNG, stop.reason, fix)]
         findings += self._stop_all(max(min(_GRACE_SECONDS, limits.stall / 2, limits.timeout / 10), 1))
         with self._supervisor.errors.caught("asking the devices"):
-            findings += _device_findings(evidence.devices, {process.pid for process in evidence.processes}, seconds / 3)
+            stopped = {process.pid for process in evidence.processes}
+            findings += check_devices(evidence.devices, seconds / 3, stopped=stopped)
         self._supervisor.output.close(_DRAIN_SECONDS)
         self._publish(findings, evidence)
 
@@ -93,6 +97,7 @@ class Reporter:
         self._supervisor.output.say(2, report.as_text(where), 1)
 
     def warn(self, stop: Stop) -> None:
+        """Reports a hang under `on-hang: warn`, without pausing or signalling any process."""
         message = f"the command looks hung, and is left to go on since on-hang is warn: {stop.reason}"
         del self._findings[_MOST_WARNINGS - 1 :]
         finding = Finding.of(stop.limit, Verdict.WARN, message, FIXES[stop.limit])
@@ -118,8 +123,9 @@ class Reporter:
         self._publish(findings, evidence)
 
     def own_errors(self) -> None:
+        """Reports the guard's own failures, and saves their tracebacks."""
         errors = self._supervisor.errors
-        findings, files = errors.findings(), {ERRORS_FILE: errors.text().encode(errors="replace")}
+        findings, files = errors.findings(), {_ERRORS_FILE: errors.text().encode(errors="replace")}
         self._findings += findings
         where = self._folders.save(files, files)
         for finding in findings:
@@ -133,35 +139,39 @@ class Reporter:
         return HangEvidence()
 
     def _stop_all(self, grace: float) -> list[Finding]:
+        """Ends the step's work in containers and then its processes. Returns a finding on what would not end."""
         supervisor = self._supervisor
-        outside = Task(supervisor.errors, "stopping containers", lambda: supervisor.outside.stop(grace))
-        outside.has_ended(grace + _OUTSIDE_SECONDS)
+        containers = Task(supervisor.errors, "stopping containers", lambda: supervisor.containers.stop(grace))
+        containers.has_ended(grace + _CONTAINER_SECONDS)
         survivors = stop_all(supervisor.tree.members, supervisor.command.wait, grace)
         supervisor.command.wait(0)
-        return [*survivor_findings(survivors), *(outside.result or ())]
+        return [*survivor_findings(survivors), *(containers.result or ())]
 
     def _save(self, findings: Sequence[Finding], evidence: HangEvidence, note: str = "") -> tuple[Report, str | None]:
         """Saves the evidence, a note's in a folder of its name. Returns the report, and where the files are."""
         summary = self._supervisor.observer.summary
-        subject = (
-            findings,
-            self._name,
-            summary.text if summary else None,
-            disclosure.test_names(evidence, bool(summary)),
-        )
-        typed = make_report(*subject, disclosure.typed_facts(evidence))
-        whole = make_report(*subject, disclosure.redacted(evidence, self._redactor(*evidence.environments)))
-        self._lines = self._lines if note else typed.fact_lines
+        result, tests = summary.text if summary else None, name_tests(evidence, has_summary=bool(summary))
+        redact = self._redactor(*evidence.environments)
+        typed = make_report(findings, self._name, result, tests, typed_facts(evidence))
+        whole = make_report(findings, self._name, result, tests, redacted(evidence, redact))
+        if not note:
+            self._lines = typed.fact_lines
         saved = whole if keeps_output(self._job) else typed
         subfolder = note or (f"report-{self._reports + 1}" if self._reports else "")
         where = self._folders.save(saved.evidence_files, whole.evidence_files, subfolder)
         return typed if is_in_a_job(self._job) else whole, where
 
     def _publish(self, findings: Sequence[Finding], evidence: HangEvidence) -> None:
+        """Saves the evidence, and tells the job's summary, the log and GitHub's annotations of it."""
         self._findings += findings
         report, where = self._save(findings, evidence)
         self._reports += 1
-        tell(report, where, self._supervisor.output)
+        announce.add_summary(report.as_summary(where))
+        self._supervisor.output.say(2, report.as_text(where), _PRINT_SECONDS)
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            lines = [f"ci-matrix guard: {finding.verdict}: {finding.message}" for finding in report.findings]
+            annotation = as_annotation(replace(report.findings[0], message="\n".join([*lines, *report.lines])))
+            self._supervisor.output.say(1, f"{annotation}\n", _PRINT_SECONDS)
 
 
 def _cancel_finding(quiet: float) -> Finding:
@@ -171,6 +181,7 @@ def _cancel_finding(quiet: float) -> Finding:
 
 
 def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:
+    """Returns a fault of the runner if there are processes that SIGKILL did not end."""
     if not survivors:
         return []
     listing = ", ".join(f"{process.program} (pid {process.pid}, state {process.state})" for process in survivors[:8])
@@ -178,30 +189,43 @@ def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:
     return [Finding.of("unkillable-process", Verdict.RUNNER_FAULT, f"a process would not die: {listing}", fix)]
 
 
-def _device_findings(during: Reading | None, stopped: Collection[int], seconds: float) -> Iterator[Finding]:
-    """Yields the devices' faults, and tells of memory that stays held. A tool that is slow in a hang proves nothing."""
-    if not during or is_without_devices(during, os.environ):
-        return
-    for problem in during.problems:
-        if problem.rule in ("device-missing", "device-error") and problem.verdict is Verdict.RUNNER_FAULT:
-            yield Finding(problem.rule, Level.ERROR, problem.verdict, problem.message, problem.fix, problem.evidence)
-    if held_devices(during, os.environ) and _memory_held(during, stopped, seconds):
-        time.sleep(_RELEASE_SECONDS)
-        yield from filter(None, [_memory_held(during, stopped, seconds)])
+class _EvidenceFolders:
+    """Saves evidence in the folder that the user named, the job's artifact and the hook's, or else a temporary one."""
+
+    def __init__(self, named: str | None, job: JobState | None) -> None:
+        self.inside: str | None = None  # the job's artifact, once something has been saved there
+        self._named, self._job = named, job
+        self._temporary: str | None = None
+
+    def save(self, files: Mapping[str, bytes], whole: Mapping[str, bytes], subfolder: str = "") -> str | None:
+        """Saves the files, and returns where they went in words, or None if they could not be saved.
+
+        `files` may be uploaded. `whole` takes their place in the hook's folder, which stays on the machine.
+        """
+        places = []
+        if self._named and _write(files, Path(self._named, subfolder)):
+            places.append(str(Path(self._named, subfolder)))
+        if self._job:
+            inside = self.inside or f"evidence/step-{len(self._job.steps()) + 1}"
+            if _write(files, self._job.artifact_folder / inside / subfolder):
+                self.inside = inside
+                places.append(self._job.evidence_place(str(Path(inside, subfolder))))
+            if self._job.hook_evidence_folder:
+                _write(whole, self._job.hook_evidence_folder / Path(inside).name / subfolder)
+        if not places:
+            with contextlib.suppress(OSError):
+                self._temporary = self._temporary or tempfile.mkdtemp(prefix="ci-matrix-evidence-")
+                folder = Path(self._temporary, subfolder)
+                if _write(files, folder):
+                    places.append(str(folder))
+        return " and ".join(places) or None
 
 
-def _memory_held(during: Reading, stopped: Collection[int], seconds: float) -> Finding | None:
-    """It is a fault only if the tool says that one of the command's processes holds it."""
-    _, usages = read_usage(during.host.kind, seconds) or ("", [])
-    held = held_devices(replace(during, devices=tuple(usage.device for usage in usages)), os.environ)
-    ours = [usage.device for usage in usages if usage.device in held and set(usage.holders or ()) & set(stopped)]
-    unknown = [usage.device for usage in usages if usage.device in held and not usage.holders]
-    if ours:
-        message = f"after the command was stopped, one of its processes still holds memory on {name_held(ours)}"
-        return Finding.of("memory-held", Verdict.RUNNER_FAULT, message, "have the host's owner reset the device")
-    if unknown:
-        message = f"memory is in use on {name_held(unknown)}, and the tool does not say whose it is"
-        return Finding.of(
-            "memory-held", Verdict.WARN, message, "unless it is another step's or job's, end what holds it"
-        )
-    return None
+def _write(files: Mapping[str, bytes], folder: Path) -> bool:
+    try:
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+    except OSError:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""What the guard recognises, as data.
+"""Holds what the guard recognises in output, processes and stacks, as data.
 
 Patterns are text, which `re` compiles on first use, so a short command pays for none of them. The lines that
 they see are cut to a fixed length.
@@ -122,19 +122,6 @@ TEST_RESULTS = r"""(?x)::\S.*\ (?:PASSED|FAILED|SKIPPED|XFAIL|XPASS)\b|\b(?:PASS
 TEST_NAMES = r"""(?x)(?<![\w./-])([\w./-]+\.py(?:::\w+)*::test\w*)|^\[\ RUN\ +\]\ ([\w/]+\.[\w/]+)
     |^\ *Start\ +\d+:\ ([\w.:/-]+)$|^(test\w*\ \([\w.]+\))\ \.\.\."""
 
-_OUTCOME = r"\d+ (?:subtests? )?(?:passed|failed|skipped|deselected|xfailed|xpassed|warnings?|errors?|rerun)"
-# What these match is published, and the rest of the line is not.
-SUMMARIES = "|".join(
-    (
-        rf"^=* ?(?:{_OUTCOME}(?:, {_OUTCOME})*|no tests ran) in [\d.]+ ?s(?:econds)?(?: \([\d:]+\))? ?=*$",  # pytest
-        r"^Ran \d+ tests? in [\d.]+s$",  # unittest
-        r"^\d+% tests passed, \d+ tests? failed out of \d+",  # ctest
-        r"^\[  (?:PASSED|FAILED)  \] \d+ tests?\b\.?",  # GoogleTest
-        r"^test result: (?:ok|FAILED)\. \d+ passed(?:; \d+ failed)?",  # cargo
-    )
-)
-SESSION_STARTS = r"^=+ test session starts =+$"
-SUMMARY_ENDINGS = r"^(?:OK|FAILED)(?: \([a-z ]+=\d+(?:, [a-z ]+=\d+)*\))?$"  # unittest's, below its count
 # What follows a summary without being new work.
 EPILOGUES = r"""(?x)(?i:warn)|^Exception\ ignored|^Traceback\ |^\w+(?:Error|Exception)\b|leaked|^-+\ Logging\ error
     |^Total\ Test\ time|^The\ following\ tests|^Errors\ while\ running|^Label\ Time\ Summary|\ sec\*proc\b
@@ -163,6 +150,7 @@ MONITORS = frozenset(
 CONTAINER_KEEPERS = frozenset(("conmon", "catatonit", "podman pause"))
 FILTERS = frozenset(("tee", "cat", "ts"))  # they write what another process said
 READERS = frozenset(("grep", "sed", "awk", "gawk", "mawk", "tail", "head", "sort", "cut", "tr", "wc"))
+PIPELINE_TOOLS = FILTERS | READERS
 INITS = frozenset(("tini", "docker-init", "dumb-init"))
 POLLERS = frozenset(("sleep", "timeout", "curl", "wget", "nc"))  # what a script waits for a server with
 PYTHONS = r"(?:lib)?(?:python|pypy)[\d.]*[a-z]?(?:\.so[\d.]*)?"

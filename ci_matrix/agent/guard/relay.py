@@ -1,4 +1,4 @@
-"""Passes the command's bytes on untouched, and keeps the latest for the judge. A thread for each stream."""
+"""Passes the command's output on untouched, and keeps the latest of it for the supervisor."""
 
 from __future__ import annotations
 
@@ -26,10 +26,85 @@ _LONGEST_MASK, _MOST_MASKS = 1 << 14, 1000
 _GATHER_SECONDS, _GATHER_AFTER = 0.002, 50
 
 
+class Output:
+    """Relays the command's stdout and stderr, keeps their end, and prints the guard's own words between them."""
+
+    def __init__(self, errors: Errors, copy: Callable[[bytes], object] | None = None) -> None:
+        self.errors = errors
+        self.lock = threading.Lock()
+        self.size = 0
+        self.masks: set[bytes] = set()
+        self.diverted: list[bytes] | None = None  # while set, bytes go here and no further
+        self.closing, self._close = os.pipe()
+        self._copy = copy
+        self._tail = bytearray()
+        # Two streams that end in one place keep their order only if they share a pipe.
+        self.streams = [Stream(1, self)] if _is_same_file(1, 2) else [Stream(1, self), Stream(2, self)]
+
+    @property
+    def inodes(self) -> set[int]:
+        return {stream.inode for stream in self.streams}
+
+    @property
+    def write_ends(self) -> tuple[int, int]:
+        """Returns the descriptors that become the command's stdout and stderr.
+
+        A device that refuses all writes is handed on as it is, so that the command fails as it would alone.
+        """
+        first, last = self.streams[0].write_end, self.streams[-1].write_end
+        return 1 if _refuses_writes(1) else first, 2 if _refuses_writes(2) else last
+
+    def say(self, descriptor: int, text: str, seconds: float) -> None:
+        """Writes the guard's own words on a fresh line. It waits only for `seconds`, since nobody may be reading."""
+        stream = self.streams[min(descriptor, len(self.streams)) - 1]
+        data = (b"" if stream.ends_in_newline else b"\n") + text.encode(errors="replace")
+        stream.ends_in_newline = True
+        printer = threading.Thread(target=write_out, args=(descriptor, data), daemon=True)
+        printer.start()
+        printer.join(seconds)
+
+    def start(self) -> None:
+        for stream in self.streams:
+            os.close(stream.write_end)
+            stream.thread.start()
+
+    def keep(self, data: bytes) -> None:
+        self.size += len(data)
+        self._tail += data[-_TAIL:]
+        del self._tail[:-_TAIL]
+        if self._copy:
+            self._copy(data)
+
+    def tail(self) -> str:
+        """Returns the end of the output."""
+        with self.lock:
+            text = self._tail.decode(errors="replace")
+        # A secret that was cut in two could not be recognised.
+        return text if self.size <= _TAIL else re.sub(r"\A\S*", "", text)
+
+    def close(self, seconds: float | None = None) -> None:
+        """Passes on what is left. With no limit, it waits for a slow reader as the command itself would have."""
+        os.write(self._close, b"!")
+        for stream in self.streams:
+            stream.thread.join(seconds)
+
+    def hand_over(self, listen: Callable[[bytes], object]) -> None:
+        """Leaves a detached process to relay for a server in the background, which would die of a closed pipe.
+
+        That process also gives each piece of output to `listen`.
+        """
+        for stream in self.streams:
+            with contextlib.suppress(OSError):
+                if stream.is_open and os.fork() == 0:
+                    _relay_detached(stream, listen)
+
+
 class Stream:
+    """Relays one pipe of the command's to one of the guard's own descriptors, from a thread."""
+
     def __init__(self, destination: int, output: Output) -> None:
         self.destination = destination
-        self.source, self.inlet = os.pipe()
+        self.source, self.write_end = os.pipe()
         self.error: OSError | None = None  # why some of the output was lost, unless its reader had gone
         with contextlib.suppress(OSError):
             fcntl.fcntl(self.source, _F_SETPIPE_SZ, _CHUNK)
@@ -48,11 +123,11 @@ class Stream:
 
     @property
     def is_blocked(self) -> bool:
-        """Nobody reads the guard's own output, so the command cannot be heard."""
+        """Says whether nobody reads the guard's own output, so that the command cannot write either."""
         return self._is_writing and time.monotonic() - self.last_write_at > _BLOCKED_SECONDS
 
     def take(self) -> tuple[list[bytes], bool]:
-        """What came since the last call, and whether older bytes had to be dropped before it."""
+        """Returns the writes since the last call, and whether older ones had to be dropped."""
         with self._output.lock:
             taken = list(self._unread), self._has_gap
             self._unread.clear()
@@ -73,6 +148,7 @@ class Stream:
                 self._pass_on()
 
     def _pass_on(self) -> int:
+        """Relays one read from the pipe, and returns its size."""
         # Not os.read, whose large allocations for small reads leave the heap in pieces.
         data = bytes(self._buffer[: os.readv(self.source, [self._buffer])])
         if data and self._output.diverted is not None:
@@ -91,6 +167,7 @@ class Stream:
         return len(data)
 
     def _keep(self, data: bytes) -> None:
+        """Keeps the bytes for `take`, and the values that they give to `::add-mask::` for the redactor."""
         if not data:
             return
         self.last_write_at, self.ends_in_newline = time.monotonic(), data.endswith(b"\n")
@@ -108,74 +185,8 @@ class Stream:
                 self._has_gap = True
 
 
-class Output:
-    """The command's stdout and stderr."""
-
-    def __init__(self, errors: Errors, copy: Callable[[bytes], object] | None = None) -> None:
-        self.errors = errors
-        self.lock = threading.Lock()
-        self.size = 0
-        self.masks: set[bytes] = set()
-        self.diverted: list[bytes] | None = None  # while set, bytes go here and no further
-        self.closing, self._close = os.pipe()
-        self._copy = copy
-        self._tail = bytearray()
-        # Two streams that end in one place keep their order only if they share a pipe.
-        self.streams = [Stream(1, self)] if _is_same_file(1, 2) else [Stream(1, self), Stream(2, self)]
-
-    @property
-    def inodes(self) -> set[int]:
-        return {stream.inode for stream in self.streams}
-
-    @property
-    def inlets(self) -> tuple[int, int]:
-        """The command's stdout and stderr. It gets a device that refuses all writes as it is, to fail as it would."""
-        first, last = self.streams[0].inlet, self.streams[-1].inlet
-        return 1 if _refuses_writes(1) else first, 2 if _refuses_writes(2) else last
-
-    def say(self, descriptor: int, text: str, seconds: float) -> None:
-        """Writes the guard's own words on a fresh line, and waits no longer than that, since nobody may be reading."""
-        stream = self.streams[min(descriptor, len(self.streams)) - 1]
-        data = (b"" if stream.ends_in_newline else b"\n") + text.encode(errors="replace")
-        stream.ends_in_newline = True
-        printer = threading.Thread(target=write_out, args=(descriptor, data), daemon=True)
-        printer.start()
-        printer.join(seconds)
-
-    def start(self) -> None:
-        for stream in self.streams:
-            os.close(stream.inlet)
-            stream.thread.start()
-
-    def keep(self, data: bytes) -> None:
-        self.size += len(data)
-        self._tail += data[-_TAIL:]
-        del self._tail[:-_TAIL]
-        if self._copy:
-            self._copy(data)
-
-    def tail(self) -> str:
-        with self.lock:
-            text = self._tail.decode(errors="replace")
-        # A secret that was cut in two could not be recognised.
-        return text if self.size <= _TAIL else re.sub(r"\A\S*", "", text)
-
-    def close(self, seconds: float | None = None) -> None:
-        """Passes on what is left. With no limit, it waits for a slow reader as the command itself would have."""
-        os.write(self._close, b"!")
-        for stream in self.streams:
-            stream.thread.join(seconds)
-
-    def hand_over(self, listen: Callable[[bytes], object]) -> None:
-        """Leaves a detached process to relay for a server in the background, which would die of a closed pipe."""
-        for stream in self.streams:
-            with contextlib.suppress(OSError):
-                if stream.is_open and os.fork() == 0:
-                    _relay_detached(stream, listen)
-
-
 def write_out(descriptor: int, data: bytes) -> OSError | None:
-    """Writes all of the bytes, or gives the error that prevented it."""
+    """Writes all of the bytes, or returns the error that prevented it."""
     view = memoryview(data)
     while view:
         try:

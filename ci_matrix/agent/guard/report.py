@@ -1,15 +1,22 @@
-"""Puts a hang into words: a few lines for the log and the summary, and the files of its evidence. It is pure."""
+"""Puts a hang into words and files, and decides what of its evidence may leave the machine. This module is pure.
+
+GitHub masks only whole secrets, only in the log, and only the runner knows them all. So by default nothing leaves in
+which a job could have put one: no output, argument, variable or file, and no name that it gave to a thread.
+"""
 
 from __future__ import annotations
 
+import pickle
 import re
-from dataclasses import dataclass
-from typing import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Callable, Iterator, Sequence
 
 from ci_matrix.agent.guard import patterns
+from ci_matrix.agent.guard.containers import ContainerEvidence, ContainerProcess
 from ci_matrix.agent.guard.evidence import HangEvidence
-from ci_matrix.agent.guard.lines import shorten
-from ci_matrix.agent.guard.stacks import TASK, Stack, Thread, group, name_group
+from ci_matrix.agent.guard.progress import shorten
+from ci_matrix.agent.guard.ranks import group_stacks, name_group
+from ci_matrix.agent.guard.stacks import CURRENT_TEST, MAIN_THREAD, TASK, Stack, Thread
 from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text
 from ci_matrix.core.findings import Finding, Verdict
 
@@ -24,15 +31,91 @@ _LASTING_SECONDS = 1.5
 _STATES = {"R": "running", "S": "sleeping", "D": "uninterruptible", "T": "stopped", "t": "traced", "Z": "zombie"}
 _GROUPS_SHOWN, _THREADS_SHOWN, _FRAMES_SHOWN, _LINES_SAVED = 4, 2, 12, 500
 
+_SHORTEST_VALUE = 6  # `cuda` or `true` in a test's parameter is no sign that a variable put it there
+_MOST_UNKNOWN = 11  # letters and digits of its parameters that a test's own file lacks, as in `fp16-4096`
+_SHORTEST_IN_A_NAME = 12  # a shorter value, such as the repository's, may well be part of a test's name
+_TESTS_NAMED = 3
+_WORD = r"[A-Za-z0-9]+"
+
+
+# What may leave the machine
+
+
+def typed_facts(evidence: HangEvidence) -> HangEvidence:
+    """Returns the part of the evidence that may go anywhere. A field that is not named here is left out."""
+    in_containers = [ContainerProcess(p.place, p.pid, p.program) for p in evidence.containers.processes]
+    return HangEvidence(
+        at=evidence.at,
+        processes=evidence.processes,
+        kernel_waits=evidence.kernel_waits,
+        pythons=evidence.pythons,
+        stacks=list(map(_with_numbered_threads, evidence.stacks)),
+        absences=evidence.absences,
+        devices=evidence.devices,
+        flight={name: data for name, data in evidence.flight.items() if data.startswith(pickle.PROTO)},  # and no log
+        containers=ContainerEvidence(processes=in_containers),
+    )
+
+
+def redacted(evidence: HangEvidence, redact: Callable[[str], str]) -> HangEvidence:
+    """Returns all of the evidence, less the secrets that can be recognised."""
+    in_containers = [process._replace(command=redact(process.command)) for process in evidence.containers.processes]
+    return replace(
+        evidence,
+        output=redact(evidence.output or ""),
+        commands={pid: redact(command) for pid, command in evidence.commands.items()},
+        files={redact(path): redact(text) for path, text in evidence.files.items()},
+        stacks=[s._replace(threads=tuple(t._replace(name=redact(t.name)) for t in s.threads)) for s in evidence.stacks],
+        containers=evidence.containers._replace(processes=in_containers),
+    )
+
+
+def name_tests(evidence: HangEvidence, has_summary: bool) -> str | None:
+    """Returns the names of the tests that were running. Only where nothing else tells is one taken from the output."""
+    variables = [value for each in evidence.environments for name, value in each.items() if name != CURRENT_TEST]
+    values = {value for value in (*variables, *_arguments(evidence)) if len(value) >= _SHORTEST_VALUE}
+    tests = evidence.running_tests[:_TESTS_NAMED]
+    if tests:
+        return ", ".join(_without_values(test, values, evidence.test_sources.get(test, "")) for test in tests)
+    printed = None if has_summary else evidence.last_named_test
+    is_filled = printed and any(len(value) >= _SHORTEST_IN_A_NAME and value in printed for value in variables)
+    return None if is_filled else printed
+
+
+def _without_values(test: str, values: set[str], source: str) -> str:
+    """Hides a test's parameters unless they come from its own file, since a test can be given a secret in any form."""
+    name, _, parameters = test.partition("[")
+    known = set(re.findall(_WORD, source))
+    unknown = [word for word in re.findall(_WORD, parameters) if known.isdisjoint((word, word.rstrip("0123456789")))]
+    is_filled = sum(map(len, unknown)) > _MOST_UNKNOWN or any(value in parameters for value in values)
+    return f"{name}[...]" if is_filled else test
+
+
+def _arguments(evidence: HangEvidence) -> Iterator[str]:
+    """Yields the processes' arguments, but for those that name a test."""
+    for command in (*evidence.commands.values(), *(process.command for process in evidence.containers.processes)):
+        yield from (word.strip("'").rpartition("=")[2] for word in command.split()[1:] if "::" not in word)
+
+
+def _with_numbered_threads(stack: Stack) -> Stack:
+    threads = (
+        thread if thread.name in (MAIN_THREAD, TASK) else thread._replace(name=f"thread {number}")
+        for number, thread in enumerate(stack.threads)
+    )
+    return stack._replace(threads=tuple(threads))
+
+
+# The words and the files
+
 
 @dataclass(frozen=True)
 class Report:
-    """It shows as much as the evidence that it was made of: see disclosure.py."""
+    """Holds the words on a hang, a cancel or a note. It shows as much as the evidence that it was made of."""
 
     step: str
     findings: Sequence[Finding]  # the hang or the cancel, and then any fault
     facts: Sequence[tuple[str, str]]
-    odd_stack: str
+    culprit_stack: str
     files: dict[str, bytes]
 
     @property
@@ -52,7 +135,7 @@ class Report:
         first, *faults = self.findings
         is_note = first.verdict is Verdict.OK
         fix = [] if is_note else [f"Fix: {first.fix}"]
-        details = (*self.lines, *self.odd_stack.splitlines(), *fix, f"Evidence: {where or 'could not be saved'}")
+        details = (*self.lines, *self.culprit_stack.splitlines(), *fix, f"Evidence: {where or 'could not be saved'}")
         lines = [f"ci-matrix guard: {'note' if is_note else first.verdict}: {first.message}"]
         lines += [f"  {line}" for line in details]
         for fault in faults:
@@ -60,30 +143,33 @@ class Report:
         return "".join(f"{log_line(line)}\n" for line in lines)
 
     def as_summary(self, where: str | None) -> str:
+        """Returns the report as Markdown, for the job's summary."""
         hang, *faults = self.findings
         lines = [f"### {hang.verdict.value.capitalize()}: {markdown_text(hang.message)}", ""]
         facts = (("Step", self.step), *self.facts)
         lines += [f"- **{markdown_text(label)}**: {markdown_code(text)}" for label, text in facts]
         lines += [f"- **{f.verdict}**: {markdown_text(f.message)}; {markdown_text(f.fix)}" for f in faults]
         lines += [f"- **Next**: {hang.fix}", f"- **Evidence**: {markdown_text(where or 'could not be saved')}"]
-        lines += ["", "Stack:", "", markdown_block(self.odd_stack)] if self.odd_stack else []
+        lines += ["", "Stack:", "", markdown_block(self.culprit_stack)] if self.culprit_stack else []
         return "\n".join([*lines, ""])
 
 
 def make_report(
     findings: Sequence[Finding], step: str, tests_result: str | None, test: str | None, evidence: HangEvidence
 ) -> Report:
-    groups = group(evidence.stacks)
+    """Returns the report on the findings, of which the first is the hang, the cancel or the note."""
+    groups = group_stacks(evidence.stacks)
     is_over = not test or findings[0].rule == "exit-timeout"  # a forked child still has the test that left it behind
     named = [("The tests' own result", tests_result if is_over else None), ("Test", test)]
     named += [("Missing", absence) for absence in evidence.absences[:_GROUPS_SHOWN]]
     named += [*_held_by_the_kernel(evidence), *_places(groups), *_awaited_program(evidence)]
     facts = [(label, text[:400]) for label, text in named if text]
-    odd_stack = "\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3)) if groups else ""
-    return Report(step[:400], findings, facts, odd_stack, _files(evidence, groups))
+    culprit_stack = "\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3)) if groups else ""
+    return Report(step[:400], findings, facts, culprit_stack, _files(evidence, groups))
 
 
 def _files(evidence: HangEvidence, groups: Sequence[Sequence[Stack]]) -> dict[str, bytes]:
+    """Returns the files of the evidence, by name."""
     stacks = [line for members in groups for line in (*_stack_lines(members, 200, threads=100), "")]
     lacking = sorted(set(evidence.pythons) - {stack.pid for stack in evidence.stacks})
     stacks += [
@@ -96,7 +182,7 @@ def _files(evidence: HangEvidence, groups: Sequence[Sequence[Stack]]) -> dict[st
     }
     if evidence.output is not None:
         texts["output.txt"] = _last_lines(evidence.output)
-    for process in evidence.outside.processes:
+    for process in evidence.containers.processes:
         texts.setdefault("containers.txt", []).append(
             f"{process.place}: {process.pid} {process.command or process.program}"
         )
@@ -107,13 +193,13 @@ def _files(evidence: HangEvidence, groups: Sequence[Sequence[Stack]]) -> dict[st
 
 
 def _last_lines(text: str) -> list[str]:
-    """Gives the end of what a terminal would have left of it."""
+    """Returns the last lines of a text, as a terminal would have left them."""
     lines = (shorten(line.rpartition("\r")[2]) for line in text.replace("\r\n", "\n").split("\n"))
     return [line for line in lines if line.strip()][-_LINES_SAVED:]
 
 
 def _held_by_the_kernel(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
-    """No stack shows that a process is suspended, or stuck in a driver."""
+    """Yields a fact on each process that is suspended or stuck in a driver, which no stack shows."""
     for process in [process for process in evidence.processes if process.state in "TD"][:_GROUPS_SHOWN]:
         wait = evidence.kernel_waits.get(process.pid, "").strip("0") or "the kernel"
         doing = "is stopped by a signal" if process.state == "T" else f"waits for a disk or a driver, in {wait}"
@@ -121,7 +207,7 @@ def _held_by_the_kernel(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
 
 
 def _places(groups: Sequence[Sequence[Stack]]) -> Iterator[tuple[str, str]]:
-    """Launchers and helpers are in the file. Beside ranks or the user's own code, they are noise."""
+    """Yields a fact on where each group stands. Beside ranks or the user's own code, launchers are left to the file."""
     ranks = [members for members in groups if members[0].rank is not None]
     shown = (ranks or [members for members in groups if members[0].thread.own_frame] or groups)[:_GROUPS_SHOWN]
     for members in shown:
@@ -132,24 +218,25 @@ def _places(groups: Sequence[Sequence[Stack]]) -> Iterator[tuple[str, str]]:
             what = f"{awaited.name} at {_place(awaited)}" if awaited else "a child"
             yield name_group(members), f"exiting, and waiting for {what}"
             continue
-        yield (
-            name_group(members),
-            ("an asyncio task waits at " if first.thread.name == TASK else "") + _place(first.thread),
-        )
-        if members is shown[0] and first.thread.name != TASK:
+        if first.thread.name == TASK:
+            yield name_group(members), f"an asyncio task waits at {_place(first.thread)}"
+            continue
+        yield name_group(members), _place(first.thread)
+        if members is shown[0]:
             places = {_place(thread): thread.name for thread in reversed(others) if thread.own_frame}
-            yield from (
-                (f"{name_group(members)}, {name}", place) for place, name in list(places.items())[-_THREADS_SHOWN:]
-            )
+            for place, name in list(places.items())[-_THREADS_SHOWN:]:
+                yield f"{name_group(members)}, {name}", place
 
 
 def _awaited_program(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
-    """Gives the youngest process that has no stack, which its parents are waiting for. A poll's turns are too young."""
+    """Yields a fact on the youngest process that has no stack, for which its parents wait. A poll's are too young."""
     lasting = [p for p in evidence.processes if evidence.at - p.started >= _LASTING_SECONDS] or evidence.processes
     explained = {*(process.parent for process in lasting), *(stack.pid for stack in evidence.stacks)}
     leaves = [process for process in lasting if process.pid not in explained]
-    sources = [process for process in leaves if process.name not in patterns.FILTERS | patterns.READERS]
-    for process in (sources if sources or evidence.stacks else leaves)[-1:]:
+    sources = [process for process in leaves if process.name not in patterns.PIPELINE_TOOLS]
+    candidates = sources if sources or evidence.stacks else leaves
+    if candidates:
+        process = candidates[-1]
         yield f"process {process.pid}", evidence.commands.get(process.pid) or process.program
 
 

@@ -1,31 +1,47 @@
-"""One guarded command, from its start to its exit code and its record."""
+"""Runs one command under the guard, from its flags to its exit code.
+
+The command starts with its output relayed, and a `Supervisor` watches it. If it hangs, a `Reporter` gathers evidence,
+stops it and publishes the report. However it ends, its step is recorded.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import os
 import threading
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Callable, Collection, Mapping, Sequence
 
-from ci_matrix.agent.guard import heartbeat
-from ci_matrix.agent.guard.command import GuardedCommand, command_environment, end_like, hold_signals, release_signals
+from ci_matrix.agent.guard import FLAGS
+from ci_matrix.agent.guard.command import (
+    HEARTBEAT_VARIABLE,
+    GuardedCommand,
+    Heartbeat,
+    command_environment,
+    exec_unguarded,
+    exit_like,
+    hold_signals,
+    release_signals,
+    stop_all,
+)
 from ci_matrix.agent.guard.containers import Containers
 from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.judge import Stop
-from ci_matrix.agent.guard.listener import Listener
+from ci_matrix.agent.guard.progress import OutputReader
 from ci_matrix.agent.guard.relay import Output
-from ci_matrix.agent.guard.stop import stop_all
 from ci_matrix.agent.guard.supervisor import Note, Supervisor
-from ci_matrix.agent.job import JobState, is_in_a_job
-from ci_matrix.agent.step_scripts import StepName
+from ci_matrix.agent.job import CLEAN_UP_SECONDS, JobState, current_job, is_in_a_job
+from ci_matrix.agent.record import Step, now
+from ci_matrix.agent.step_scripts import StepName, name_step
 from ci_matrix.agent.steps import after_step
+from ci_matrix.core.durations import OFF
+from ci_matrix.core.errors import CiMatrixError
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.core.limits import Limits
-from ci_matrix.records.record import Step, now
+from ci_matrix.core.limits import Limits, resolve_limits
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.hang import Reporter
@@ -33,13 +49,64 @@ if TYPE_CHECKING:
     from ci_matrix.agent.pythons import PythonUse
     from ci_matrix.agent.redact import Redactor
 
+_log = logging.getLogger(__name__)
+
 STOPPED = 124  # as timeout(1)
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # as a shell
-_LISTEN_EVERY = 0.2  # seconds, so that a flood from the background is not held up
+_READ_EVERY = 0.2  # seconds, so that a flood from the background is not held up
 _SHORT_STEP = 1.0  # seconds, within which a step does not pay for the code that reports a hang
 
 
+def main(argv: list[str]) -> int:
+    """Parses the flags of the `ci-matrix guard` that the action provides, and guards the command after them."""
+    import argparse
+
+    parser = argparse.ArgumentParser("ci-matrix guard", allow_abbrev=False)
+    for name, (metavar, explanation) in FLAGS.items():
+        parser.add_argument(f"--{name}", dest=name, metavar=metavar, help=explanation)
+    parser.add_argument("--verbose", action="store_true", help="Say on stderr what the guard sees.")  # see __main__
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    flags = vars(parser.parse_args(argv))
+    command = flags.pop("command")
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        parser.error("give the command to run, after --")
+    return guard(command, flags)
+
+
+def guard(argv: Sequence[str], flags: Mapping[str, str | None]) -> int:
+    """Runs the command under the guard, and returns the exit code. `flags` holds texts by the names in FLAGS.
+
+    If the guard fails before the command has started, the command runs unguarded.
+    """
+    run = None
+    try:
+        run = _prepare(argv, flags)
+        return run.run()
+    except Exception as error:
+        if isinstance(error, CiMatrixError) or (run and run.has_started):
+            raise
+        from ci_matrix.agent.debugging import report_crash
+
+        what = "ci-matrix guard: guard-error: the command runs unguarded, after an unexpected error"
+        report_crash(error, what, may_quote=False)
+    return exec_unguarded(argv)
+
+
+def _prepare(argv: Sequence[str], flags: Mapping[str, str | None]) -> GuardedRun:
+    job = current_job()
+    seconds_left = job.deadline - time.time() if job and job.deadline else OFF
+    limits = resolve_limits(flags, os.environ, job.limits if job else {}, seconds_left)
+    name = name_step(argv, job)
+    if job and job.stopped_by:
+        limits = limits.for_clean_up(CLEAN_UP_SECONDS)
+    _log.debug("guarding %s under %s", name, limits)
+    return GuardedRun(argv, name, limits, job, flags)
+
+
 class GuardedRun:
+    """Takes one command from its start to its exit code and its record."""
+
     def __init__(
         self, argv: Sequence[str], name: StepName, limits: Limits, job: JobState | None, flags: Mapping[str, str | None]
     ) -> None:
@@ -48,26 +115,27 @@ class GuardedRun:
         self._errors = Errors()
         self._training = _training_step(argv, flags.get("profile"), job)
         self._output = Output(self._errors, self._training.keep_output if self._training else None)
-        self._heartbeat = heartbeat.Heartbeat(job.home if job else None)
-        self._outside = Containers(self._output, limits.longest_turn)
+        self._heartbeat = Heartbeat(job.home if job else None)
+        self._containers = Containers(self._output, limits.longest_turn)
         self._started_at = now()
         self.has_started = False  # the command, which must never run twice
         self._made_reporter: Reporter | None = None
         self._supervisor: Supervisor
 
     def run(self) -> int:
+        """Returns the exit code, or dies of the signal that killed the command."""
         try:
             code = self._run()
         finally:
             self._heartbeat.remove()
-        return end_like(code)
+        return exit_like(code)
 
     def _run(self) -> int:
         mask = hold_signals()
-        environ, inlets = self._environment(), self._output.inlets
+        environ, outputs = self._environment(), self._output.write_ends
         self.has_started = True
         try:
-            command = GuardedCommand(self._argv, environ, inlets, mask)
+            command = GuardedCommand(self._argv, environ, outputs, mask)
         except OSError as error:
             self._say(f"cannot run {self._argv[0]}: {error.strerror}; check its name, PATH and permissions")
             code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
@@ -76,25 +144,28 @@ class GuardedRun:
         with self._errors.caught("following the training"):
             if self._training:
                 self._training.watch(command.pid)
-        self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, self._outside, self._job)
+        self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, self._containers, self._job)
         with self._errors.caught("preparing to report a hang"):
             _load_reporter_soon()
+
         stop = self._watch()
+
         step = self._step()
-        if stop:
-            step = self._stop_hang(step, stop) if isinstance(stop, Stop) else self._stop_on_wheel(step, stop)
+        if isinstance(stop, Stop):
+            step = self._stop_hang(step, stop)
+        elif isinstance(stop, Finding):
+            step = self._stop_on_wheel(step, stop)
         command.witness.close()
         if not stop:
-            release_signals()
-            self._output.close()
-            self._output.hand_over(self._background_listener())
-            code = self._own_exit_code()
-            has_failed = code and not command.cancelled_by
-            step = replace(step, verdict=Verdict.FAILED if has_failed else step.verdict, exit_code=code)
-        return self._finish(step, [*self._supervisor.wheels.uses.values()] if self._supervisor.wheels else ())
+            step = self._end_by_itself(step)
+        wheels = self._supervisor.wheels
+        return self._finish(step, list(wheels.uses.values()) if wheels else ())
 
     def _watch(self) -> Stop | Finding | None:
-        """Returns when the command has ended, or must be stopped for a hang or for a wheel that cannot run."""
+        """Watches the command until it ends, or returns the hang or the wheel's mismatch for which it must be stopped.
+
+        A cancel, a note, and a hang under `on-hang: warn` are reported on the way, and the watch goes on.
+        """
         command = self._supervisor.command
         will_be_killed = is_in_a_job(self._job)
         awaits_cancel = will_be_killed or bool(self._evidence_folder)  # in a terminal, Ctrl-C needs no report
@@ -115,6 +186,7 @@ class GuardedRun:
                 return stop
 
     def _stop_hang(self, step: Step, stop: Stop) -> Step:
+        """Takes the evidence, stops the command and reports the hang. If that fails, the command is still stopped."""
         stopped = replace(step, verdict=Verdict.HUNG, exit_code=STOPPED)
         with self._errors.caught("reporting a hang"):
             self._reporter.stop(stop)
@@ -124,32 +196,45 @@ class GuardedRun:
         return stopped
 
     def _stop_on_wheel(self, step: Step, mismatch: Finding) -> Step:
+        """Stops a command whose tests or training have started on a wheel that cannot run."""
         with self._errors.caught("stopping the job for a wheel"):
             self._reporter.stop_job(mismatch)
         return replace(step, verdict=mismatch.verdict, exit_code=1)
 
-    def _background_listener(self) -> Callable[[bytes], None]:
-        """Returns what hears a process that the step leaves behind. A later step may wait for it while it gets on."""
-        listener, heard_at = Listener(None), -_LISTEN_EVERY
+    def _end_by_itself(self, step: Step) -> Step:
+        """Passes on the last output of a command that has ended, and returns its step with the final exit code."""
+        release_signals()
+        self._output.close()
+        self._output.hand_over(self._background_reader())
+        command, write_error = self._supervisor.command, self._output.streams[0].error
+        code = command.code or 0
+        if write_error:  # alone, the command would have been told of it, and most commands then fail
+            self._say(f"the command's output could not be written: {write_error.strerror}")
+            code = code or 1
+        has_failed = code and not command.cancelled_by
+        return replace(step, verdict=Verdict.FAILED if has_failed else step.verdict, exit_code=code)
 
-        def listen(data: bytes) -> None:
-            nonlocal heard_at
-            if self._job and time.monotonic() >= heard_at + _LISTEN_EVERY:
-                heard_at = time.monotonic()
-                if listener.hear(None, [data], has_gap=False, is_pressing=False).is_progress:
+    def _background_reader(self) -> Callable[[bytes], None]:
+        """Returns a function that reads the output of a process which the step leaves running.
+
+        It touches the heartbeat on progress, since a later step may be waiting for that process.
+        """
+        reader, read_at = OutputReader(None), -_READ_EVERY
+
+        def read(data: bytes) -> None:
+            nonlocal read_at
+            if self._job and time.monotonic() >= read_at + _READ_EVERY:
+                read_at = time.monotonic()
+                if reader.read(None, [data], has_gap=False, is_pressing=False).is_progress:
                     self._heartbeat.touch()
 
-        return listen
-
-    def _own_exit_code(self) -> int:
-        """Alone, the command would have been told that its output was lost, and most commands then fail."""
-        code, error = self._supervisor.command.code or 0, self._output.streams[0].error
-        if error:
-            self._say(f"the command's output could not be written: {error.strerror}")
-        return code or int(bool(error))
+        return read
 
     def _finish(self, step: Step, uses: Collection[PythonUse] = ()) -> int:
-        """Gives the exit code, which neither a full disk nor a fault of the guard's changes."""
+        """Records the step, runs the checks after it, and returns the exit code.
+
+        Neither a full disk nor a fault of the guard's changes that code.
+        """
         with self._errors.caught("keeping the step's record"):
             if self._job:
                 self._record(step)
@@ -169,22 +254,28 @@ class GuardedRun:
         return step.exit_code or 0
 
     def _environment(self) -> dict[str, str]:
-        environ = {**command_environment(), heartbeat.VARIABLE: str(self._heartbeat.path)}
+        environ = {**command_environment(), HEARTBEAT_VARIABLE: str(self._heartbeat.path)}
         environ.update(self._training.variables if self._training else {})
         with self._errors.caught("preparing to watch containers"):
-            return self._outside.prepare(environ, self._job)
+            return self._containers.prepare(environ, self._job)
         return environ
 
     def _new_step(self) -> Step:
         return Step(self._name.name, Verdict.FAILED, self._started_at, number=self._name.number)
 
     def _step(self) -> Step:
+        """Returns the step as it stands now, without what has been reported of it."""
         supervisor, at = self._supervisor, time.monotonic()
-        code, is_cancelled = supervisor.command.code, supervisor.command.cancelled_by
-        ending = Verdict.CANCELLED if is_cancelled else Verdict.UNKNOWN if code is None else Verdict.FAILED
+        code = supervisor.command.code
+        if code == 0:
+            verdict = Verdict.PASSED
+        elif supervisor.command.cancelled_by:
+            verdict = Verdict.CANCELLED
+        else:
+            verdict = Verdict.UNKNOWN if code is None else Verdict.FAILED
         return replace(
             self._new_step(),
-            verdict=Verdict.PASSED if code == 0 else ending,
+            verdict=verdict,
             seconds=round(at - supervisor.started, 2),
             exit_code=code,
             longest_gap_seconds=round(supervisor.judge.longest_gap(at), 2),
@@ -204,11 +295,12 @@ class GuardedRun:
         from ci_matrix.agent.guard.hang import Reporter
 
         if not self._made_reporter:
-            arguments = self._supervisor, str(self._name), self._job, self._evidence_folder, self._redactor
-            self._made_reporter = Reporter(*arguments)
+            name = str(self._name)
+            self._made_reporter = Reporter(self._supervisor, name, self._job, self._evidence_folder, self._redactor)
         return self._made_reporter
 
     def _redactor(self, *environments: Mapping[str, str]) -> Redactor:
+        """Returns a redactor of the job's masked values, and of the secrets in our variables and in `environments`."""
         from ci_matrix.agent.redact import Redactor, masked_values
 
         with self._output.lock:
@@ -220,9 +312,10 @@ class GuardedRun:
 
 
 def _training_step(argv: Sequence[str], folder: str | None, job: JobState | None) -> TrainingStep | None:
-    """Most steps keep neither a profile nor settings, and do not pay for the import."""
-    is_within_a_step = bool(job) and heartbeat.VARIABLE in os.environ  # whose own guard follows the training
-    if not folder and (is_within_a_step or not (job and (job.profile or job.settings))):
+    """Returns what collects the step's profile and settings. Most steps keep neither, and do not pay for the import."""
+    is_within_a_step = bool(job) and HEARTBEAT_VARIABLE in os.environ  # whose own guard follows the training
+    is_asked_by_job = bool(job and (job.profile or job.settings)) and not is_within_a_step
+    if not folder and not is_asked_by_job:
         return None
     from ci_matrix.agent.profiling.step import TrainingStep
 
@@ -230,7 +323,10 @@ def _training_step(argv: Sequence[str], folder: str | None, job: JobState | None
 
 
 def _load_reporter_soon() -> None:
-    """By the time of a hang, the command may have removed the guard's files, and a cancel leaves no time to load."""
+    """Imports the code that reports a hang, from a timer.
+
+    By the time of a hang the command may have removed the guard's files, and a cancel leaves no time to load them.
+    """
 
     def load() -> None:
         with contextlib.suppress(ImportError):

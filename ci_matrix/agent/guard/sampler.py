@@ -1,4 +1,4 @@
-"""Takes one look at all that the command's processes do besides printing."""
+"""Samples all that processes do besides printing: the command's, and those that earlier steps have left running."""
 
 from __future__ import annotations
 
@@ -6,51 +6,68 @@ import contextlib
 import os
 import sys
 import time
-from typing import Callable, Collection, NamedTuple, Sequence
+from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.guard.activity import Process, Sample
-from ci_matrix.agent.guard.descriptors import DescriptorTable, FileKey, OpenFile, file_key
-from ci_matrix.agent.guard.environment import initial_variables
-from ci_matrix.agent.guard.files import FileChange, Files
-from ci_matrix.agent.guard.locks import Locks
-from ci_matrix.agent.guard.monitors import Monitors, Split
-from ci_matrix.agent.guard.outside import Outside
+from ci_matrix.agent.guard.command import Heartbeat
+from ci_matrix.agent.guard.containers import ContainerActivity, Containers
+from ci_matrix.agent.guard.descriptors import (
+    Connections,
+    DescriptorTable,
+    FileKey,
+    OpenFile,
+    file_key,
+    read_connections,
+)
+from ci_matrix.agent.guard.hidden_output import FileChange, StdoutBuffers, WrittenFiles
+from ci_matrix.agent.guard.procfs import Process, initial_variables
+from ci_matrix.agent.guard.progress import OutputReader
 from ci_matrix.agent.guard.ranks import Roster, rank_of
-from ci_matrix.agent.guard.reads import Reads
-from ci_matrix.agent.guard.signs import REPEAT, Activity, Sign
-from ci_matrix.agent.guard.sockets import Connections, read_connections
-from ci_matrix.agent.guard.stdio import StdoutBuffers
-from ci_matrix.agent.guard.waits import Waits, read_kernel_waits
-from ci_matrix.agent.guard.wakeups import Wakeups, read_sleeps
-from ci_matrix.agent.guard.writes import Moved, Unread, Writes, moved_between
+from ci_matrix.agent.guard.signs import REPEAT, Activity, ActivityMeter, Sample, Sign
+from ci_matrix.agent.guard.transfers import (
+    Monitors,
+    MonitorSplit,
+    Reads,
+    Transfer,
+    UnreadWrites,
+    Writes,
+    transfers_between,
+)
+from ci_matrix.agent.guard.waits import Locks, Waits, Wakeups, read_kernel_waits, read_sleeps
+from ci_matrix.agent.job import job_identity
+
+_OUR_PROGRAM = "ci_matrix.agent"  # in the arguments of a guard and of its relay
 
 
 class Screen(NamedTuple):
-    """The guard's own pipes, through which the command prints."""
+    """Describes the guard's own pipes, through which the command prints."""
 
     inodes: Collection[int] = ()
     size: Callable[[], int] = lambda: 0  # of all that went through them
 
 
-class Look(NamedTuple):
+class Observation(NamedTuple):
+    """Holds all that one look at the processes found."""
+
     sample: Sample
     changes: Sequence[FileChange]
     has_unread_output: bool  # bytes that could be counted but not read
     cost: float  # seconds of CPU
     has_monitors: bool = False  # so what is on the screen may be theirs
     has_job_written: bool = True  # a process other than a monitor has, in this interval or the last
-    is_deadlocked: bool = False  # see Waits
+    is_deadlocked: bool = False  # see Waits.is_deadlocked
 
 
 class Sampler:
+    """Looks at one tree of processes again and again, and says what they have done since the last look."""
+
     def __init__(
-        self, tree: procfs.Tree, screen: Screen, outside: Outside, started: float, longest_turn: float
+        self, tree: procfs.Tree, screen: Screen, containers: Containers | None, started: float, longest_turn: float
     ) -> None:
-        """`started` is a time.time(). See Limits for `longest_turn`."""
+        """Takes when the command `started`, as a time.time(). See `Limits` for `longest_turn`."""
         self.roster = Roster(lambda pid: rank_of(initial_variables(pid)))
-        self.files = Files(_own_files(), started)
-        self._tree, self._screen, self._outside, self._longest_turn = tree, screen, outside, longest_turn
+        self.files = WrittenFiles(_own_files(), started)
+        self._tree, self._screen, self._containers, self._longest_turn = tree, screen, containers, longest_turn
         self._descriptors = DescriptorTable(screen.inodes, started)
         self._writes, self._buffers, self._monitors = Writes(), StdoutBuffers(), Monitors()
         self._reads, self._wakeups, self._connections = Reads(), Wakeups(), Connections()
@@ -59,22 +76,24 @@ class Sampler:
         self._printed = self._job_bytes = self._monitors_bytes = 0  # the last two: in the last interval
         self._monitors_files: set[FileKey] = set()
         self._clients: Collection[int] = ()
-        self._remote_waits: list[Sign] = []
+        self._awaited_clients: Mapping[int, str] = {}  # the remote ones at the last look: their names, by pid
 
-    def look(self, is_quiet: bool, counts_captured_output: bool = True) -> Look:
-        """What the processes read, wait for and hold in buffers matters only while there is no progress."""
+    def look(self, is_quiet: bool, counts_captured_output: bool = True) -> Observation:
+        """Takes one sample. What the processes read, wait for and hold in buffers is read only while it `is_quiet`."""
         at, began = time.monotonic(), time.thread_time()
         everyone = self._tree.sample()
         before, self._processes = self._processes, everyone
         self.roster.update(everyone, self._tree.zombies(), at)
-        moved = moved_between(before, everyone)
+        transfers = transfers_between(before, everyone)
         printed, self._printed = self._screen.size() - self._printed, self._screen.size()
-        open_files, changes = self._file_changes(moved, printed)
-        split = self._monitors.split(moved, self._descriptors.by_pid)
+        open_files, changes = self._file_changes(transfers, printed)
+        split = self._monitors.split(transfers, self._descriptors.by_pid)
         changes, has_job_written = self._without_monitors(changes, open_files, split)
         unread = self._writes.account(split.job, self._descriptors.by_pid, printed, changes, self._clients)
         processes = [each.process for each in split.job]
-        signs = [*_signs_of(unread, counts_captured_output), *([REPEAT] if split.monitors_bytes else [])]
+        signs = _signs_of(unread, counts_captured_output)
+        if split.monitors_bytes:
+            signs.append(REPEAT)
         is_deadlocked = False
         if is_quiet:
             changes += self._buffers.changes(processes)
@@ -85,23 +104,24 @@ class Sampler:
         else:
             self._reads, self._wakeups = Reads(), Wakeups()
         cost = time.thread_time() - began
-        outside = self._outside.sample(everyone, is_quiet)
-        self._clients = outside.clients
-        sample = Sample(at, processes if everyone else None, [*signs, *outside.signs])
-        has_unread_output = unread.is_output or outside.has_written
-        return Look(sample, changes, has_unread_output, cost, split.has_monitors, has_job_written, is_deadlocked)
+        inside = self._containers.sample(everyone, is_quiet) if self._containers else ContainerActivity()
+        self._clients = inside.clients
+        sample = Sample(at, processes if everyone else None, [*signs, *inside.signs])
+        has_unread_output = unread.is_output or inside.has_written
+        return Observation(sample, changes, has_unread_output, cost, split.has_monitors, has_job_written, is_deadlocked)
 
-    def _file_changes(self, moved: Sequence[Moved], printed: int) -> tuple[list[OpenFile], list[FileChange]]:
-        writers = {each.process.pid for each in moved if each.written or each.stored or each.process.is_opaque}
-        open_files = self._descriptors.refresh([each.process for each in moved], writers)
+    def _file_changes(self, transfers: Sequence[Transfer], printed: int) -> tuple[list[OpenFile], list[FileChange]]:
+        """Returns the files that the writers hold open, and what has been added to the command's files."""
+        writers = {each.process.pid for each in transfers if each.written or each.stored or each.process.is_opaque}
+        open_files = self._descriptors.refresh([each.process for each in transfers], writers)
         folders = (procfs.link(pid, "cwd") or procfs.link(os.getpid(), "cwd") for pid in writers)
-        written = sum(map(_most_written, moved))
+        written = sum(map(_most_written, transfers))
         return open_files, self.files.changes(open_files, written - printed, folders)
 
     def _without_monitors(
-        self, changes: Sequence[FileChange], open_files: Sequence[OpenFile], split: Split
+        self, changes: Sequence[FileChange], open_files: Sequence[OpenFile], split: MonitorSplit
     ) -> tuple[list[FileChange], bool]:
-        """Leaves out the monitors' files, and says whether the job has written. Counters may be a sample off."""
+        """Returns the changes that are not a monitor's, and whether the job has written in the last two samples."""
         job_bytes = sum(map(_most_written, split.job))
         of_job, of_monitors = job_bytes + self._job_bytes, split.monitors_bytes + self._monitors_bytes
         self._job_bytes, self._monitors_bytes = job_bytes, split.monitors_bytes
@@ -113,6 +133,7 @@ class Sampler:
         return kept, of_job > 0
 
     def _traffic(self, processes: Sequence[Process]) -> list[Sign]:
+        """Returns a sign if data has moved over one of the processes' sockets."""
         held = self._descriptors.by_pid
         sockets = {inode for process in processes if process.pid in held for inode in held[process.pid].sockets}
         before, self._connections = self._connections, read_connections(sockets)
@@ -127,20 +148,25 @@ class Sampler:
             self._descriptors.by_pid,
             {pid: read_kernel_waits(pid, threads) for pid, threads in sleeps.items()},
         )
-        before = self._remote_waits
-        self._remote_waits = list(waits.on_remote_clients(self._tree.root, at - self._longest_turn))
+        earlier = self._awaited_clients
+        self._awaited_clients = waits.awaited_clients(self._tree.root, at - self._longest_turn)
+        on_clients = [
+            Sign(Activity.OUTSIDE_WAIT, f"it waits for {name}, whose work runs elsewhere", pid)
+            for pid, name in self._awaited_clients.items()
+            if earlier.get(pid) == name  # between two commands a shell waits for none
+        ]
         wakes = self._wakeups.signs(processes, sleeps, self.roster.ranks)
         woken = {sign.pid for sign in wakes if sign.pid}
         signs = [
             *wakes,
-            *(sign for sign in self._remote_waits if sign in before),  # between two commands a shell waits for none
+            *on_clients,
             *self._locks.waits(self._descriptors.by_pid, waits.blocked_on_locks(), woken),
             *waits.on_replies(self._connections.leading_out),
         ]
         return signs, waits.is_deadlocked()
 
 
-def _signs_of(unread: Unread, counts_captured_output: bool) -> list[Sign]:
+def _signs_of(unread: UnreadWrites, counts_captured_output: bool) -> list[Sign]:
     signs = []
     if unread.talker:
         signs.append(Sign(Activity.POLL, f"{unread.talker.program} keeps writing to a pipe or a socket"))
@@ -150,15 +176,89 @@ def _signs_of(unread: Unread, counts_captured_output: bool) -> list[Sign]:
     return signs
 
 
-def _most_written(moved: Moved) -> int:
-    """A process that cannot be counted, as under `sudo`, may have written anything."""
-    return sys.maxsize if moved.process.is_opaque else moved.written
+def _most_written(transfer: Transfer) -> int:
+    """Returns how much a process may have written: anything, if it cannot be counted, as under `sudo`."""
+    return sys.maxsize if transfer.process.is_opaque else transfer.written
 
 
 def _own_files() -> set[FileKey]:
-    """What the guard writes there was judged on its way."""
+    """Returns the guard's own stdout and stderr. What it writes there has been judged on its way."""
     found = set()
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             found.add(file_key(os.fstat(descriptor)))
     return found
+
+
+# Earlier steps
+
+
+class EarlierSteps:
+    """Watches what the job's other steps have left running, for which a quiet step may be waiting."""
+
+    def __init__(self, heartbeat: Heartbeat | None, longest_turn: float) -> None:
+        """Takes this step's heartbeat, if that lies in a folder which only the job's steps share."""
+        self._heartbeat = heartbeat
+        self._beats = heartbeat.others() if heartbeat else set()
+        self._sampler = Sampler(OtherStepsTree(os.environ), Screen(), None, time.time(), longest_turn)
+        self._reader, self._meter = OutputReader(None), ActivityMeter(longest_turn)
+
+    def look(self) -> list[Sign]:
+        """Returns a sign if one of them has made progress or worked since the last call."""
+        seen = self._sampler.look(is_quiet=True)
+        before, self._beats = self._beats, self._heartbeat.others() if self._heartbeat else set()
+        texts = [text for _, text in self._reader.read_files(seen.changes, seen.sample.at, is_pressing=True)]
+        has_printed = bool(self._beats - before) and seen.has_job_written
+        has_progress = has_printed or seen.has_unread_output or any(not text or text.is_progress for text in texts)
+        if has_progress:
+            self._meter.start_again()
+        works = any(sign.activity is Activity.WORK for sign in self._meter.signs(seen.sample))
+        what = "something that another step has started still gets on"
+        return [Sign(Activity.OUTSIDE_WAIT, what)] if has_progress or works else []
+
+
+class OtherStepsTree(procfs.Tree):
+    """Finds the processes that carry this job's variables and belong to another step, and their children."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        super().__init__(None)
+        self._job = job_identity(environ)
+        self._is_the_jobs: dict[tuple[int, int], bool] = {}  # by pid and inode
+
+    def _is_root(self, process: Process) -> bool:
+        return True
+
+    def _candidates(self) -> Iterator[Process]:
+        processes = self._of_the_job() if self._job else {}
+        this_step = _lineage(os.getpid(), processes)
+        for pid, process in processes.items():
+            if not this_step & _lineage(pid, processes) and not _is_a_guard(process):
+                yield process
+
+    def _of_the_job(self) -> dict[int, Process]:
+        """Returns the job's processes by pid. Each is judged once, but not while it is stuck in a driver."""
+        listed = procfs.list_processes()
+        known = self._is_the_jobs = {key: self._is_the_jobs[key] for key in listed.items() & self._is_the_jobs.keys()}
+        pids = {pid for (pid, _), is_the_jobs in known.items() if is_the_jobs}
+        found = {}
+        for key in sorted(listed.items()):
+            process = procfs.stat(key[0]) if known.get(key, True) else None
+            if process and key not in known and process.state != "D":
+                known[key] = process.parent in pids or job_identity(initial_variables(process.pid)) == self._job
+            if process and known.get(key):
+                pids.add(process.pid)
+                found[process.pid] = process
+        return found
+
+
+def _lineage(pid: int, of_the_job: Mapping[int, Process]) -> set[int]:
+    """Returns a process and those of its ancestors that are the job's."""
+    lineage: set[int] = set()
+    while pid in of_the_job and pid not in lineage:
+        lineage.add(pid)
+        pid = of_the_job[pid].parent
+    return lineage
+
+
+def _is_a_guard(process: Process) -> bool:
+    return process.has_readable_memory and any(_OUR_PROGRAM in word for word in procfs.arguments(process.pid)[:4])

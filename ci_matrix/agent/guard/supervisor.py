@@ -1,4 +1,4 @@
-"""Watches a running command, and tells the observer what it sees."""
+"""Watches a running command until it ends or hangs."""
 
 from __future__ import annotations
 
@@ -10,47 +10,46 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 from ci_matrix.agent import steps
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.command import GuardedCommand
+from ci_matrix.agent.guard.command import GuardedCommand, Heartbeat
+from ci_matrix.agent.guard.containers import Containers
 from ci_matrix.agent.guard.errors import Task
-from ci_matrix.agent.guard.heartbeat import Heartbeat
-from ci_matrix.agent.guard.judge import Stop
-from ci_matrix.agent.guard.listener import Listener
-from ci_matrix.agent.guard.observer import Observer
-from ci_matrix.agent.guard.outside import Outside
-from ci_matrix.agent.guard.progress import Heard
+from ci_matrix.agent.guard.judge import Observer, Stop
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.progress import OutputReader, TextSigns
 from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sign
 from ci_matrix.agent.job import JobState, job_identity
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding
-from ci_matrix.core.limits import Limits
+from ci_matrix.core.limits import HANG_LIMITS, Limits
 
 if TYPE_CHECKING:
-    from ci_matrix.agent.guard.device_work import DeviceLook, DeviceWork
-    from ci_matrix.agent.guard.earlier_steps import EarlierSteps
-    from ci_matrix.agent.guard.sampler import Look, Sampler
-    from ci_matrix.agent.guard.wheel_watch import WheelWatch
+    from ci_matrix.agent.guard.device_work import DeviceSigns, DeviceWork
+    from ci_matrix.agent.guard.sampler import EarlierSteps, Observation, Sampler
+    from ci_matrix.agent.guard.wheels import WheelWatch
 
 _log = logging.getLogger(__name__)
 
 _TICK = 0.5  # seconds between looks at the output, unless the limits are short
-_PEEK_SECONDS = 10
+_STACK_SECONDS = 10
 _LEAST_TOOL_SECONDS, _MOST_TOOL_SECONDS = 5, 60  # for a vendor's tool; between them, the stall limit
 _REST = 300  # times as long as a look took, where the limits allow it, so that looking takes 0.3% of a core
 _WHEELS_REST, _LONGEST_WHEELS_REST = 500, 3  # likewise, and in seconds
 
 
 class Note(NamedTuple):
-    """An occasion for evidence that does no harm, in a command that is left to go on."""
+    """Asks for evidence that does no harm, of a command that is left to go on."""
 
     rule: str
     message: str
 
 
 class Supervisor:
-    """Whatever could block runs in a task, one at a time, so that signals are forwarded and `timeout` holds."""
+    """Looks at the command in a loop, tells the observer what it sees, and asks the judge.
+
+    Whatever could block runs in a task, one at a time, so that signals are forwarded and `timeout` holds.
+    """
 
     def __init__(
         self,
@@ -58,10 +57,10 @@ class Supervisor:
         output: Output,
         limits: Limits,
         heartbeat: Heartbeat,
-        outside: Outside,
+        containers: Containers,
         job: JobState | None = None,
     ) -> None:
-        self.command, self.output, self.limits, self.outside = command, output, limits, outside
+        self.command, self.output, self.limits, self.containers = command, output, limits, containers
         self.errors = output.errors
         self.started, self.started_on_the_clock = time.monotonic(), time.time()
         self.observer = Observer(limits, self.started)
@@ -70,7 +69,7 @@ class Supervisor:
         self.sampler: Sampler | None = None
         self.wheels: WheelWatch | None = None
         self._heartbeat, self._job, self._step_began = heartbeat, job, steps.step_began()
-        self._listener = Listener(limits.progress)
+        self._reader = OutputReader(limits.progress)
         self._devices: DeviceWork | None = None
         self._earlier_steps: EarlierSteps | None = None
         self._task: Task[Any] | None = None
@@ -84,9 +83,9 @@ class Supervisor:
         self._noted: set[str] = set()
 
     def watch(self, until_cancelled: bool) -> Stop | Note | Finding | None:
-        """Returns a hang, a note, or the finding on a wheel that the command must not use.
+        """Watches until there is a hang, a note, or a finding on a wheel that the command must not use, and returns it.
 
-        Returns None when the command has ended, or if asked to, when it is being cancelled.
+        Returns None when the command has ended, or with `until_cancelled`, when it is being cancelled.
         """
         interval = self.observer.interval
         tick = min(interval, _TICK)
@@ -119,7 +118,7 @@ class Supervisor:
         return None if self.command.cancelled_by else self._mismatch
 
     def settle(self, seconds: float) -> None:
-        """Waits that long for the task, and uses its result."""
+        """Waits up to `seconds` for the running task, and uses its result. If it failed, the limits start again."""
         if self._task and self._task.has_ended(seconds):
             task, self._task = self._task, None
             with self.errors.caught("judging a sample"):
@@ -134,10 +133,12 @@ class Supervisor:
         return min(until_wheels, self.limits.timeout / 50, self.limits.github_timeout / 50)
 
     def _verdict(self, now: float) -> Stop | None:
+        """Returns the judge's stop, if there is one, and prints its notice of a stop that is near."""
         observed = self.observer.observed(now)
         stop = self.judge.verdict(now, observed)
         notice = None if stop else self.judge.notice(now, observed)
-        if (notice or (stop and stop.limit != "timeout")) and steps.is_in_background(self._step_began):
+        is_about_a_hang = notice or (stop and stop.limit in HANG_LIMITS)
+        if is_about_a_hang and steps.is_in_background(self._step_began):
             self.judge.limits = self.limits.without_hang_limits()
             stop, notice = None, "this step runs in the background, so it is not stopped for being quiet"
         if notice:
@@ -145,7 +146,7 @@ class Supervisor:
         return stop
 
     def _note(self, now: float) -> Note | None:
-        """Returns each kind of note once in a step."""
+        """Returns a note that is due. Each kind comes once in a step."""
         silence, ran = self.judge.long_silence(now), now - self.started
         due = [Note("long-silence", silence)] if silence else []
         if ran >= self.limits.last_look_at and self.limits.github_timeout < self.limits.timeout:
@@ -157,15 +158,15 @@ class Supervisor:
         return note
 
     def _look(self, now: float) -> None:
+        """Reads the heartbeat and the new output, and starts the next task that is due."""
         self._heartbeat.touch_outer()
         if self._heartbeat.was_touched():
             self._saw_unread_progress(now)
         for stream in self.output.streams:
             writes, has_gap = stream.take()
             if writes:
-                self._heard_screen(
-                    self._listener.hear(stream, writes, has_gap, self._is_pressing(now)), stream.last_write_at
-                )
+                text = self._reader.read(stream, writes, has_gap, self._is_pressing(now))
+                self._saw_screen(text, stream.last_write_at)
             if stream.is_blocked:
                 self.judge.excuse(now)
         sampled_at = self._sampled_at
@@ -173,10 +174,11 @@ class Supervisor:
         if self._sampled_at != sampled_at:  # a slow sample is due again as it ends, and would take every turn
             self._look_closer(now)
         if not self._task and now >= self._sample_at:
-            self._start("sampling the processes", self._sample, self._saw)
+            self._start("sampling the processes", self._sample, self._saw_sample)
         self._look_closer(now)
 
     def _look_closer(self, now: float) -> None:
+        """Starts a check of the wheels, the devices or the stacks, if one is due and no task is running."""
         if not self._task and now >= self._check_wheels_at:
             self._check_wheels_at = float("inf")  # until this check has ended well
             self._start("checking the wheels in use", self._check_wheels, self._saw_wheels)
@@ -184,66 +186,68 @@ class Supervisor:
             self._start("asking the devices", self._ask_devices, functools.partial(self._saw_devices, now))
         pids = () if self._task else self.observer.wants_stacks(now)
         if pids:
-            from ci_matrix.agent.guard.dumps import peek_at
+            from ci_matrix.agent.guard.stacks import sample_stacks
 
-            peek = functools.partial(peek_at, pids, _PEEK_SECONDS, self._processes if self.observer.summary else ())
-            self._start("reading stacks", peek, functools.partial(self.observer.saw_stacks, now))
+            testers = self._processes if self.observer.summary else ()
+            read = functools.partial(sample_stacks, pids, _STACK_SECONDS, testers)
+            self._start("reading stacks", read, functools.partial(self.observer.saw_stacks, now))
 
     def _start(self, doing: str, function: Callable[[], object], use_result: Callable[[Any], None]) -> None:
         self._task, self._use_result = Task(self.errors, doing, function), use_result
         self.settle(0.1)
 
     def _is_pressing(self, now: float) -> bool:
+        """Says whether the command has been quiet for so long that a flood is worth searching for progress."""
         return self.judge.quiet_for(now) >= self.observer.interval * 2
 
-    def _sample(self) -> Look:
-        from ci_matrix.agent.guard.sampler import Sampler, Screen  # a short step does not pay for it
+    def _sample(self) -> Observation:
+        """Samples the command's processes, and once it has been quiet for long, those of earlier steps too."""
+        from ci_matrix.agent.guard.sampler import EarlierSteps, Sampler, Screen  # a short step does not pay for it
 
         now, turn = time.monotonic(), self.limits.longest_turn
         if not self.sampler:
             screen = Screen(self.output.inodes, lambda: self.output.size)
-            self.sampler = Sampler(self.tree, screen, self.outside, self.started_on_the_clock, turn)
+            self.sampler = Sampler(self.tree, screen, self.containers, self.started_on_the_clock, turn)
         is_quiet = self.judge.quiet_for(self._sampled_at) >= self.observer.interval  # files show only in a sample
-        look = self.sampler.look(is_quiet, not self.limits.progress)
-        if look.is_deadlocked or not job_identity(os.environ) or not self.observer.has_been_quiet(now):
-            return look
-        from ci_matrix.agent.guard.earlier_steps import EarlierSteps
-
+        seen = self.sampler.look(is_quiet, not self.limits.progress)
+        if seen.is_deadlocked or not job_identity(os.environ) or not self.observer.has_been_quiet(now):
+            return seen
         began = time.thread_time()
         self._earlier_steps = self._earlier_steps or EarlierSteps(self._heartbeat if self._job else None, turn)
-        sample = look.sample._replace(signs=[*look.sample.signs, *self._earlier_steps.look()])
-        return look._replace(sample=sample, cost=look.cost + time.thread_time() - began)
+        sample = seen.sample._replace(signs=[*seen.sample.signs, *self._earlier_steps.look()])
+        return seen._replace(sample=sample, cost=seen.cost + time.thread_time() - began)
 
-    def _saw(self, look: Look) -> None:
-        began, at, offset = time.thread_time(), look.sample.at, time.time() - time.monotonic()
-        self._confirm_screen(look)
-        for change, heard in self._listener.hear_files(look.changes, at, self._is_pressing(at)):
-            written_at = min(max(change.at - offset, self._sampled_at), time.monotonic())
-            if heard:
-                self._heard(heard, written_at)
+    def _saw_sample(self, seen: Observation) -> None:
+        """Passes a sample on to the observer, with the text that it found in files, and sets the time of the next."""
+        began, at, clock_offset = time.thread_time(), seen.sample.at, time.time() - time.monotonic()
+        self._confirm_screen(seen)
+        for change, text in self._reader.read_files(seen.changes, at, self._is_pressing(at)):
+            written_at = min(max(change.at - clock_offset, self._sampled_at), time.monotonic())
+            if text:
+                self._saw_text(text, written_at)
             else:
                 self._saw_unread_progress(written_at, is_asked_for=False)
-        if look.has_unread_output and not self.limits.progress:
+        if seen.has_unread_output and not self.limits.progress:
             self.judge.saw(Sign(Activity.WORK, "output that the guard cannot read keeps growing"), at)
             self.observer.saw_it_go_on(self._sampled_at)
-        self.observer.saw_sample(look.sample)
-        self._processes = look.sample.processes or ()
+        self.observer.saw_sample(seen.sample)
+        self._processes = seen.sample.processes or ()
         _log.debug(
             "%d processes, %d files written, unread output: %s, no progress for %.1f s, spared %.1f s ago, signs: %s",
-            *(len(self._processes), len(look.changes), look.has_unread_output, self.judge.quiet_for(at)),
-            *(at - self.judge.spared_at, [sign.what for sign in look.sample.signs]),
+            *(len(self._processes), len(seen.changes), seen.has_unread_output, self.judge.quiet_for(at)),
+            *(at - self.judge.spared_at, [sign.what for sign in seen.sample.signs]),
         )
-        rest = min((look.cost + time.thread_time() - began) * _REST, self.observer.shortest_limit / 8, 30)
+        rest = min((seen.cost + time.thread_time() - began) * _REST, self.observer.shortest_limit / 8, 30)
         self._sampled_at, self._sample_at = at, at + max(self.observer.interval * 0.95, rest)
 
-    def _ask_devices(self) -> DeviceLook:
+    def _ask_devices(self) -> DeviceSigns:
         from ci_matrix.agent.guard.device_work import DeviceWork
 
         seconds = min(max(self.limits.stall, _LEAST_TOOL_SECONDS), _MOST_TOOL_SECONDS)
         self._devices = self._devices or DeviceWork(self._job.kind if self._job else None, seconds)
         return self._devices.look(self._processes, continues=self._asked_devices_at > self.judge.spared_at)
 
-    def _saw_devices(self, began: float, look: DeviceLook) -> None:
+    def _saw_devices(self, began: float, look: DeviceSigns) -> None:
         _log.debug("the devices: %s", look)
         self._asked_devices_at = began
         if look.has_tool:
@@ -252,9 +256,9 @@ class Supervisor:
             self.observer.saw_no_devices()
 
     def _check_wheels(self) -> tuple[Finding | None, float]:
-        """Returns what must stop the command, and the seconds until the next check."""
+        """Returns the mismatch of a wheel in use, if there is one, and the seconds until the next check."""
         from ci_matrix.agent.baseline import load_baseline
-        from ci_matrix.agent.guard.wheel_watch import WheelWatch
+        from ci_matrix.agent.guard.wheels import WheelWatch
 
         if not self.wheels:
             baseline = load_baseline(self._job) if self._job else None
@@ -272,27 +276,31 @@ class Supervisor:
         self._check_wheels_at = time.monotonic() + max(rest, _TICK / 2)
 
     def _saw_unread_progress(self, at: float, is_asked_for: bool = True) -> None:
-        """Where the user has said what progress looks like, other bytes only earn the busy limit."""
+        """Notes progress that is no text: the heartbeat, which `is_asked_for`, a binary file, or a file's new name.
+
+        Where the user has said what progress looks like, the last two only earn the busy limit.
+        """
         self.judge.saw(PROGRESS if is_asked_for or not self.limits.progress else REPEAT, at)
         self.observer.saw_it_go_on(at)
 
-    def _heard_screen(self, heard: Heard, at: float) -> None:
-        """Beside a monitor, new text is progress only once a sample shows that the job has written too."""
-        if heard.is_progress and self._unconfirmed is not None and not self.limits.progress:
+    def _saw_screen(self, text: TextSigns, at: float) -> None:
+        """Notes text on the screen. Beside a monitor, it is progress only once a sample shows that the job wrote."""
+        if text.is_progress and self._unconfirmed is not None and not self.limits.progress:
             self._unconfirmed.append(at)
-            heard.is_progress = False
-        self._heard(heard, at)
+            text.is_progress = False
+        self._saw_text(text, at)
 
-    def _confirm_screen(self, look: Look) -> None:
+    def _confirm_screen(self, seen: Observation) -> None:
+        """Counts the new text beside a monitor as progress, if the sample shows that the job has written too."""
         times = self._unconfirmed or []
-        if times and look.has_job_written:
+        if times and seen.has_job_written:
             self.judge.saw(PROGRESS, max(times))
-        self._unconfirmed = [at for at in times if at > look.sample.at] if look.has_monitors else None
+        self._unconfirmed = [at for at in times if at > seen.sample.at] if seen.has_monitors else None
 
-    def _heard(self, heard: Heard, at: float) -> None:
-        if heard.is_progress or not self.limits.progress:
-            self.judge.saw(PROGRESS if heard.is_progress else REPEAT, at)
-        if heard.goes_on:
+    def _saw_text(self, text: TextSigns, at: float) -> None:
+        if text.is_progress or not self.limits.progress:
+            self.judge.saw(PROGRESS if text.is_progress else REPEAT, at)
+        if text.goes_on:
             self.observer.saw_it_go_on(at)
-        if heard.summary and not self._listener.progress.are_tests_running:
-            self.observer.saw_summary(heard.summary, at)
+        if text.summary and not self._reader.progress.are_tests_running:
+            self.observer.saw_summary(text.summary, at)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from ci_matrix.agent.guard.containers import inside
-from ci_matrix.agent.guard.containers.shim import install_shim
+from ci_matrix.agent.guard import container_watch
+from ci_matrix.agent.guard.containers import install_shim
 from tests.support.machines import path_with
 from tests.support.programs import guarded
 
@@ -150,7 +150,9 @@ def test_a_container_that_was_started_past_the_shim_is_left_alone_and_named(tmp_
 
 
 def look(mark):
-    return inside.read_view(subprocess.run(["sh", "-c", inside.LOOK, "sh", mark], capture_output=True).stdout.decode())
+    return container_watch.read_view(
+        subprocess.run(["sh", "-c", container_watch.LOOK, "sh", mark], capture_output=True).stdout.decode()
+    )
 
 
 def test_only_marked_processes_and_their_children_are_the_steps_and_their_files_are_progress(tmp_path):
@@ -163,18 +165,22 @@ def test_only_marked_processes_and_their_children_are_the_steps_and_their_files_
         print(file=step.stdin)
         step.stdout.readline()
         after = look(mark)
-        described = subprocess.run(["sh", "-c", inside.DESCRIBE, "sh", str(step.pid)], capture_output=True, text=True)
+        described = subprocess.run(
+            ["sh", "-c", container_watch.DESCRIBE, "sh", str(step.pid)], capture_output=True, text=True
+        )
     assert {process.pid for process in after.own} == {step.pid, child}
     assert os.getpid() in {process.pid for process in after.processes}
-    assert (inside.has_written(before, idle), inside.has_written(idle, after)) == (False, True)
-    description = inside.read_descriptions(described.stdout)[step.pid]
+    assert (container_watch.has_written(before, idle), container_watch.has_written(idle, after)) == (False, True)
+    description = container_watch.read_descriptions(described.stdout)[step.pid]
     assert (description.command, description.is_python, description.variables[mark]) == (f"sh -c {script}", False, "1")
 
 
 def test_under_pid_host_the_machines_other_processes_are_neither_the_containers_nor_the_steps():
-    script = ["sh", "-c", inside.LOOK, "sh", ""]
+    script = ["sh", "-c", container_watch.LOOK, "sh", ""]
     container = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'sleep 99 >&- 2>&- & "$@"; kill $!', "sh"]
-    view = inside.read_view(subprocess.run([*container, *script], capture_output=True).stdout.decode(errors="replace"))
+    view = container_watch.read_view(
+        subprocess.run([*container, *script], capture_output=True).stdout.decode(errors="replace")
+    )
     assert [process.name for process in view.own] == [process.name for process in view.processes]
     assert sorted(process.name for process in view.own) == ["sh", "sleep"]
 
@@ -189,11 +195,11 @@ def test_in_a_container_captured_output_counts_and_a_monitors_file_does_not(tmp_
         step.stdout.readline()
         views = [time.sleep(0.5) or look(mark) for _ in range(2)]
         os.killpg(step.pid, signal.SIGKILL)
-    assert inside.has_written(*views) == counts
+    assert container_watch.has_written(*views) == counts
 
 
 @pytest.mark.parametrize(
     "text", ["", 'exec: "sh": executable file not found', f"1/stat:{Path('/proc/1/stat').read_text()}"]
 )
 def test_a_container_whose_script_did_not_finish_is_not_seen(text):
-    assert inside.read_view(text) is None
+    assert container_watch.read_view(text) is None

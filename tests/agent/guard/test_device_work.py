@@ -3,8 +3,7 @@
 import pytest
 
 from ci_matrix.agent.guard.device_work import devices_of_step, has_moved
-from ci_matrix.vendors.reading import Device
-from ci_matrix.vendors.usage import Usage
+from ci_matrix.vendors.model import Device, Usage
 
 
 def usage(memory=18000, utilization=100, power=100, index="0", holders=None):

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from ci_matrix.agent.guard import disclosure
+from ci_matrix.agent.guard.containers import ContainerEvidence, ContainerProcess
 from ci_matrix.agent.guard.evidence import HangEvidence
-from ci_matrix.agent.guard.outside import OutsideEvidence, OutsideProcess
 from ci_matrix.agent.guard.progress import Progress
+from ci_matrix.agent.guard.report import name_tests, typed_facts
 from tests.support.programs import guarded
 
 
@@ -27,7 +27,7 @@ def test_a_tests_parameters_are_shown_only_where_its_own_file_explains_them(para
     variables = {"PYTEST_CURRENT_TEST": test, "A": "cuda", "B": "violet"}
     evidence = HangEvidence(variables={1: variables}, commands={1: f"pytest --licence=an-argument '{test}'"})
     evidence.test_sources[test] = 'MODELS = ["Qwen/Qwen2.5-7B-Instruct"]\ndef test_a(model, attention_dtype, size):'
-    assert disclosure.test_names(evidence, has_summary=False) == f"test_a.py::test_a{shown}"
+    assert name_tests(evidence, has_summary=False) == f"test_a.py::test_a{shown}"
 
 
 @pytest.mark.parametrize(
@@ -43,10 +43,7 @@ def test_a_tests_parameters_are_shown_only_where_its_own_file_explains_them(para
     ],
 )
 def test_of_the_output_only_a_tests_name_is_taken(line, name):
-    assert (
-        disclosure.test_names(HangEvidence(output=line, variables={1: {"KEY": "violet_and_otter"}}), has_summary=False)
-        == name
-    )
+    assert name_tests(HangEvidence(output=line, variables={1: {"KEY": "violet_and_otter"}}), has_summary=False) == name
 
 
 @pytest.mark.parametrize(
@@ -72,6 +69,8 @@ def test_a_real_tests_parameters_are_read_against_its_file(tmp_path):
 
 
 def test_typed_facts_have_no_command_of_a_container_and_no_log_that_is_named_like_a_dump():
-    outside = OutsideEvidence(processes=[OutsideProcess("container a", 1, "curl", "curl violet", {"A": "violet"})])
-    typed = disclosure.typed_facts(HangEvidence(outside=outside, flight={"rank_0": b"\x80\x02}.", "rank_1": b"violet"}))
+    containers = ContainerEvidence(
+        processes=[ContainerProcess("container a", 1, "curl", "curl violet", {"A": "violet"})]
+    )
+    typed = typed_facts(HangEvidence(containers=containers, flight={"rank_0": b"\x80\x02}.", "rank_1": b"violet"}))
     assert "violet" not in repr(typed) and "curl" in repr(typed) and list(typed.flight) == ["rank_0"]

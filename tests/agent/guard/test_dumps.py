@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ci_matrix.agent.guard import dumps
-from ci_matrix.agent.guard.activity import Process
+from ci_matrix.agent.guard import stacks
+from ci_matrix.agent.guard.procfs import Process
 from tests.support.programs import python
 
 WAITS_AMONG_THREADS = """
@@ -31,7 +31,7 @@ def dump_after_its_peer_has_gone(folder, prepare=""):
         process.send_signal(signal.SIGSTOP)
         os.waitpid(process.pid, os.WUNTRACED)
         process.stdin.close()
-        dumps.abort_for_stack(process.pid, SimpleNamespace(inodes=()), time.monotonic() + 30)
+        stacks.abort_for_stack(process.pid, SimpleNamespace(inodes=()), time.monotonic() + 30)
         process.kill()
     return (folder / "log").read_text()
 
@@ -57,7 +57,7 @@ def test_another_thread_prints_it_where_the_main_one_blocks_the_signal(tmp_path)
 )
 def test_children_are_ended_first_until_half_of_the_time_has_gone(monkeypatch, seconds_each, ranks, last, order):
     ended = []
-    monkeypatch.setattr(dumps, "time", SimpleNamespace(monotonic=lambda: seconds_each * len(ended)))
-    for pid in dumps.in_order_of_ending([Process(pid, born=pid) for pid in (2, 1, 5, 3, 4)], ranks, 10, last):
+    monkeypatch.setattr(stacks, "time", SimpleNamespace(monotonic=lambda: seconds_each * len(ended)))
+    for pid in stacks.in_order_of_ending([Process(pid, born=pid) for pid in (2, 1, 5, 3, 4)], ranks, 10, last):
         ended.append(pid)
     assert ended == order

@@ -7,9 +7,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from ci_matrix.agent.guard import dumps, evidence, procfs
+from ci_matrix.agent.guard import evidence, procfs, stacks
+from ci_matrix.agent.guard.containers import ContainerEvidence
 from ci_matrix.agent.guard.errors import Errors
-from ci_matrix.agent.guard.outside import OutsideEvidence
 
 TEST = {"PYTEST_CURRENT_TEST": "test_a.py::test_a (call)"}
 BEGIN_A_TEST = f"os.environ.update({TEST})"
@@ -43,7 +43,7 @@ def start():
     ids=["shard", "server", "started by a test", "forked by a test"],
 )
 def test_after_a_summary_the_tests_go_on_only_in_a_process_that_began_one(start, body, variables, goes_on):
-    assert dumps.peek_at((), 1, [start(body, **variables)]).is_in_a_test == goes_on
+    assert stacks.sample_stacks((), 1, [start(body, **variables)]).is_in_a_test == goes_on
 
 
 @pytest.mark.parametrize("late_read", [lambda pid: {}, lambda pid: 1 / 0], ids=["after its end", "never"])
@@ -53,11 +53,11 @@ def test_a_rank_whose_memory_is_not_read_in_time_is_not_missing_and_its_secrets_
     ranks = [start(RANK=rank, WORLD_SIZE="3", DB_PASS="otter") for rank in "01"]
     supervisor = MagicMock(errors=Errors(), sampler=None, started_on_the_clock=0)
     supervisor.output.tail.return_value, supervisor.tree.members.return_value = "", ranks
-    supervisor.outside.evidence.return_value = OutsideEvidence()
+    supervisor.containers.evidence.return_value = ContainerEvidence()
     monkeypatch.setattr(evidence, "current_variables", late_read)
     monkeypatch.setattr(evidence, "probe", lambda *_: None)
     monkeypatch.setattr(evidence, "flight_dumps", lambda *_, may_ask: {})
-    monkeypatch.setattr(dumps, "spy_on", lambda *_: {})
+    monkeypatch.setattr(evidence, "read_with_py_spy", lambda *_: {})
     found = evidence.gather(supervisor, None, 60, may_harm=False)
     assert [absence.partition(" never")[0] for absence in found.absences] == ["rank 2"]
     assert [found.variables[rank.pid]["DB_PASS"] for rank in ranks] == ["otter", "otter"]

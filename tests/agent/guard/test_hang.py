@@ -5,16 +5,16 @@ from unittest.mock import MagicMock
 import pytest
 
 from ci_matrix.agent.guard import hang
-from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.evidence import HangEvidence
 from ci_matrix.agent.guard.judge import Stop
+from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.stacks import Frame, Stack, Thread
 from ci_matrix.agent.guard.supervisor import Note
+from ci_matrix.agent.record import Step
 from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.limits import Limits
-from ci_matrix.records.record import Step
 
 STALLED = Stop("stall-timeout", "no progress")
 STACK = Stack(1, (Thread("MainThread", (Frame("train.py", 1, "main"),)),))
@@ -28,7 +28,7 @@ def act(monkeypatch, tmp_path):
         supervisor = MagicMock(limits=Limits(on_hang=on_hang), errors=Errors())
         supervisor.observer.summary, supervisor.command.code = None, None
         supervisor.judge.quiet_for.return_value, supervisor.output.tail.return_value = 1, ""
-        supervisor.outside.stop = lambda grace: done.append("stop containers") or outside
+        supervisor.containers.stop = lambda grace: done.append("stop containers") or outside
 
         def gather(supervisor, kind, seconds, may_harm):
             done.append("dump" if may_harm else "look")

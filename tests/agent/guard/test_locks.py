@@ -2,14 +2,14 @@
 
 import pytest
 
-from ci_matrix.agent.guard.locks import Retries
+from ci_matrix.agent.guard.waits import LockRetries
 
 
 def spared(wakes, tries):
     """Each letter is a sample: `w` where the process woke, and the name of a lock that was tried."""
-    retries = Retries()
+    retries = LockRetries()
     samples = (([1] * (wake == "w"), set(lock) - {"."}) for wake, lock in zip(wakes, tries))
-    return "".join("S" if retries.keep_step([1], woken, tried) else "." for woken, tried in samples)
+    return "".join("S" if retries.are_in_step([1], woken, tried) else "." for woken, tried in samples)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process, Sample
-from ci_matrix.agent.guard.observer import Observer
-from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sign
-from ci_matrix.agent.guard.stacks import Frame, Peek, Stack, Thread
+from ci_matrix.agent.guard.judge import Observer
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sample, Sign
+from ci_matrix.agent.guard.stacks import Frame, Stack, StackSample, Thread
 from ci_matrix.core.durations import OFF
 from ci_matrix.core.limits import Limits
 
@@ -31,7 +31,7 @@ def lingering(now, **more):
 
 
 def peek(*frames, is_in_a_test=False):
-    return Peek({1: Stack(1, (Thread("MainThread", frames, True),)) if frames else None}, is_in_a_test)
+    return StackSample({1: Stack(1, (Thread("MainThread", frames, True),)) if frames else None}, is_in_a_test)
 
 
 def without_devices(limits):
@@ -136,8 +136,8 @@ def test_the_stall_limit_counts_from_the_last_sign_of_life(night):
         lambda now: peek(IN_A_COLLECTIVE, Frame("train.py", int(now), "main")),
         lambda now: peek(IN_A_COLLECTIVE._replace(variables=int(now))),
         lambda now: peek(IN_A_KERNEL if now % 600 < 60 else IN_A_COLLECTIVE),
-        lambda now: Peek({**peek(IN_A_COLLECTIVE).stacks, 2: None}),
-        lambda now: Peek({}),
+        lambda now: StackSample({**peek(IN_A_COLLECTIVE).stacks, 2: None}),
+        lambda now: StackSample({}),
     ],
 )
 def test_a_known_wait_counts_only_while_every_stack_stays_put(stacks):
@@ -206,7 +206,7 @@ def test_the_summary_of_an_inner_run_does_not_start_the_exit_limit():
 
 
 def test_the_exit_limit_waits_for_a_look_at_the_authors():
-    assert Night(lingering, lambda now: Peek({}), summary).next_stop() == ("stall-timeout", 16)
+    assert Night(lingering, lambda now: StackSample({}), summary).next_stop() == ("stall-timeout", 16)
 
 
 @pytest.mark.parametrize(("seconds", "limit"), [(55, "exit-timeout"), (68, "stall-timeout"), (9000, "busy-timeout")])

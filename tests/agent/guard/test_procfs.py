@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.guard.activity import Process
+from ci_matrix.agent.guard.procfs import Process
 
 GUARD = os.getpid()
 INIT, ELDER, COMMAND, HELPER, CHILD, GRANDCHILD, STRANGER, NEPHEW = range(2**22 + 1, 2**22 + 9)

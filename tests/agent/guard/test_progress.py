@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from ci_matrix.agent.guard.listener import Listener
-from ci_matrix.agent.guard.progress import Progress
+from ci_matrix.agent.guard.progress import OutputReader, Progress
 
 SUMMARY, SESSION = "===== 3 passed in 0.12s =====\n", "===== test session starts =====\n"
 WARNING = b"UserWarning: this is deprecated\n"
@@ -92,23 +91,23 @@ def test_a_new_files_name_is_judged_like_a_line():
 @pytest.mark.parametrize("warnings", [1, 100, 600, 5000])
 @pytest.mark.parametrize("pattern", [None, re.compile("^step")])
 def test_a_rare_step_is_found_among_warnings_before_time_runs_out(warnings, pattern):
-    listener, noise = Listener(pattern and re.compile(pattern.pattern, re.MULTILINE)), WARNING * warnings
+    listener, noise = OutputReader(pattern and re.compile(pattern.pattern, re.MULTILINE)), WARNING * warnings
     floods = [[noise, b"step %d\n" % step, noise] for step in range(3)] + [[noise, noise]] * 3
-    heard = [listener.hear("screen", writes, False, True).is_progress for writes in floods]
+    heard = [listener.read("screen", writes, False, True).is_progress for writes in floods]
     assert heard[:3] == [True] * 3 and not heard[-1]
 
 
 @pytest.mark.parametrize("has_gap", [False, True])
 def test_the_end_of_a_flood_is_always_read(has_gap):
-    listener = Listener(None)
-    heard = [listener.hear("screen", [WARNING * 5000, b"step %d\n" % step], has_gap, False) for step in (1, 2)]
+    listener = OutputReader(None)
+    heard = [listener.read("screen", [WARNING * 5000, b"step %d\n" % step], has_gap, False) for step in (1, 2)]
     assert all(each.is_progress and each.goes_on for each in heard)
-    assert listener.hear("screen", [WARNING * 5000, SUMMARY.encode()], has_gap, False).summary
+    assert listener.read("screen", [WARNING * 5000, SUMMARY.encode()], has_gap, False).summary
 
 
 def test_a_line_that_was_cut_by_unread_text_is_not_new():
-    listener = Listener(None)
-    heard = [listener.hear("screen", [WARNING * 90 + WARNING[:cut]], False, False).is_progress for cut in range(3, 9)]
+    listener = OutputReader(None)
+    heard = [listener.read("screen", [WARNING * 90 + WARNING[:cut]], False, False).is_progress for cut in range(3, 9)]
     assert not any(heard[1:])
 
 
@@ -116,9 +115,9 @@ def test_a_line_that_was_cut_by_unread_text_is_not_new():
     ("warnings", "has_gap", "is_running"), [(99, False, True), (5000, False, False), (1, True, False)]
 )
 def test_a_session_is_followed_unless_so_much_went_unread_that_it_may_have_ended(warnings, has_gap, is_running):
-    listener = Listener(None)
-    listener.hear("screen", [SESSION.encode(), WARNING * 99], False, False)
-    listener.hear("screen", [WARNING * warnings], has_gap, False)
+    listener = OutputReader(None)
+    listener.read("screen", [SESSION.encode(), WARNING * 99], False, False)
+    listener.read("screen", [WARNING * warnings], has_gap, False)
     assert listener.progress.are_tests_running == is_running
 
 
@@ -129,26 +128,26 @@ def test_an_open_line_that_comes_back_with_another_time_is_not_new():
 
 
 def test_a_little_text_is_read_whole_and_a_flood_is_searched_once_it_is_pressing():
-    listener, patterned = Listener(None), Listener(re.compile("step 7$", re.MULTILINE))
-    listener.hear("screen", [WARNING], False, False)
-    assert listener.hear("screen", [WARNING, b"step 1\n", WARNING * 40], False, False).is_progress
-    assert listener.hear("screen", [WARNING, b"step 2\n", *[WARNING * 20] * 300], False, True).is_progress
-    heard = patterned.hear("screen", [b"step 7\nstep 8\n", WARNING * 5000], False, True)
+    listener, patterned = OutputReader(None), OutputReader(re.compile("step 7$", re.MULTILINE))
+    listener.read("screen", [WARNING], False, False)
+    assert listener.read("screen", [WARNING, b"step 1\n", WARNING * 40], False, False).is_progress
+    assert listener.read("screen", [WARNING, b"step 2\n", *[WARNING * 20] * 300], False, True).is_progress
+    heard = patterned.read("screen", [b"step 7\nstep 8\n", WARNING * 5000], False, True)
     assert heard.is_progress and heard.goes_on
 
 
 @pytest.mark.parametrize("ending", [b"", b"\n"])
 def test_an_endless_line_is_read_at_its_end(ending):
-    listener = Listener(None)
+    listener = OutputReader(None)
     assert all(
-        listener.hear("screen", [b"z " * 9000 + word + ending], False, False).is_progress for word in (b"x", b"y")
+        listener.read("screen", [b"z " * 9000 + word + ending], False, False).is_progress for word in (b"x", b"y")
     )
 
 
 @pytest.mark.parametrize("is_pressing", [False, True])
 def test_a_session_among_many_writes_is_counted_once(is_pressing):
-    listener = Listener(None)
-    listener.hear("screen", [WARNING, SESSION.encode(), *[WARNING] * 300], False, is_pressing)
+    listener = OutputReader(None)
+    listener.read("screen", [WARNING, SESSION.encode(), *[WARNING] * 300], False, is_pressing)
     assert listener.progress.are_tests_running
-    listener.hear("screen", [SUMMARY.encode()], False, False)
+    listener.read("screen", [SUMMARY.encode()], False, False)
     assert not listener.progress.are_tests_running

@@ -5,8 +5,7 @@ import uuid
 
 import pytest
 
-from ci_matrix.agent.guard.lines import shorten
-from ci_matrix.agent.guard.repeats import Recent, Repeats
+from ci_matrix.agent.guard.progress import RecentMap, Repeats, shorten
 
 
 def new_among_the_last_twenty(template, header=""):
@@ -231,7 +230,7 @@ def test_a_size_climbs_across_its_units():
 
 
 def test_memory_is_bounded_and_keeps_what_came_last():
-    recent = Recent()
+    recent = RecentMap()
     for key in [*range(10_000), 0, 10_000]:
         recent.put(key, True)
     assert [recent.get(key) for key in (0, 1, 2)] == [True, None, True]

@@ -2,15 +2,14 @@
 
 import pytest
 
-from ci_matrix.agent.guard import disclosure
-from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.evidence import HangEvidence
-from ci_matrix.agent.guard.report import make_report
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.report import make_report, name_tests
 from ci_matrix.core.findings import Finding, Verdict
 
 
 def facts(evidence, limit="stall-timeout"):
-    test = disclosure.test_names(evidence, has_summary=True)
+    test = name_tests(evidence, has_summary=True)
     return make_report([Finding.of(limit, Verdict.HUNG, "", "")], "step", "3 passed", test, evidence).facts
 
 

@@ -111,10 +111,10 @@ def test_a_signal_reaches_the_command_once(tmp_path, send):
 
 def test_a_fault_of_the_guards_spares_the_command_and_goes_into_the_evidence_and_the_record(tmp_path, job):
     broken = """
-        from ci_matrix.agent.guard import main, procfs
+        from ci_matrix.agent.guard import procfs, run
         def fail(self): raise OSError(os.environ["TENANT"])
         procfs.Tree.sample = fail
-        sys.exit(main.main(['--stall-timeout', '0.5s', '--busy-timeout', '9s', '--', 'sleep', '2']))
+        sys.exit(run.main(['--stall-timeout', '0.5s', '--busy-timeout', '9s', '--', 'sleep', '2']))
     """
     env = environment(TENANT="violet-otter", **{HOME_VARIABLE: job.home})
     done = subprocess.run(python(tmp_path, broken), env=env, capture_output=True, text=True, timeout=60)
@@ -130,15 +130,15 @@ def test_a_fault_of_the_guards_spares_the_command_and_goes_into_the_evidence_and
 
 @pytest.mark.parametrize(
     "part",
-    ["main.resolve_limits", "run.Output", "run.command_environment", "judge.Judge.verdict", "judge.Judge.notice"],
+    ["run.resolve_limits", "run.Output", "run.command_environment", "judge.Judge.verdict", "judge.Judge.notice"],
 )
 def test_wherever_the_guard_fails_the_command_runs_once_and_ends_as_it_would(tmp_path, part):
     broken = f"""
-        from ci_matrix.agent.guard import judge, main, run
+        from ci_matrix.agent.guard import judge, run
         def fail(*arguments): raise RuntimeError(os.environ["HF_TOKEN"])
         {part} = fail
         script = 'echo ran; grep -E "SigBlk|SigIgn" /proc/self/status; sleep 1; exit 7'
-        sys.exit(main.main(['--stall-timeout', '9s', '--', 'bash', '-c', script]))
+        sys.exit(run.main(['--stall-timeout', '9s', '--', 'bash', '-c', script]))
     """
     env = environment(HF_TOKEN="violet-otter", TMPDIR=str(tmp_path))
     done = subprocess.run(python(tmp_path, broken), env=env, capture_output=True, text=True, timeout=60)

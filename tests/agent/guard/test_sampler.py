@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.outside import OutsideActivity
+from ci_matrix.agent.guard.containers import ContainerActivity
+from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.sampler import Sampler, Screen
 from ci_matrix.agent.guard.signs import Activity
 
@@ -17,7 +17,7 @@ PID = 2**22 + 1  # above any real pid
 
 def sampler_of(processes, clients=()):
     tree = SimpleNamespace(sample=processes, zombies=list, root=PID)
-    elsewhere = SimpleNamespace(sample=lambda processes, is_quiet: OutsideActivity(clients))
+    elsewhere = SimpleNamespace(sample=lambda processes, is_quiet: ContainerActivity(clients))
     return Sampler(tree, Screen(), elsewhere, 1, 900)
 
 

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.ranks import Rank, Roster, absences, rank_of
-from ci_matrix.agent.guard.stacks import Frame, Stack, Thread, group, has_moved_on, name_group, parse_py_spy
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.ranks import Rank, Roster, absences, group_stacks, name_group, rank_of
+from ci_matrix.agent.guard.stacks import Frame, Stack, Thread, parse_py_spy
 
 C10D = "/site-packages/torch/distributed/distributed_c10d.py"
 MAIN = Frame("t.py", 5, "main")
@@ -89,8 +89,8 @@ def test_a_wait_is_none_while_another_thread_runs(is_running):
     ],
 )
 def test_a_stack_has_moved_on_only_outside_any_loop_that_may_be_a_spin(before, now, expected):
-    assert has_moved_on(spied((True, *before)), spied((True, *now))) == expected
-    assert not has_moved_on(spied((True, *before)), spied((False, *now)))
+    assert spied((True, *now)).has_moved_on_from(spied((True, *before))) == expected
+    assert not spied((False, *now)).has_moved_on_from(spied((True, *before)))
 
 
 def test_a_wait_is_the_same_on_any_of_its_lines_until_a_caller_or_a_variable_moves():
@@ -117,13 +117,16 @@ def test_a_stack_shows_whether_a_test_runs_and_whether_python_is_exiting():
 @pytest.mark.parametrize(("odd", "names"), [({2}, ["rank 2", "ranks 0, 1, 3-5"]), (range(5), ["ranks 0-4", "rank 5"])])
 def test_the_ranks_that_are_not_waiting_come_first(odd, names):
     threads = [Thread("MainThread", IN_A_KERNEL if rank in odd else IN_A_COLLECTIVE) for rank in range(6)]
-    assert list(map(name_group, group([Stack(10 + rank, (each,), rank) for rank, each in enumerate(threads)]))) == names
+    assert (
+        list(map(name_group, group_stacks([Stack(10 + rank, (each,), rank) for rank, each in enumerate(threads)])))
+        == names
+    )
 
 
 def test_a_worker_in_a_test_comes_before_a_younger_one_that_is_idle():
     places = {1: Frame("test_a.py", 4, "test_waits"), 2: Frame("<string>", 8, "<module>")}
     stacks = [Stack(pid, (Thread("MainThread", (frame,)),)) for pid, frame in places.items()]
-    assert list(map(name_group, group(stacks))) == ["process 1", "process 2"]
+    assert list(map(name_group, group_stacks(stacks))) == ["process 1", "process 2"]
 
 
 @pytest.mark.parametrize(

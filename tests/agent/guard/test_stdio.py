@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.stdio import StdoutBuffers
+from ci_matrix.agent.guard.hidden_output import StdoutBuffers
+from ci_matrix.agent.guard.procfs import Process
 from tests.support.programs import environment, guarded, python
 
 SOURCE = r"""

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.summary import PrintedSummary
+from ci_matrix.agent.guard.judge import PrintedSummary
+from ci_matrix.agent.guard.procfs import Process
 
 SHELL = Process(1, name="bash")
 PYTEST = Process(2, parent=1, name="pytest", written_itself=10)

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from ci_matrix.agent.guard import dumps, supervisor
-from ci_matrix.agent.guard.activity import Process, Sample
+from ci_matrix.agent.guard import stacks, supervisor
 from ci_matrix.agent.guard.errors import Errors
-from ci_matrix.agent.guard.files import FileChange
-from ci_matrix.agent.guard.sampler import Look
-from ci_matrix.agent.guard.signs import Activity, Sign
-from ci_matrix.agent.guard.stacks import Peek
+from ci_matrix.agent.guard.hidden_output import FileChange
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.sampler import Observation
+from ci_matrix.agent.guard.signs import Activity, Sample, Sign
+from ci_matrix.agent.guard.stacks import StackSample
 from ci_matrix.core.durations import OFF
 from ci_matrix.core.limits import Limits
 
@@ -65,7 +65,9 @@ class World:
 
     def look(self, is_quiet, counts_captured_output):
         sample = Sample(self.now, [Process(1, written_itself=self.written)], self._does("signs") or ())
-        return Look(sample, self._does("files") or [], bool(self._does("unread")), 0, *self._does("monitors") or ())
+        return Observation(
+            sample, self._does("files") or [], bool(self._does("unread")), 0, *self._does("monitors") or ()
+        )
 
     def was_touched(self):
         return self._does("heartbeat")
@@ -83,7 +85,9 @@ def ending(monkeypatch):
         clock = SimpleNamespace(monotonic=lambda: world.now, time=lambda: EPOCH + world.now, thread_time=lambda: 0)
         monkeypatch.setattr(supervisor, "time", clock)
         monkeypatch.setattr(supervisor, "Task", task)
-        monkeypatch.setattr(dumps, "peek_at", lambda *args: Peek({1: None}, args[2] and world._does("testing")))
+        monkeypatch.setattr(
+            stacks, "sample_stacks", lambda *args: StackSample({1: None}, args[2] and world._does("testing"))
+        )
         limits = Limits(stall, 40, 10, progress=progress and re.compile(progress), **limits)
         watcher = supervisor.Supervisor(world, world, limits, world, None)
         watcher.sampler = world
@@ -278,12 +282,12 @@ def test_tests_that_began_in_a_file_go_on_until_it_is_written_anew(ending, is_re
 
 def test_processes_that_cannot_be_read_get_the_busy_limit(ending):
     world = World()
-    world.look = lambda *_: Look(Sample(world.now, None), [], False, 0)
+    world.look = lambda *_: Observation(Sample(world.now, None), [], False, 0)
     assert ending(world) == "busy-timeout" and not world.errors.text()
 
 
 @pytest.mark.parametrize(("cost", "samples"), [(0, 40), (1, 14)])
 def test_samples_that_cost_much_are_taken_less_often(ending, cost, samples):
     world, taken = World(screen=steps), []
-    world.look = lambda *_: taken.append(world.now) or Look(Sample(world.now, [Process(1)]), [], False, cost)
+    world.look = lambda *_: taken.append(world.now) or Observation(Sample(world.now, [Process(1)]), [], False, cost)
     assert ending(world) is None and sum(now <= 20 for now in taken) == samples

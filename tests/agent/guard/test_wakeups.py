@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.containers import inside
+from ci_matrix.agent.guard import container_watch
+from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.signs import Activity
-from ci_matrix.agent.guard.wakeups import Wakeups, parse_sleeps, read_sleeps
+from ci_matrix.agent.guard.waits import Wakeups, parse_sleeps, read_sleeps
 from tests.support.programs import environment
 
 POLLS, BLOCKED = "while True: time.sleep(0.02)", "time.sleep(99)"
@@ -22,8 +22,8 @@ def from_the_host(pid):
 
 
 def from_inside_a_container(pid):
-    looked = subprocess.run(["sh", "-c", inside.LOOK, "sh", f"MARK_{os.getpid()}"], capture_output=True)
-    view = inside.read_view(looked.stdout.decode(errors="replace"))
+    looked = subprocess.run(["sh", "-c", container_watch.LOOK, "sh", f"MARK_{os.getpid()}"], capture_output=True)
+    view = container_watch.read_view(looked.stdout.decode(errors="replace"))
     return view.own, view.sleeps, view.ranks
 
 

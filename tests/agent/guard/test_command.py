@@ -7,9 +7,9 @@ import time
 import pytest
 
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.guard.activity import Process
+from ci_matrix.agent.guard.command import freeze, stop_all
 from ci_matrix.agent.guard.hang import survivor_findings
-from ci_matrix.agent.guard.stop import freeze, stop_all
+from ci_matrix.agent.guard.procfs import Process
 
 STUCK = Process(2**22 + 1, name="python", state="D")  # above any real pid
 

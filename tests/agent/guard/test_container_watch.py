@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process
-from ci_matrix.agent.guard.containers import inside, watch
-from ci_matrix.agent.guard.containers.shim import Call, Shim
+from ci_matrix.agent.guard import container_watch
+from ci_matrix.agent.guard.containers import EngineCall, Shim
+from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.stacks import Stack, Thread
 
 OWN, OTHERS, FAR = "a" * 64, "b" * 64, "c" * 64
@@ -48,9 +48,9 @@ class Engines:
         *target, _, _, script, _ = words[: words.index("-c") + 3]
         self.asked.append(target)
         processes = self.containers[target[-1]][2]
-        if script == inside.DESCRIBE:
+        if script == container_watch.DESCRIBE:
             return "5/program:/usr/bin/python3\n5/variable:RANK=0\n5/variable:WORLD_SIZE=2\n6/program:/bin/cat"
-        if script in (inside.SIGNAL, inside.END):
+        if script in (container_watch.SIGNAL, container_watch.END):
             name, *pids = words[len(target) + 4 :]
             self.signals.append((target[-1], name, sorted(map(int, pids)), self.now))
             for pid in pids if name == self.ends_by else ():
@@ -68,18 +68,18 @@ class Engines:
 def engines(tmp_path, monkeypatch):
     shim = Shim(tmp_path)
     engines = Engines(shim.mark)
-    monkeypatch.setattr(watch, "run_bounded", engines.answer)
-    monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: engines.now))
-    engines.watch = watch.ContainerWatch(shim, None, 900)
+    monkeypatch.setattr(container_watch, "run_bounded", engines.answer)
+    monkeypatch.setattr(container_watch, "time", SimpleNamespace(monotonic=lambda: engines.now))
+    engines.watch = container_watch.ContainerWatch(shim, None, 900)
     return engines
 
 
 def started(client=100, engine=NEAR_ENGINE):
-    return Call(client, "run", "", "", engine)
+    return EngineCall(client, "run", "", "", engine)
 
 
 def entered(name="shared", user=""):
-    return Call(200, "exec", user, name, NEAR_ENGINE)
+    return EngineCall(200, "exec", user, name, NEAR_ENGINE)
 
 
 def test_only_the_containers_that_the_step_started_are_stopped_each_on_its_own_engine(engines):
@@ -138,7 +138,7 @@ def test_work_that_will_not_end_is_named_within_a_limit(engines):
     ("may_harm", "dumps", "signal"), [(True, True, "ABRT"), (False, True, None), (True, False, "INT")]
 )
 def test_a_process_is_ended_for_its_stack_only_if_it_may_be_harmed(engines, monkeypatch, may_harm, dumps, signal):
-    monkeypatch.setattr(watch, "catch_dump", lambda output, clients, abort: abort(None) or "")
+    monkeypatch.setattr(container_watch, "catch_dump", lambda output, clients, abort: abort(None) or "")
     engines.caught = "20" if dumps else "00"
     engines.watch.note([entered()])
     engines.watch.evidence(30, may_harm)
@@ -189,7 +189,7 @@ def test_work_in_a_container_is_named_and_one_that_cannot_be_seen_into_is_not_ac
     engines.cpu = 500
     (sign, *_) = look().signs
     assert sign.what.endswith("keeps using the CPU, in a container that the step entered") and sign.pid is None
-    monkeypatch.setattr(inside, "read_view", lambda text: None)
+    monkeypatch.setattr(container_watch, "read_view", lambda text: None)
     assert look().clients == set()
 
 
@@ -197,14 +197,14 @@ def test_work_in_a_container_is_named_and_one_that_cannot_be_seen_into_is_not_ac
 def test_work_that_a_look_missed_is_still_ended(engines, monkeypatch, call, alive):
     engines.watch.note([call])
     with monkeypatch.context() as unseen:
-        unseen.setattr(inside, "read_view", lambda text: None)
+        unseen.setattr(container_watch, "read_view", lambda text: None)
         engines.watch.sample(alive, is_quiet=True)
     engines.watch.stop(GRACE)
     assert "TERM" in [signal[1] for signal in engines.signals]
 
 
 def test_a_process_whose_stack_py_spy_has_read_is_not_aborted(engines, monkeypatch):
-    monkeypatch.setattr(watch, "parse_py_spy", lambda pid, text: Stack(pid, (Thread("main", ()),)))
+    monkeypatch.setattr(container_watch, "parse_py_spy", lambda pid, text: Stack(pid, (Thread("main", ()),)))
     engines.caught = "20"
     engines.watch.note([entered()])
     assert [stack.pid for stack in engines.watch.evidence(30, may_harm=True).stacks] == [5]

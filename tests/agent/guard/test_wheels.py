@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_matrix.agent.guard.wheel_watch import is_tests_or_training
+from ci_matrix.agent.guard.wheels import is_tests_or_training
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Meter, Process, Sample
-from ci_matrix.agent.guard.signs import Activity, Sign
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.signs import Activity, ActivityMeter, Sample, Sign
 
 LONGEST_TURN = 900
 WORK, POLL, SPIN = Activity.WORK, Activity.POLL, Activity.SPIN
@@ -11,7 +11,7 @@ WORK, POLL, SPIN = Activity.WORK, Activity.POLL, Activity.SPIN
 
 def lasting_signs(processes_at, signs_at=lambda now: ()):
     """Returns those of the second half hour, when nothing is seen for the first time."""
-    meter = Meter(LONGEST_TURN)
+    meter = ActivityMeter(LONGEST_TURN)
     found = [(now, meter.signs(Sample(now, processes_at(now), signs_at(now)))) for now in range(0, 3600, 6)]
     return [sign for now, signs in found if now >= 1800 for sign in signs]
 
@@ -92,7 +92,7 @@ def test_a_client_that_a_poll_starts_again_and_again_is_no_outside_wait(has_new_
 
 @pytest.mark.parametrize("has_made_progress", [False, True])
 def test_memory_that_grows_below_an_earlier_peak_counts_once_there_has_been_progress(has_made_progress):
-    meter = Meter(LONGEST_TURN)
+    meter = ActivityMeter(LONGEST_TURN)
     meter.signs(Sample(0, [Process(1, memory=10**10)]))
     if has_made_progress:
         meter.start_again()
@@ -106,5 +106,5 @@ def test_a_process_that_is_stuck_in_a_driver_is_said_to_be():
 
 
 def test_one_tick_too_many_does_not_turn_a_poll_into_a_spin():
-    meter = Meter(LONGEST_TURN)
+    meter = ActivityMeter(LONGEST_TURN)
     assert meter.signs(Sample(0, [Process(1)])) == meter.signs(Sample(0.5, [Process(1, cpu=0.03)])) == []

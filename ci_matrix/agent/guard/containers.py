@@ -1,24 +1,36 @@
-"""Marks what a guarded command starts through `docker` and `podman`.
+"""Marks the work that a step starts through `docker` or `podman`, and has it watched once there is any.
 
 An engine's daemon starts a container, so nothing else ties it to the step. With the mark, the guard can be sure that
 it never touches another job's container, or another step's process in a shared one.
 
-The launcher stands in for the engine's client on PATH, the same in every step. It hands each call to the script that
-CI_MATRIX_ENGINE_SHIM names, which is the step's own.
+The launcher stands in for the engine's client on PATH, the same in every step. It hands each call to the shim, a script
+of the step's own that CI_MATRIX_ENGINE_SHIM names.
 """
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import shlex
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Mapping, NamedTuple
+from typing import TYPE_CHECKING, Collection, Mapping, NamedTuple, Sequence
 
+from ci_matrix.agent.guard import procfs
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.relay import Output
+from ci_matrix.agent.guard.signs import Sign
 from ci_matrix.agent.job import JobState
 from ci_matrix.agent.programs import ENGINES, add_program, link_in_container
+from ci_matrix.core.findings import Finding, Verdict
+
+if TYPE_CHECKING:
+    from ci_matrix.agent.guard.container_watch import ContainerWatch
+    from ci_matrix.agent.guard.stacks import Stack
+
+_STARTING_VERBS = frozenset(("run", "exec", "up"))
 
 _VARIABLE = "CI_MATRIX_ENGINE_SHIM"
 
@@ -94,8 +106,93 @@ exec "$cm_real" "$@"
 """
 
 
-class Call(NamedTuple):
-    """One `run`, `create` or `exec` that went through the shim."""
+class ContainerActivity(NamedTuple):
+    """Holds what the step's work in containers has done since the last sample."""
+
+    clients: Collection[int] = ()  # the pids whose work this accounts for; any other client waits for unseen work
+    signs: Sequence[Sign] = ()
+    has_written: bool = False  # bytes that the guard cannot read, which are work unless `progress` is set
+
+
+class ContainerProcess(NamedTuple):
+    """Describes one of the step's processes in a container."""
+
+    place: str
+    pid: int
+    program: str
+    command: str = ""
+    variables: Mapping[str, str] = {}  # they are never saved
+
+
+class ContainerEvidence(NamedTuple):
+    """Holds the evidence that was gathered in containers."""
+
+    stacks: Sequence[Stack] = ()
+    processes: Sequence[ContainerProcess] = ()
+    absences: Sequence[str] = ()
+
+
+class Containers:
+    """Watches and stops the step's work in containers. Until the step calls an engine, it costs only the shim.
+
+    The guard calls one method at a time, off its main thread, and records any exception. So a method may run other
+    programs, each with a time limit.
+    """
+
+    def __init__(self, output: Output, longest_turn: float) -> None:
+        self._output, self._longest_turn = output, longest_turn
+        self._shim: Shim | None = None
+        self._watch: ContainerWatch | None = None
+        self._clients: list[Process] = []
+
+    def prepare(self, environ: Mapping[str, str], job: JobState | None) -> dict[str, str]:
+        """Installs the shim before the command starts, and returns the environment that the command gets."""
+        with contextlib.suppress(OSError):  # without the shim, an engine's client counts as a remote one
+            installed = install_shim(environ, job)
+            if installed:
+                self._shim, variables = installed
+                return {**environ, **variables}
+        return dict(environ)
+
+    def sample(self, processes: Sequence[Process], is_quiet: bool) -> ContainerActivity:
+        """Returns what has happened in containers. It is given the command's processes, up to ten times a second."""
+        self._clients = [process for process in processes if process.name in ENGINES]
+        watch = self._current_watch()
+        return watch.sample(processes, is_quiet) if watch else ContainerActivity()
+
+    def evidence(self, seconds: float, may_harm: bool) -> ContainerEvidence:
+        """Returns the stacks and processes in containers. `may_harm` is true only when `stop` follows."""
+        watch = self._current_watch()
+        return watch.evidence(seconds, may_harm) if watch else ContainerEvidence()
+
+    def stop(self, grace: float) -> list[Finding]:
+        """Ends the step's work in containers, and returns findings on what may still be running."""
+        unmarked, watch = self._unmarked(), self._current_watch()
+        return [*unmarked, *watch.stop(grace)] if watch else unmarked
+
+    def _current_watch(self) -> ContainerWatch | None:
+        """Returns the watch, which now knows of the latest calls, or None while the step has made none."""
+        calls = self._shim.new_calls() if self._shim else []
+        if self._shim and calls:
+            from ci_matrix.agent.guard.container_watch import ContainerWatch
+
+            self._watch = self._watch or ContainerWatch(self._shim, self._output, self._longest_turn)
+            self._watch.note(calls)
+        return self._watch
+
+    def _unmarked(self) -> list[Finding]:
+        """Returns a warning if a client has started work without going through the shim."""
+        for client in self._clients:
+            line = procfs.command_line(client.pid)
+            if _STARTING_VERBS.intersection(line.split()) and not (self._shim and self._shim.mark in line):
+                message = f"the guard cannot tell which container is this step's, so {client.name} may have left it"
+                fix = f"use `{client.name} run` or `exec` with no sudo or full path, or remove it in a last step"
+                return [Finding.of("unwatched-container", Verdict.WARN, f"{message} running", fix)]
+        return []
+
+
+class EngineCall(NamedTuple):
+    """Describes one `run`, `create` or `exec` that went through the shim."""
 
     client: int  # the pid of the engine's client
     verb: str
@@ -105,6 +202,8 @@ class Call(NamedTuple):
 
 
 class Shim:
+    """Writes the step's script that marks each call of an engine, and reads that script's log of the calls."""
+
     def __init__(self, folder: Path) -> None:
         self.script = folder / "shim"
         self.mark = f"CI_MATRIX_STEP_{os.urandom(8).hex()}"  # a new container's label, or an `exec`'s variable
@@ -119,8 +218,8 @@ class Shim:
         self.script.write_bytes(os.fsencode(f"#!{shell}\n{lines}{_SCRIPT}"))
         self.script.chmod(0o755)  # last, so that a file cut short by a full disk is never run
 
-    def new_calls(self) -> list[Call]:
-        """Those made since this was last asked."""
+    def new_calls(self) -> list[EngineCall]:
+        """Returns the calls that were made since this was last asked."""
         if not self._log.exists():
             return []
         with self._log.open("rb") as log:
@@ -128,7 +227,7 @@ class Shim:
             whole_lines = log.read().rpartition(b"\n")[0]
         self._read_to += len(whole_lines) + bool(whole_lines)
         rows = (os.fsdecode(line).split("\t") for line in whole_lines.splitlines())
-        return [Call(int(r[0]), r[1], r[2], r[3], ("env", *r[4:])) for r in rows if r[0].isdigit() and len(r) > 4]
+        return [EngineCall(int(r[0]), r[1], r[2], r[3], ("env", *r[4:])) for r in rows if r[0].isdigit() and len(r) > 4]
 
 
 def install_shim(environ: Mapping[str, str], job: JobState | None) -> tuple[Shim, dict[str, str]] | None:
@@ -156,7 +255,7 @@ def _stand_in_for_job(job: JobState, engines: list[str]) -> None:
 
 
 def _path_with_stand_ins(path: str, engines: list[str]) -> str:
-    """Adds a folder of stand-ins, whose name is the same in every run, since build caches key on PATH."""
+    """Returns PATH with a folder of stand-ins, whose name is the same in every run, since build caches key on PATH."""
     folder = Path(tempfile.gettempdir(), f"ci-matrix-{os.getuid()}-{'-'.join(engines)}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():  # its owner would choose what `docker` runs

@@ -11,10 +11,9 @@ from typing import Iterator, Mapping, Sequence
 
 from ci_matrix.agent.baseline import Baseline
 from ci_matrix.agent.guard import patterns, procfs
-from ci_matrix.agent.guard.activity import Key, Process
-from ci_matrix.agent.guard.earlier_steps import OtherStepsTree
-from ci_matrix.agent.guard.environment import initial_variables
+from ci_matrix.agent.guard.procfs import Process, ProcessKey, initial_variables
 from ci_matrix.agent.guard.ranks import rank_of
+from ci_matrix.agent.guard.sampler import OtherStepsTree
 from ci_matrix.agent.pythons import PythonUse, Wheels, interpreter_path
 from ci_matrix.agent.recheck import judge_wheels_in_use
 from ci_matrix.core.findings import Finding
@@ -24,18 +23,20 @@ _MOST_USES = 32
 
 
 class WheelWatch:
+    """Follows the Pythons that the job's processes start, and judges the wheels of those that test or train."""
+
     def __init__(self, baseline: Baseline) -> None:
         self.uses: dict[object, PythonUse] = {}  # the step's own, by all that can change the verdict on them
         self.other_steps = OtherStepsTree(os.environ)  # one may have ended as soon as it had started a training
         self._baseline = baseline
-        self._seen: set[tuple[Key, str]] = set()
+        self._seen: set[tuple[ProcessKey, str]] = set()
         self._undecided: dict[int, tuple[PythonUse, Wheels]] = {}  # by pid: scripts that are only named like a training
         self._judged: set[tuple[object, Wheels]] = set()
 
     def look(self, own: Sequence[Process], of_other_steps: Sequence[Process]) -> Finding | None:
         """Returns the mismatch of a wheel on which tests or a training have started since the last call."""
-        # The memory of a process that is stuck in a driver may be locked. A fork is as its parent was.
-        current = {(p.key, p.name): p for p in (*own, *of_other_steps) if p.state in "RS" and not p.is_fork}
+        # A fork is as its parent was.
+        current = {(p.key, p.name): p for p in (*own, *of_other_steps) if p.has_readable_memory and not p.is_fork}
         new = [process for key, process in current.items() if key not in self._seen]
         self._seen = set(current)
         started = [found for process in new for found in self._started_by(process.pid, is_own=process in own)]
@@ -45,7 +46,9 @@ class WheelWatch:
         return next((mismatch for use, wheels in started for mismatch in self._mismatches(use, wheels)), None)
 
     def _started_by(self, pid: int, is_own: bool) -> Iterator[tuple[PythonUse, Wheels]]:
-        program, *arguments = (procfs.arguments(pid) if procfs.is_python(pid) else []) or [""]
+        """Notes a new process if it is a Python, and yields it with its wheels if it runs tests or trains."""
+        words = procfs.arguments(pid) if procfs.is_python(pid) else []
+        program, *arguments = words or [""]
         environ, folder = initial_variables(pid) if program else {}, procfs.link(pid, "cwd")
         python = interpreter_path(program, folder, environ)
         if not python:
@@ -78,7 +81,8 @@ def _programs(arguments: Sequence[str]) -> list[str]:
         return []
     modules = [word for flag, word in zip(arguments, arguments[1:]) if flag == "-m"]
     operands = (word for flag, word in zip(("", *arguments), arguments) if word[:1] != "-" and flag not in ("-W", "-X"))
-    return [*([] if "-c" in arguments[:2] else [Path(next(operands, "")).name]), *modules[:2]]
+    scripts = [] if "-c" in arguments[:2] else [Path(next(operands, "")).name]
+    return [*scripts, *modules[:2]]
 
 
 def _has_loaded(pid: int, wheels: Wheels) -> bool:

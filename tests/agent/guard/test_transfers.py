@@ -2,10 +2,10 @@
 
 import pytest
 
-from ci_matrix.agent.guard.activity import Process
 from ci_matrix.agent.guard.descriptors import Descriptors
-from ci_matrix.agent.guard.files import FileChange
-from ci_matrix.agent.guard.writes import Moved, Writes, moved_between
+from ci_matrix.agent.guard.hidden_output import FileChange
+from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.transfers import Transfer, Writes, transfers_between
 
 PIPE = 77
 INTO_THE_PIPE = Descriptors(standard_outputs={PIPE}, written_pipes={PIPE})
@@ -14,7 +14,7 @@ TALKS = Descriptors(sockets={5})
 
 
 def moved(pid, parent=9, name="python", read=0, written=0, stored=0):
-    return Moved(Process(pid, parent, name=name), read, written, written, stored)
+    return Transfer(Process(pid, parent, name=name), read, written, written, stored)
 
 
 def in_a_file(size, is_rewritten=False):
@@ -131,14 +131,14 @@ def test_the_bytes_of_processes_that_have_ended_are_counted_once():
     child, grandchild = Process(2, 1, written=20, stored=20), Process(3, 2, written=30, stored=30)
     orphan, circle = Process(4, 99, written=1000), Process(5, 5, written=1000)
     later = shell._replace(read=8, written=161, written_itself=104, stored=67, children_faults=1)
-    assert moved_between([shell, child, grandchild, orphan, circle], [later]) == [Moved(later, 3, 11, 4, 7)]
+    assert transfers_between([shell, child, grandchild, orphan, circle], [later]) == [Transfer(later, 3, 11, 4, 7)]
 
 
 def test_any_thread_counts_as_the_process_but_a_new_process_may_be_one_turn_of_a_poll():
     now = [Process(1, written=9), Process(2, written=9)]
-    assert [each[1:] for each in moved_between([Process(1)], now)] == [(0, 9, 9, 0), (0, 9, 0, 0)]
+    assert [each[1:] for each in transfers_between([Process(1)], now)] == [(0, 9, 9, 0), (0, 9, 0, 0)]
 
 
 def test_counters_that_fall_show_nothing():
     before, now = Process(1, written=9, written_itself=9, stored=9), Process(1, children_faults=1)
-    assert moved_between([before], [now]) == [Moved(now, 0, 0, 0, 0)]
+    assert transfers_between([before], [now]) == [Transfer(now, 0, 0, 0, 0)]
