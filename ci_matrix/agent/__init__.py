@@ -1,1 +1,7 @@
-"""What runs on the accelerator machine. Standard library of Python 3.8 only."""
+"""Runs in a job, on the accelerator machine, with only the standard library of Python 3.8.
+
+The job's start:  setup.sh and launcher.sh > start (or hook/main) > preflight > probe, devices, pythons
+Each step:        launcher.sh > guard/ and profiling/ > steps > recheck
+The job's end:    finish (or hook/main)
+Shared by all:    job, record, workflow_commands, docker, redact, debugging
+"""

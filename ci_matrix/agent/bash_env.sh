@@ -1,7 +1,8 @@
-# What BASH_ENV names, in a job container. It hands a step's bash to the launcher.
+# Hands a step's bash to the launcher, in a job container, where BASH_ENV names this file.
 # Any other bash gets the job's own BASH_ENV, as it would have. launcher.sh reads this file too, so it is plain sh.
 
-# Until the hook has read the container's own value from the engine, that of its first process stands for it.
+# Gives the job its own BASH_ENV back. Until the hook has read that from the engine, the value in the container's
+# first process stands for it.
 _cm_restore_bash_env() {
   _cm_own=$BASH_ENV.own
   unset BASH_ENV
@@ -13,7 +14,8 @@ _cm_restore_bash_env() {
   fi
 }
 
-# A login shell has read its profile by now, and would read it again under the guard.
+# Replaces this bash with the launcher if it runs a step's script.
+# A login shell stays: it has read its profile by now, and would read it again under the guard.
 _cm_hand_over_step() {
   ! shopt -q login_shell || return 0
   while IFS='' read -r -d '' _cm_word; do set -- "$@" "$_cm_word"; done <"/proc/$$/cmdline"

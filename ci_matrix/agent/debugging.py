@@ -1,4 +1,4 @@
-"""What a user can send when something looks wrong: the log of `--verbose`, and the traceback of a crash."""
+"""Writes what a user can send when something looks wrong: the log of `--verbose`, and the traceback of a crash."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CRASH = "ci-matrix stopped on an unexpected error"
 
 
 class _SafeFormatter(logging.Formatter):
-    """Log messages quote other people's text, which may hold a secret or a command to GitHub's runner."""
+    """Redacts and escapes log messages, which may quote a secret or a command to GitHub's runner."""
 
     def __init__(self) -> None:
         super().__init__("%(relativeCreated)6d ms %(name)s: %(message)s")

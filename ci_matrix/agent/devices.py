@@ -9,10 +9,9 @@ from typing import Collection, Iterator, Mapping, Sequence
 
 from ci_matrix.agent.probe import ask_driver, read_usage
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.vendors.model import DriverAnswer, Host
-from ci_matrix.vendors.reading import Device, Reading, commonest, largest
+from ci_matrix.vendors.model import Device, DriverAnswer, Host, Reading, Selection, listed_ids
 from ci_matrix.vendors.registry import VENDORS
-from ci_matrix.vendors.visibility import Selection, listed_ids
+from ci_matrix.vendors.tool_output import commonest, largest
 
 _VISIBILITY = [name for v in VENDORS.values() for name in (*v.rules.container_visibility, *v.rules.process_visibility)]
 _SCHEDULED = ("KUBERNETES_SERVICE_HOST", "SLURM_JOB_ID")  # the runner itself has what a scheduler gave it

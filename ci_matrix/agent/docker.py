@@ -1,4 +1,4 @@
-"""Which container and image a job really runs in, from the Docker socket of GitHub's runner. It only reads."""
+"""Asks the Docker socket of GitHub's runner which container and image a job really runs in. It only reads."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NEWEST_CONTAINERS = 20
 
 
 def own_container() -> str | None:
-    """The id of the container that this process is in. Docker and Podman both mount its /etc/hostname by that."""
+    """Returns the id of the container that this process is in. Docker and Podman mount its /etc/hostname by that."""
     with contextlib.suppress(OSError):
         mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
         found = re.search(r"containers/([0-9a-f]{64})/\S* /etc/hostname ", mounts)
@@ -28,7 +28,7 @@ def own_container() -> str | None:
 
 
 def container_image(container_id: str) -> tuple[str | None, str | None]:
-    """The reference that a container was started from, and that image's digest."""
+    """Returns the reference that a container was started from, and that image's digest."""
     container = _inspect("containers", container_id)
     reference = (container.get("Config") or {}).get("Image")
     # By id, since the tag may have moved when another job pulled it.
@@ -38,7 +38,7 @@ def container_image(container_id: str) -> tuple[str | None, str | None]:
 def container_variables(container_id: str) -> dict[str, str]:
     """Returns the variables that a container was created with, its image's among them."""
     entries = (_inspect("containers", container_id).get("Config") or {}).get("Env") or []
-    return dict(entry.partition("=")[::2] for entry in entries)
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
 def containers_with_mount(source: Path, destination: Path) -> dict[str, str] | None:
@@ -58,7 +58,7 @@ def containers_with_mount(source: Path, destination: Path) -> dict[str, str] | N
 
 
 def image_digest(reference: str, image_id: str | None = None) -> str | None:
-    """The registry's digest of an image that has been pulled."""
+    """Returns the registry's digest of an image that has been pulled."""
     digests = _inspect("images", image_id or reference).get("RepoDigests") or []
     # An image that two registries serve has a digest from each.
     ours = [digest for digest in digests if reference.startswith(digest.partition("@")[0])]
@@ -66,6 +66,7 @@ def image_digest(reference: str, image_id: str | None = None) -> str | None:
 
 
 def pinned_digest(reference: str) -> str | None:
+    """Returns the digest in a reference such as `image@sha256:...`."""
     return reference.partition("@")[2] or None
 
 
@@ -75,6 +76,7 @@ def _inspect(kind: str, name: str) -> dict[str, Any]:
 
 
 def _get(address: str) -> object:
+    """Returns the JSON at an address of the engine's API, or None if no local engine answers."""
     scheme, _, path = (os.environ.get("DOCKER_HOST") or _DEFAULT_HOST).partition("://")
     if scheme != "unix":
         return None

@@ -1,61 +1,103 @@
-"""`ci-matrix finish`, a job's closing step: completes the run record, and names what to upload."""
+"""Ends a job, as `ci-matrix finish`: stops abandoned steps, completes the run record, and names what to upload."""
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Sequence
 
-from ci_matrix.agent import announce, docker, facts, recheck, step_scripts, steps
-from ci_matrix.agent.baseline import load_baseline
-from ci_matrix.agent.job import JobState, current_job
-from ci_matrix.agent.profiling.job import with_training
-from ci_matrix.agent.step_scripts import StepName
-from ci_matrix.agent.uploads import rename_for_upload
+from ci_matrix.agent import docker, recheck, steps, workflow_commands
+from ci_matrix.agent.job import COMPILED_MARK, JobState, current_job
+from ci_matrix.agent.profiling.profile import METRICS_FILE, NO_COMPILE_LOG, NO_TRACE, save_metrics
+from ci_matrix.agent.profiling.settings import ADDITIONS_VARIABLE, read_settings
+from ci_matrix.agent.pythons import python_facts
+from ci_matrix.agent.record import FINAL, PROFILE, Record, Step, artifact_name, now
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Verdict, worst
-from ci_matrix.records.artifacts import PROFILE, artifact_name
-from ci_matrix.records.record import FINAL, Record, Step, now
 
 _STATUSES = {"success": Verdict.PASSED, "failure": Verdict.FAILED, "cancelled": Verdict.CANCELLED}
 _CAUSES = (Verdict.HUNG, Verdict.MISMATCH, Verdict.RUNNER_FAULT)
+# upload-artifact refuses characters that NTFS lacks, and bytes that are not UTF-8, by which Node cannot name a file.
+_REFUSED_IN_NAMES = re.compile('[":<>|*?\r\n\udc80-\udcff]')
 
 
 def main(argv: list[str]) -> int:
-    """Always 0: the job's result is the tests', whatever becomes of its record."""
+    """Ends the job, and returns 0: the job's result is the tests', whatever becomes of its record."""
     job = current_job()
     if not job:
         return 0
     try:
         status = os.environ.get("CI_MATRIX_JOB_STATUS", "").lower() or None
         _interrupt_guards(job, status)
-        announce.show_unguarded(step_scripts.newly_unguarded(job))
-        record = with_training(_final_record(job, status), job)
+        steps.show_unguarded_steps(job)
+        record = _with_training(_final_record(job, status), job)
         job.forget_masks()
         job.save_record(record)
         if job.can_upload:
             _offer_artifacts(job, record)
         print(f"ci-matrix finish: the run record says {record.verdict}")
     except Exception as error:
-        announce.warn(f"The run record could not be finished: {error}")
+        workflow_commands.warn(f"The run record could not be finished: {error}")
     return 0
 
 
-def _offer_artifacts(job: JobState, record: Record) -> None:
-    """Sets the outputs that tell the next steps what to upload."""
-    rename_for_upload(job.artifact_folder)
-    announce.set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
-    if any(path.is_file() for path in job.profile_folder.rglob("*")):
-        rename_for_upload(job.profile_folder)
-        name = artifact_name(record, job.nonce, PROFILE)
-        announce.set_outputs({"profile-artifact": name, "profile-path": job.profile_folder})
+def _interrupt_guards(job: JobState, status: str | None) -> None:
+    """Stops the steps that a cancel or their own timeout did not reach in a job container, and prints their reports."""
+    before = job.steps()
+    if steps.interrupt_abandoned(job, status):
+        print("ci-matrix finish: a step still runs in the background; it is left alone, and is not in the run record")
+    for step in job.steps():
+        if step not in before:  # the runner no longer listens to that step
+            name = steps.StepName(step.name, step.number)
+            print(log_line(f"ci-matrix finish: {name} was still running, and was stopped"))
+            steps.show_evidence(job, step, with_report=True)
 
 
-def final_verdict(status: str | None, stopped_by: Finding | None, guarded: Sequence[Step]) -> Verdict:
-    """What preflight or the guard found says more than GitHub's status, even under continue-on-error."""
-    if stopped_by:
-        return stopped_by.verdict
+# --- The verdict ---
+
+
+def _final_record(job: JobState, status: str | None) -> Record:
+    """Completes preflight's record with the steps, the job's verdict, and the Python that the job ended with."""
+    first, guarded = job.record(), job.steps()
+    blamed = []
+    if status == "failure" and not job.stopped_by:
+        guarded = [_blame_its_wheel(step) for step in guarded]
+        has_failed_unguarded = all(step.verdict is Verdict.PASSED for step in guarded)
+        baseline = recheck.load_baseline(job)
+        if has_failed_unguarded and baseline:
+            blamed = recheck.wheels_to_blame(job, baseline)
+    record = replace(
+        first,
+        stage=FINAL,
+        verdict=_final_verdict(status, blamed[0] if blamed else job.stopped_by, guarded),
+        findings=[*first.findings, *blamed],
+        recorded_at=now(),
+        job=replace(first.job, status=status),
+        steps=guarded,
+        unguarded=list(steps.unguarded_steps(job).values()),
+    )
+    if first.image and not first.image_digest:  # steps that start it themselves have pulled it by now
+        record = replace(record, image_digest=docker.image_digest(first.image))
+    if job.image_on_host:  # this host's Python is not the one that was tested
+        return record
+    python, packages = python_facts(_workspace())
+    return replace(record, python=python, packages=packages) if python else record
+
+
+def _blame_its_wheel(step: Step) -> Step:
+    """Makes a wheel that cannot run the verdict of a step that went wrong on it, now that the job has failed too."""
+    has_wrong_wheel = any(finding.verdict is Verdict.MISMATCH for finding in step.findings)
+    has_gone_wrong = step.verdict in (Verdict.FAILED, Verdict.HUNG)
+    return replace(step, verdict=Verdict.MISMATCH) if has_wrong_wheel and has_gone_wrong else step
+
+
+def _final_verdict(status: str | None, cause: Finding | None, guarded: Sequence[Step]) -> Verdict:
+    """Returns the job's verdict. What preflight or a guard found wins over GitHub's status, even a `success`."""
+    if cause:
+        return cause.verdict
     stops = [step.verdict for step in guarded if step.verdict in _CAUSES]
     if stops:
         return worst(stops)
@@ -65,45 +107,73 @@ def final_verdict(status: str | None, stopped_by: Finding | None, guarded: Seque
     return Verdict.FAILED if any(step.verdict is Verdict.FAILED for step in guarded) else Verdict.UNKNOWN
 
 
-def _with_its_wheel(step: Step) -> Step:
-    """Makes a wheel that cannot run the verdict of a step that went wrong on it, now that the job has failed too."""
-    is_blamed = any(finding.verdict is Verdict.MISMATCH for finding in step.findings)
-    has_gone_wrong = step.verdict in (Verdict.FAILED, Verdict.HUNG)
-    return replace(step, verdict=Verdict.MISMATCH) if is_blamed and has_gone_wrong else step
+def _workspace() -> Path:
+    return Path(os.environ.get("GITHUB_WORKSPACE", "."))
 
 
-def _interrupt_guards(job: JobState, status: str | None) -> None:
-    """A cancel or a step's timeout does not reach into a job container, so its guard hears of it from here."""
-    before = job.steps()
-    if steps.interrupt_abandoned(job, status):
-        print("ci-matrix finish: a step still runs in the background; it is left alone, and is not in the run record")
-    for step in job.steps():
-        if step not in before:  # the runner no longer listens to that step
-            print(log_line(f"ci-matrix finish: {StepName(step.name, step.number)} was still running, and was stopped"))
-            steps.show_evidence(job, step, with_report=True)
+# --- The training ---
 
 
-def _final_record(job: JobState, status: str | None) -> Record:
-    first, guarded = job.record(), job.steps()
-    causes = []
-    if status == "failure" and not job.stopped_by:
-        guarded = [_with_its_wheel(step) for step in guarded]
-        has_failed_unguarded = all(step.verdict is Verdict.PASSED for step in guarded)
-        if has_failed_unguarded and (baseline := load_baseline(job)):
-            causes = recheck.wheels_to_blame(job, baseline)
-    record = replace(
-        first,
-        stage=FINAL,
-        verdict=final_verdict(status, job.stopped_by or next(iter(causes), None), guarded),
-        findings=[*first.findings, *causes],
-        recorded_at=now(),
-        job=replace(first.job, status=status),
-        steps=guarded,
-        unguarded=step_scripts.unguarded(job),
+def _with_training(record: Record, job: JobState) -> Record:
+    """Adds one run's metrics, settings and packages, and warns of whatever was asked for and not collected."""
+    run = _main_run(job.training_runs())
+    # The configuration is read at the end, since a step may have written it.
+    configuration = str(_workspace() / job.settings) if job.settings else None
+    settings, problems = read_settings(configuration, os.environ.get(ADDITIONS_VARIABLE), run.settings)
+    for problem in problems:
+        workflow_commands.warn(f"Some run settings were not recorded: {problem}")
+    if job.profile:
+        save_metrics(job.profile_folder, run)
+        _warn_of_empty_profile(record, job)
+    record = replace(record, metrics=run.metrics, non_finite_metrics=run.non_finite_metrics, settings=settings)
+    return replace(record, python=run.python, packages=run.packages) if "torch" in run.packages else record
+
+
+def _main_run(runs: Sequence[Record]) -> Record:
+    """Returns the last run whose loss ended as nan or inf, else the last with metrics, else the last with settings."""
+    return max(
+        reversed(runs),
+        key=lambda run: ("loss" in run.non_finite_metrics, bool(run.metrics), bool(run.settings)),
+        default=Record(),
     )
-    if first.image and not first.image_digest:  # steps that start it themselves have pulled it by now
-        record = replace(record, image_digest=docker.image_digest(first.image))
-    if job.image_on_host:  # this host's Python is not the one that was tested
-        return record
-    python, packages = facts.python_facts(Path(os.environ.get("GITHUB_WORKSPACE", ".")))
-    return replace(record, python=python, packages=packages) if python else record
+
+
+def _warn_of_empty_profile(record: Record, job: JobState) -> None:
+    has_files = any(path.name != METRICS_FILE for path in job.profile_folder.glob("run-*/*"))
+    if job.stopped_by or has_files or Path(job.home, COMPILED_MARK).exists():
+        return
+    if record.steps:
+        reason = f"{NO_TRACE}. Also, {NO_COMPILE_LOG}"
+    else:
+        fix = "leave `guard-steps` at `all`, or give the training step the guard's `shell:`"
+        reason = f"no step ran under the guard; {fix}"
+    message = f"The profile has no trace or compile log: {reason}."
+    workflow_commands.warn(message)
+    workflow_commands.add_summary(f"### The profile is empty\n\n{message}\n")
+
+
+# --- The uploads ---
+
+
+def _offer_artifacts(job: JobState, record: Record) -> None:
+    """Sets the outputs that tell the next steps what to upload."""
+    rename_for_upload(job.artifact_folder)
+    workflow_commands.set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
+    if any(path.is_file() for path in job.profile_folder.rglob("*")):
+        rename_for_upload(job.profile_folder)
+        name = artifact_name(record, job.nonce, PROFILE)
+        workflow_commands.set_outputs({"profile-artifact": name, "profile-path": job.profile_folder})
+
+
+def rename_for_upload(top: Path) -> None:
+    """Puts `-` for each refused character in the names below a folder, since one such name fails the whole upload."""
+    for folder, subfolders, files in os.walk(top, topdown=False):
+        for name in filter(_REFUSED_IN_NAMES.search, sorted([*subfolders, *files])):
+            _rename(Path(folder, name), _REFUSED_IN_NAMES.sub("-", name))
+
+
+def _rename(path: Path, name: str) -> None:
+    """Renames a file. A name that is taken gets a number, before the endings that tell its kind."""
+    stem, dot, endings = name.partition(".")
+    names = itertools.chain([name], (f"{stem}~{number}{dot}{endings}" for number in itertools.count(2)))
+    path.rename(next(place for place in map(path.with_name, names) if not os.path.lexists(place)))

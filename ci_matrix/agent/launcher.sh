@@ -51,8 +51,9 @@ need_program() { find_program "$1" || { echo "$1: command not found" >&2 && exit
 
 # --- Links in a job container ---
 
-# Any entry in GITHUB_PATH would make the runner drop the job's own PATH there. A link in a folder that is already on
-# PATH changes no variable. In an image that is committed from the container, it leads nowhere, and is passed over.
+# Links the program $1 from a folder on the container's PATH, and fails unless it then comes before the real one.
+# A link changes no variable, while any entry in GITHUB_PATH would make the runner drop the job's own PATH there.
+# In an image that is committed from the container, the link leads nowhere, and is passed over.
 link_program() {
   has_containers_temp || return
   _cm_name=${1##*/}
@@ -68,7 +69,7 @@ link_program() {
   return 1
 }
 
-# A folder that is mounted into the container is the host's, and other jobs see it.
+# Links $2 from the folder $1, unless that is mounted into the container: it is then the host's, and other jobs see it.
 link_in() {
   case $1 in /*) [ -d "$1" ] && [ -w "$1" ] && [ ! -e "$1/${2##*/}" ] || return ;; *) return 1 ;; esac
   _cm_place=$(command -p readlink -f "$1")
@@ -78,7 +79,8 @@ link_in() {
   command -p ln -s "$2" "$1"
 } 2>/dev/null
 
-# Fails unless steps will find each. bash gets none, since scripts copy `$(which bash)`, and make it their /bin/sh.
+# Links each program, and fails unless steps will find them all.
+# bash is never among them, since scripts copy `$(which bash)`, and make it their /bin/sh.
 link_programs() {
   _cm_code=0
   for _cm_program; do link_program "$_cm_program" || _cm_code=1; done
@@ -97,17 +99,19 @@ leave_path() {
   PATH=${_cm_path%:}
 }
 
+# Gives the job its own BASH_ENV back, where ours has replaced it.
 restore_bash_env() { case ${BASH_ENV:-} in *ci-matrix*/bash-env) [ ! -r "$BASH_ENV" ] || . "$BASH_ENV" ;; esac }
 
-# In a container without our links, the runner forgets the PATH that has our folders once a step writes to GITHUB_PATH.
-# Adding them there costs the job nothing by then. The last line comes first on PATH.
+# Adds our folders to GITHUB_PATH once a step has written to it, in a container without our links. The runner then
+# forgets the PATH that had them, so this costs the job nothing more. The last line comes first on PATH.
 stay_on_path() {
   [ -e "${CI_MATRIX_HOME:-}/on-path" ] && [ -s "${GITHUB_PATH:-}" ] || return 0
   _cm_added=$(command -p cat "$GITHUB_PATH")
   printf '%s\n' "$CI_MATRIX_HOME/bin" "$_cm_added" "$CI_MATRIX_HOME/guarded-shells" >"$GITHUB_PATH"
 } 2>/dev/null
 
-# The runner's steps on the host ignore SIGPIPE, so that `tool | head` passes under pipefail. Python cannot tell.
+# Tells the guard if SIGPIPE is ignored, which Python cannot see for itself.
+# The runner's steps on the host ignore it, so that `tool | head` passes under pipefail.
 note_sigpipe() {
   while read -r _cm_name _cm_mask; do
     case $_cm_name$_cm_mask in SigIgn:*[13579bdf]???) export CI_MATRIX_IGNORE_SIGPIPE=1 ;; esac
@@ -126,13 +130,14 @@ become() {
   eval "exec /usr/bin/env -- $_cm_dropped \"\$@\""
 }
 
-# The runner's user could not clear what root has written in a container.
+# Gives our files in a container to the runner's user, who could not clear what root has written.
 hand_back() {
   ! in_job_container || command -p chown -hR "$(command -p stat -c %u:%g "${RUNNER_TEMP:-}")" \
     "${RUNNER_TEMP:-}"-ci-matrix* "${RUNNER_TEMP:-}"/ci-matrix*
 } 2>/dev/null
 
-# On the host, the runner's signals must reach the command. In a container there are none to pass on.
+# Runs the command, and exits with its code. On the host it replaces this process, since the runner's signals must
+# reach it. In a container there are none to pass on, and this shell stays to tidy up.
 run_step() {
   in_job_container || become "$@"
   exec 9>&2 2>/dev/null # or this shell would tell of a signal that ends the command
@@ -144,13 +149,15 @@ run_step() {
 
 # --- Python ---
 
+# Prints the real path of the Python $1, and fails unless it works and is 3.8 or later.
 real_python() {
   "$1" -IS -c 'import json, os, sys; assert sys.version_info >= (3, 8); print(os.path.realpath(sys.executable))' \
     </dev/null 2>/dev/null
 }
 
-# It should outlast the job, whose steps may delete a virtual environment or have conda replace its Python. So the
-# system's comes first, and links are followed. The name `interpreter` keeps the guard clear of `pkill python`.
+# Sets _cm_python to a Python for the agent. It should outlast the job, whose steps may delete a virtual environment or
+# have conda replace its Python. So the system's comes first, and links are followed.
+# The name `interpreter` keeps the guard clear of `pkill python`.
 find_python() {
   _cm_python=$_cm_home/lib/interpreter
   "$_cm_python" -IS -c '' </dev/null 2>/dev/null && return
@@ -166,7 +173,7 @@ find_python() {
 agent() { "$_cm_python" -IS -c "$_cm_agent" "$_cm_home/lib" "$@"; }
 
 # Runs preflight, if the job's inputs still wait for it. $1 says from where: `action`, `step` or `finish`.
-# It fails where the guard cannot run, and _cm_cause then has the word that step_scripts.py explains.
+# It fails where the guard cannot run, and _cm_cause then has the word that steps.py explains.
 start_agent() {
   _cm_cause=read-only && [ -w "$_cm_home" ] || return
   _cm_cause=no-python && find_python || return
@@ -186,7 +193,7 @@ start_agent() {
   _cm_cause=failed && [ ! -e "$_cm_home/failed" ]
 }
 
-# The least record that says why there is no more in it. Without Python, the hashes in its name are left as zeros.
+# Writes a short run record that says why nothing was checked. Without Python, the hashes in its name are zeros.
 finish_without_agent() {
   _cm_message="no step was guarded, and the machine was not checked: there was no working Python 3.8 or later"
   warn "ci-matrix: $_cm_message. Add python3 to the image."
@@ -237,7 +244,7 @@ is_switched_off() {
   case ${CI_MATRIX_GUARD:-} in [Oo][Ff][Ff]) ;; *) return 1 ;; esac
 }
 
-# Takes the guard's own arguments: its flags, `--` and the command.
+# Runs a command under the guard, or unguarded where that is off or cannot run. It takes flags, `--` and the command.
 guard() {
   note_step
   if ! is_switched_off && start_agent step; then
@@ -250,6 +257,7 @@ guard() {
   run_unguarded "$_cm_cause" "$@"
 }
 
+# Notes the cause $1, and runs the rest as the step's command.
 run_unguarded() {
   note_step "$1"
   shift
@@ -267,7 +275,7 @@ choose_home() {
   [ -d "${CI_MATRIX_HOME:-}/seen" ] && _cm_home=$CI_MATRIX_HOME
 }
 
-# Takes the real shell and its arguments.
+# Runs the real shell with its arguments: under the guard if they name a step's script that is to be guarded.
 wrap_shell() {
   find_script "$@" && choose_home || become "$@"
   # A JavaScript action may download a script to a file that is named like a step's.
@@ -279,7 +287,7 @@ wrap_shell() {
   guard -- "$@"
 }
 
-# Takes the name by which we were called, and the arguments. A shell's messages begin with that name, so it is kept.
+# Acts as the shell named $1. A shell's messages begin with the name by which it was called, so that name is kept.
 stand_in_for_shell() {
   _cm_name=$1 && shift
   [ "$_cm_name ${1:-} ${2:-}" != 'nice -n 0' ] || [ $# -lt 3 ] || { shift 2 && wrap_shell "$@"; }
@@ -292,7 +300,8 @@ stand_in_for_shell() {
   wrap_shell "$_cm_real" "$@"
 }
 
-# A step may mount `$(which docker)` in its container, where this file would be of no use.
+# Acts as docker or podman. The real client's path replaces ours in the arguments, since a step may mount
+# `$(which docker)` in its container, where this file would be of no use.
 stand_in_for_engine() {
   need_program "${_cm_self##*/}"
   for _cm_word; do
@@ -304,6 +313,7 @@ stand_in_for_engine() {
   become "$CI_MATRIX_ENGINE_SHIM" "$_cm_real" "$@"
 }
 
+# Acts as `ci-matrix`.
 run_command() {
   case ${1:-} in
   guard)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -20,12 +21,10 @@ from typing import Any, Mapping, Sequence
 from ci_matrix.core.durations import format_duration, parse_duration
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.vendors.base import Vendor
-from ci_matrix.vendors.model import DriverAnswer, Host, Software
-from ci_matrix.vendors.reading import MAX_OUTPUT, Reading, tool_output
+from ci_matrix.vendors.model import DriverAnswer, Host, Reading, Software, Usage
 from ci_matrix.vendors.registry import VENDORS
-from ci_matrix.vendors.rules import Rules
-from ci_matrix.vendors.usage import Usage
+from ci_matrix.vendors.tool_output import MAX_OUTPUT, tool_output
+from ci_matrix.vendors.vendor import Rules, Vendor
 
 LIMIT_VARIABLE = "CI_MATRIX_PROBE_TIMEOUT"
 
@@ -39,12 +38,14 @@ _CONNECTED = "ci-matrix: connected\n"
 
 @dataclass(frozen=True)
 class ChildResult:
+    """Holds how a command ended, and what it printed on both streams."""
+
     code: int | None  # None if it ran out of time
     output: str
 
 
 def run_bounded(command: Sequence[str], seconds: float, environ: Mapping[str, str] | None = None) -> ChildResult:
-    """Both streams together. After the kill it does not wait: a process stuck in a driver never ends."""
+    """Runs a command, and kills it after `seconds`. It does not wait then: a process stuck in a driver never ends."""
     try:
         process = subprocess.Popen(
             command,
@@ -68,8 +69,9 @@ def run_bounded(command: Sequence[str], seconds: float, environ: Mapping[str, st
 def probe(
     kind: str | None = None, limit: float | None = None, ssh: str | None = None, environ: Mapping[str, str] = os.environ
 ) -> Reading | None:
-    """Gives None where no vendor's tool is there. `kind` is asked first; another counts only if it is healthy.
+    """Returns what the vendor's tool says of a machine, or None where no vendor's tool is there.
 
+    The vendor `kind` is asked first, and another then counts only if it is healthy.
     A vendor's commands share a `limit` that is given. Without one, each has the whole of the usual limit.
     """
     if kind and not VENDORS[kind].rules.tool:
@@ -80,7 +82,8 @@ def probe(
         found = _probe_vendor(vendor, session, is_expected=vendor.rules.kind == kind)
         if found and (found.host.kind == kind or (found.devices and not found.is_faulty)):
             return found
-        readings += [found] if found and not kind else []
+        if found and not kind:
+            readings.append(found)
     return readings[0] if readings else None
 
 
@@ -92,7 +95,8 @@ def read_usage(kind: str | None, limit: float) -> tuple[str, list[Usage]] | None
         usages = vendor.read_usage(session.run)
         if usages or (session.ran and vendor.rules.kind == kind):
             return vendor.rules.kind, usages
-        failed = failed or ((vendor.rules.kind, usages) if session.ran else None)
+        if session.ran and not failed:
+            failed = vendor.rules.kind, usages
     return failed
 
 
@@ -107,7 +111,8 @@ def ask_driver(reading: Reading, environ: Mapping[str, str], limit: float | None
         command = [sys.executable, "-IS", str(path)]
         # Some images pick their libraries in this start-up file. The first bash on PATH may be the guard's own.
         bash = environ.get("BASH_ENV") and (shutil.which("bash", path=os.defpath) or shutil.which("bash"))
-        command = [bash, "-c", 'exec "$@"', "bash", *command] if bash else command
+        if bash:
+            command = [bash, "-c", 'exec "$@"', "bash", *command]
         ended = run_bounded(command, limit or probe_limit(), environ)
         return ended.output, ended.code is None
 
@@ -138,7 +143,13 @@ def _source_text(source: Mapping[str, Any], root: Path, environ: Mapping[str, st
     return ""
 
 
+def runner_name(environ: Mapping[str, str]) -> str:
+    """Returns this machine's name on GitHub, or its host name outside a job."""
+    return environ.get("RUNNER_NAME") or platform.node()
+
+
 def probe_limit() -> float:
+    """Returns the seconds for which a vendor's command may run."""
     try:
         return parse_duration(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT)
     except ValueError as error:
@@ -147,7 +158,7 @@ def probe_limit() -> float:
 
 @dataclass
 class _Session:
-    """One vendor's commands on one machine."""
+    """Runs one vendor's commands on one machine, and remembers how each ended."""
 
     rules: Rules
     limit: float
@@ -162,14 +173,14 @@ class _Session:
         return next((tool for tool, ended in self.ran if ended.code is None), None)
 
     def run(self, *command: str) -> str:
+        """Returns a command's output, which is "" only where the tool is missing or an earlier command has hung."""
         if self.hung_tool:
             return ""
         seconds = self.started + self.limit - time.monotonic() if self.is_limit_shared else self.limit
-        ended = (
-            _run_over_ssh(self.ssh, self.rules, command, seconds)
-            if self.ssh
-            else _run_here(self.rules, command, seconds, self.environ)
-        )
+        if self.ssh:
+            ended = _run_over_ssh(self.ssh, self.rules, command, seconds)
+        else:
+            ended = _run_here(self.rules, command, seconds, self.environ)
         _LOG.debug("%s ended with %s, and printed: %s", shlex.join(command), ended.code, ended.output[:_MOST_LOGGED])
         if ended.code == _NOT_FOUND:
             return ""
@@ -205,21 +216,26 @@ def _run_over_ssh(destination: str, rules: Rules, command: Sequence[str], second
 
 
 def _probe_vendor(vendor: Vendor, session: _Session, is_expected: bool) -> Reading | None:
-    rules = vendor.rules
+    """Returns what one vendor's tool says, or None if it is missing. `is_expected` says that it should be there."""
     text = vendor.probe(session.run)
     if not session.ran:
-        # The module's own file still gives the driver, in a container that lacks the tool.
-        for path, words in rules.driver_files.items() if is_expected else ():
-            version = session.run("cat", path)
-            if session.ran and session.ran[-1][1].code == 0:
-                return vendor.parse(words + version)
-        return None
-    found = vendor.parse(text) or Reading(Host(rules.kind))
+        return _read_driver_file(vendor, session) if is_expected else None
+    found = vendor.parse(text) or Reading(Host(vendor.rules.kind))
     problem = _tool_problem(vendor, session, found)
     return replace(found, problems=(problem, *found.problems), timed_out=bool(session.hung_tool)) if problem else found
 
 
+def _read_driver_file(vendor: Vendor, session: _Session) -> Reading | None:
+    """Reads the driver's version from the kernel module's own file, which a container without the tool still has."""
+    for path, words in vendor.rules.driver_files.items():
+        version = session.run("cat", path)
+        if session.ran and session.ran[-1][1].code == 0:
+            return vendor.parse(words + version)
+    return None
+
+
 def _tool_problem(vendor: Vendor, session: _Session, found: Reading) -> Finding | None:
+    """Returns a finding if the tool hung, exited with a fault's code, or printed nothing that can be read."""
     if session.hung_tool:
         reason = f"{session.hung_tool} did not answer within {format_duration(session.limit)}"
         fix = f"read dmesg on the host, whose driver may be stuck; if it is only slow, raise {LIMIT_VARIABLE}"
@@ -231,8 +247,6 @@ def _tool_problem(vendor: Vendor, session: _Session, found: Reading) -> Finding 
     said = f"the tool said: {ended.output.strip().splitlines()[-1][:300]}" if ended.output.strip() else None
     fix = f"run {tool} there to see what is wrong"
     if is_fault:
-        return Finding.of(
-            "device-error", Verdict.RUNNER_FAULT, f"{tool} exited with {ended.code}", evidence=said, fix=fix
-        )
+        return Finding.of("device-error", Verdict.RUNNER_FAULT, f"{tool} exited with {ended.code}", fix, evidence=said)
     reason = f"{tool} exited with {ended.code}, and its output could not be read"
     return Finding.of("unreadable-output", Verdict.UNKNOWN, reason, evidence=said, fix=fix)

@@ -1,31 +1,64 @@
-"""Checks the machine again after a guarded step: the wheels that it changed, and what may have made it go wrong."""
+"""Checks the machine again after a guarded step: the wheels that it installed, and what may have made it go wrong.
 
-from __future__ import annotations
+`Baseline` is read back by `deserialize`, so its annotations are spelt as Python 3.8 can evaluate them.
+"""
 
+import contextlib
 import logging
 import os
-from dataclasses import replace
-from typing import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Collection, Dict, Iterator, List, Mapping, Optional
 
-from ci_matrix.agent import announce, devices, file_commands
-from ci_matrix.agent.baseline import Baseline, load_baseline
-from ci_matrix.agent.job import JobState
+from ci_matrix.agent import devices, workflow_commands
+from ci_matrix.agent.job import JobState, read_state, write_state
 from ci_matrix.agent.preflight import PreflightResult, Request, about_runner
-from ci_matrix.agent.probe import installed_software, probe, probe_limit
-from ci_matrix.agent.pythons import Environment, PythonUse, Wheels, find_environments
-from ci_matrix.agent.wheel_fit import judge_wheels, runs_on_the_toolkit
+from ci_matrix.agent.probe import ask_driver, installed_software, probe, probe_limit
+from ci_matrix.agent.pythons import Environment, PythonUse, Wheels, find_environments, judge_wheels, uses_the_toolkit
+from ci_matrix.agent.record import Step
+from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
-from ci_matrix.records.record import Step
 from ci_matrix.vendors.fit import judge_software
+from ci_matrix.vendors.model import Device, Host, Reading, TeamRule
 
 _LOG = logging.getLogger(__name__)
+_BASELINE_FILE = "machine.json"
 _SECONDS = 20  # for the tool, and again for the driver's library
 _SECONDS_AFTER_A_HANG = 5  # the driver may be stuck, and the guard has just waited for it
 _TOOL_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
-def remember(job: JobState, request: Request, result: PreflightResult) -> None:
-    """Saves what preflight saw. Where it read no machine, nothing is checked again."""
+@dataclass(frozen=True)
+class Baseline:
+    """Holds what preflight saw of the machine, for the checks in and after each step."""
+
+    runner: str
+    host: Host
+    devices: List[Device] = field(default_factory=list)
+    problems: List[Finding] = field(default_factory=list)  # the tool's and the driver's
+    tool_variables: Dict[str, str] = field(default_factory=dict)  # a step's own could make the tool fail
+    team_rules: List[TeamRule] = field(default_factory=list)
+    python_folders: Dict[str, List[str]] = field(default_factory=dict)
+    has_host_toolkit: bool = False  # the job declared none and has no image, so the one that was found may be used
+    left_over: List[str] = field(default_factory=list)  # the fingerprints of the environments from before the job
+    reported: List[str] = field(default_factory=list)  # and of those whose wheels the job has been told of
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.host, tuple(self.devices), tuple(self.problems))
+
+    def host_for(self, environ: Mapping[str, str], seconds: float) -> Host:
+        """Describes the machine as a program with these variables finds it, which may be with forward compatibility."""
+        answer = ask_driver(self.reading, environ, seconds)
+        return replace(devices.visible_host(self.reading, environ, answer), driver_supports=answer.supports)
+
+    def save(self, job: JobState) -> None:
+        with contextlib.suppress(BadInputError):
+            write_state(Path(job.home, _BASELINE_FILE), self)
+
+
+def save_baseline(job: JobState, request: Request, result: PreflightResult) -> None:
+    """Saves what preflight saw. Where it read no machine, nothing is saved, and so nothing is checked again."""
     seen = result.observed
     if not seen.reading:
         return
@@ -39,76 +72,99 @@ def remember(job: JobState, request: Request, result: PreflightResult) -> None:
         python_folders=dict(seen.python_folders),
         has_host_toolkit=bool(seen.toolkit) and not request.in_image,
         left_over=[each.fingerprint for each in seen.environments],
-        told=[each.fingerprint for each in seen.environments if each.is_on_path],
+        reported=[each.fingerprint for each in seen.environments if each.is_on_path],
     ).save(job)
 
 
+def load_baseline(job: JobState) -> Optional[Baseline]:
+    """Returns what preflight saw, or None where it read no machine."""
+    return read_state(Path(job.home, _BASELINE_FILE), Baseline)
+
+
 def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> Step:
-    """Returns the step with what was found, and records it. `uses` are the Pythons that it was seen to run."""
+    """Checks the machine, and returns the step with what was found, which it also records and prints.
+
+    `uses` are the Pythons that the step was seen to run.
+    """
     baseline = load_baseline(job)
     if not baseline or job.stopped_by or step.verdict not in (Verdict.PASSED, Verdict.FAILED, Verdict.HUNG):
         return step
     seconds = min(probe_limit(), _SECONDS_AFTER_A_HANG if step.verdict is Verdict.HUNG else _SECONDS)
-    has_gone_wrong = step.verdict is not Verdict.PASSED
-    of_devices = _device_problems(baseline, seconds) if has_gone_wrong else []
-    blamed = wheels_to_blame(job, baseline, uses, seconds) if has_gone_wrong else []
-    of_wheels = blamed or list(_new_wheels(job, baseline, seconds))
-    said = {finding.rule for finding in step.findings}  # the guard asks the tool too, for a hang's evidence
-    found = [finding for finding in (*of_devices, *of_wheels) if finding.rule not in said]
+    of_devices, of_wheels = [], []
+    if step.verdict is not Verdict.PASSED:
+        of_devices = _device_problems(baseline, seconds)
+        of_wheels = wheels_to_blame(job, baseline, uses, seconds)
+    of_wheels = of_wheels or list(_judge_new_wheels(job, baseline, seconds))
+    known_rules = {finding.rule for finding in step.findings}  # a hang's report may have named the fault
+    found = [finding for finding in (*of_devices, *of_wheels) if finding.rule not in known_rules]
     if not found:
         return step
     verdict = worst([step.verdict, *(finding.verdict for finding in found if finding.level is Level.ERROR)])
-    found = found if job.preflight == "enforce" else [finding.as_warning() for finding in found]
+    if job.preflight != "enforce":
+        found = [finding.as_warning() for finding in found]
     step = replace(step, verdict=verdict, findings=[*step.findings, *found])
     job.add_step(step)
-    announce.show_after_step(found)
+    workflow_commands.show_step_findings(found)
     return step
 
 
-def judge_wheels_in_use(
-    baseline: Baseline, wheels: Wheels, environ: Mapping[str, str], seconds: float
-) -> list[Finding]:
-    """Returns the mismatches among the wheels of a program with these variables, and of the toolkit under them."""
-    if not wheels or devices.is_without_devices(baseline.reading, environ):
+def _device_problems(baseline: Baseline, seconds: float) -> List[Finding]:
+    """Runs the vendor's tool as preflight did, and returns what has gone wrong since then."""
+    if devices.is_without_devices(baseline.reading, os.environ):
         return []
-    host = baseline.host_for(environ, seconds)
-    judged = [finding for _, finding in judge_wheels(wheels, host, baseline.team_rules, is_in_use=True)]
-    if baseline.has_host_toolkit and runs_on_the_toolkit(wheels, host):
-        judged.append(judge_software(installed_software(host.kind, environ=environ), host, baseline.team_rules))
-    return [about_runner(finding, baseline.runner) for finding in judged if finding.verdict is Verdict.MISMATCH]
+    reading = probe(baseline.host.kind, seconds, environ={**os.environ, **baseline.tool_variables})
+    problems = devices.check_devices(reading, seconds, at_preflight=baseline.reading)
+    return [about_runner(problem, baseline.runner) for problem in problems]
 
 
 def wheels_to_blame(
     job: JobState, baseline: Baseline, uses: Collection[PythonUse] = (), seconds: float = _SECONDS
-) -> list[Finding]:
+) -> List[Finding]:
     """Returns the wheels that cannot run, as warnings, unless the step that went wrong seems to have used others."""
     if job.image_on_host:
         return []
     folders = dict(baseline.python_folders)
     used = [(use.wheels(folders), use) for use in uses]
-    known = [(wheels, use.environ) for wheels, use in used if wheels or use.is_tests_or_training]
-    if known:
-        mismatches = [f for wheels, environ in known for f in judge_wheels_in_use(baseline, wheels, environ, seconds)]
-    else:  # a Python that ends at once is not seen
+    judged = [
+        judge_wheels_in_use(baseline, wheels, use.environ, seconds)
+        for wheels, use in used
+        if wheels or use.is_tests_or_training
+    ]
+    if not judged:  # a Python that ends at once is not seen, so it may have been any of the job's
         found = [each for each in find_environments(os.environ, folders) if _is_the_jobs(each, baseline)]
-        of_each = [judge_wheels_in_use(baseline, each.wheels, os.environ, seconds) for each in found]
-        mismatches = [finding for findings in of_each for finding in findings] if all(of_each) else []
-    return [finding.as_warning() for finding in dict.fromkeys(mismatches)]
+        judged = [judge_wheels_in_use(baseline, each.wheels, os.environ, seconds) for each in found]
+        if not all(judged):
+            return []
+    mismatches = dict.fromkeys(finding for findings in judged for finding in findings)
+    return [finding.as_warning() for finding in mismatches]
 
 
-def _is_the_jobs(environment: Environment, baseline: Baseline) -> bool:
-    return environment.is_chosen or environment.fingerprint not in baseline.left_over
+def judge_wheels_in_use(
+    baseline: Baseline, wheels: Wheels, environ: Mapping[str, str], seconds: float
+) -> List[Finding]:
+    """Returns the mismatches among the wheels of a program with these variables, and of the toolkit under them."""
+    if not wheels or devices.is_without_devices(baseline.reading, environ):
+        return []
+    host = baseline.host_for(environ, seconds)
+    judged = [finding for _, finding in judge_wheels(wheels, host, baseline.team_rules, is_in_use=True)]
+    if baseline.has_host_toolkit and uses_the_toolkit(wheels, host):
+        judged.append(judge_software(installed_software(host.kind, environ=environ), host, baseline.team_rules))
+    return [about_runner(finding, baseline.runner) for finding in judged if finding.verdict is Verdict.MISMATCH]
 
 
-def _new_wheels(job: JobState, baseline: Baseline, seconds: float) -> Iterator[Finding]:
-    """Starts no process unless an environment's wheels have changed, or there is a new Python on PATH."""
-    environ, folders = _next_steps_environment(), dict(baseline.python_folders)
+def _judge_new_wheels(job: JobState, baseline: Baseline, seconds: float) -> Iterator[Finding]:
+    """Yields the findings on each environment that the job has not been told of, and notes that it now has.
+
+    It starts no process unless an environment's wheels have changed, or there is a new Python on PATH.
+    """
+    environ, folders = workflow_commands.next_steps_environment(), dict(baseline.python_folders)
     if job.image_on_host or devices.is_without_devices(baseline.reading, environ):
         return
     found = [each for each in find_environments(environ, folders) if each.is_on_path or _is_the_jobs(each, baseline)]
-    new = [each for each in found if each.fingerprint not in baseline.told]
+    new = [each for each in found if each.fingerprint not in baseline.reported]
     if new or folders != baseline.python_folders:
-        replace(baseline, python_folders=folders, told=[*baseline.told, *(each.fingerprint for each in new)]).save(job)
+        reported = [*baseline.reported, *(each.fingerprint for each in new)]
+        replace(baseline, python_folders=folders, reported=reported).save(job)
     if not new:
         return
     _LOG.debug("the environments with wheels that have not been judged are %s", new)
@@ -118,16 +174,6 @@ def _new_wheels(job: JobState, baseline: Baseline, seconds: float) -> Iterator[F
             yield about_runner(finding, baseline.runner)
 
 
-def _device_problems(baseline: Baseline, seconds: float) -> list[Finding]:
-    """Runs the vendor's tool as preflight did, and returns what has gone wrong since then."""
-    if devices.is_without_devices(baseline.reading, os.environ):
-        return []
-    reading = probe(baseline.host.kind, seconds, environ={**os.environ, **baseline.tool_variables})
-    problems = devices.check_devices(reading, seconds, at_preflight=baseline.reading)
-    return [about_runner(problem, baseline.runner) for problem in problems]
-
-
-def _next_steps_environment() -> dict[str, str]:
-    """The runner applies what a step wrote to GITHUB_ENV and GITHUB_PATH only once the guard has ended."""
-    environ = {**os.environ, **file_commands.variables_set()}
-    return {**environ, "PATH": ":".join([*file_commands.folders_added(), environ.get("PATH", "")])}
+def _is_the_jobs(environment: Environment, baseline: Baseline) -> bool:
+    """Says whether the job chose or made an environment, which is then not just one that an earlier job left."""
+    return environment.is_chosen or environment.fingerprint not in baseline.left_over

@@ -55,10 +55,12 @@ _ASSIGNMENT = rf"(?<![\w-])(?P<name>[A-Z][A-Z\d_]{{0,80}})={_VALUE}"
 
 
 class Redactor:
+    """Replaces secrets with `***`: the values of secret variables and masks, and text that has a secret's shape."""
+
     def __init__(
         self, environ: Mapping[str, str], masks: Iterable[str] = (), others: Iterable[Mapping[str, str]] = ()
     ) -> None:
-        """`others` holds the environments of other processes, in which a script may have set secrets of its own."""
+        """Collects the secrets. `others` are the environments of other processes, where a script may have set more."""
         declared = environ.get("CI_MATRIX_SECRETS", "").split()
         secrets, guesses = set(masks), set()
         for name, value in {pair for each in (environ, *others) for pair in each.items()}:
@@ -75,7 +77,7 @@ class Redactor:
         self._secrets = sorted(forms | guessed, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
-        text = self.known(re.sub(_WRAPPED_BASE64, self._unless_secret, text))
+        text = self.known(re.sub(_WRAPPED_BASE64, self._hide_wrapped, text))
         for shape in _SHAPES:
             text = re.sub(shape, lambda match: f"{match.groupdict().get('keep', '')}***", text)
         return re.sub(_ASSIGNMENT, lambda m: f"{m['name']}=***" if _is_secret_name(m["name"]) else m[0], text)
@@ -89,14 +91,16 @@ class Redactor:
                 text = text.replace(secret, "***")
         return text
 
-    def _unless_secret(self, wrapped: re.Match[str]) -> str:
-        """A line of base64 may end in the middle of a secret."""
+    def _hide_wrapped(self, wrapped: re.Match[str]) -> str:
+        """Hides a block of base64 whole if it holds a secret, which the end of a line may have cut in two."""
         joined = "".join(wrapped[0].split())
-        return wrapped[0] if self.known(joined) == joined else "***" + "\n" * wrapped[0].endswith("\n")
+        if self.known(joined) == joined:
+            return wrapped[0]
+        return "***\n" if wrapped[0].endswith("\n") else "***"
 
 
 def masked_values(masks: Iterable[bytes]) -> Iterator[str]:
-    """Gives what followed each `::add-mask::`, as it was printed and as the runner reads it."""
+    """Yields what followed each `::add-mask::`, as it was printed and as the runner reads it."""
     for mask in (mask.decode(errors="replace") for mask in masks):
         yield from (mask, mask.replace("%0A", "\n").replace("%0D", "\r").replace("%25", "%"))
 
@@ -106,7 +110,7 @@ def _is_secret_name(name: str) -> bool:
 
 
 def _forms(secret: str) -> Iterator[str]:
-    """Gives the secret as programs print it."""
+    """Yields the secret in each way that programs print it."""
     data = _bytes(secret)
     yield from (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], shlex.quote(secret).strip("'"))
     yield from (data.decode(errors="replace"), quote(data, safe=""), quote(data), quote_plus(data))
@@ -120,7 +124,10 @@ def _bytes(secret: str) -> bytes:
 
 
 def _in_base64(data: bytes) -> Iterator[str]:
-    """Inside a longer text, as in `user:password`, a secret starts at any of three places in base64's groups."""
+    """Yields a secret in base64, alone and inside a longer text such as `user:password`.
+
+    There it starts at any of three places in base64's groups.
+    """
     for encode in (base64.b64encode, base64.urlsafe_b64encode):
         whole = encode(data).decode()
         yield from (whole.rstrip("="), encode(data + b"\n").decode().rstrip("="))

@@ -1,18 +1,19 @@
 #!/bin/sh
-# The action's step: lays out the job's folder (see job.py), lets later steps find its programs, and runs preflight.
-# Plain sh, since an image may have neither bash nor Python. Only preflight's own decision fails it.
+# Lays out the job's home (see job.py), lets later steps find its programs, and runs preflight, as the action's step.
+# It is plain sh, since an image may have neither bash nor Python. Only preflight's own decision fails it.
 
 action=${0%/*}/../..
 temp=${RUNNER_TEMP:-/tmp} # act may set none
 home=$temp-ci-matrix
 
-# act gives no container id, and container hooks need not. Their temporary folders tell.
+# Says whether this is a job container. act and container hooks may give no id, but their temporary folders tell.
 in_job_container() {
   [ -n "${CI_MATRIX_CONTAINER_ID:-}" ] || [ "$RUNNER_TEMP" = /__w/_temp ] || [ "${ACT:-}:$RUNNER_TEMP" = true:/tmp ]
 }
 
 guards_all() { case ${CI_MATRIX_INPUT_GUARD_STEPS:-} in *[Nn][Aa][Mm][Ee][Dd]*) return 1 ;; esac }
 
+# Makes the job's home, or clears the parts of it that an earlier use of the action in this job has set.
 make_home() {
   case ${CI_MATRIX_HOME:-} in
   "$home" | "$temp"/ci-matrix-home-*) home=$CI_MATRIX_HOME ;; # the job has used the action before
@@ -26,18 +27,18 @@ make_home() {
   mkdir -p "$home/bin" "$home/guarded-shells" "$home/inputs" "$home/lib/ci_matrix" "$home/seen" "$home/running" "$home/steps"
 }
 
-# A copy, since the action's own folder may be in the workspace, which checkout empties.
+# Copies the runner side into the home, since the action's own folder may be in the workspace, which checkout empties.
 copy_agent() {
   if [ -f "$action/ci_matrix.zip" ]; then
     cp "$action/ci_matrix.zip" "$home/lib"
   else
-    for part in __init__.py core vendors software records agent; do
+    for part in __init__.py core vendors records agent; do
       cp -R "$action/ci_matrix/$part" "$home/lib/ci_matrix" || return
     done
   fi
 }
 
-# Preflight reads them from files, since it may have to wait for a later step to install Python.
+# Saves the action's inputs as files, since preflight may have to wait for a later step to install Python.
 save_inputs() {
   for name in $(env | sed -n 's/^\(CI_MATRIX_INPUT_[A-Z_]*\)=.*/\1/p') \
     CI_MATRIX_MATRIX CI_MATRIX_CHECK_RUN_ID CI_MATRIX_CONTAINER_ID CI_MATRIX_TARGET; do
@@ -47,10 +48,10 @@ save_inputs() {
   if in_job_container; then touch "$home/in-container"; fi
 }
 
-# In one move, since this very step may have come through the program that is replaced.
+# Copies the launcher to $1 in one move, since this very step may have come through the program that is replaced.
 add_program() { cp "$action/ci_matrix/agent/launcher.sh" "$home/new" && chmod 755 "$home/new" && mv "$home/new" "$home/$1"; }
 
-# One is tried, since a shell that cannot start, as on a `noexec` mount, would fail every later step.
+# Adds our programs, and tries one: a shell that cannot start, as on a `noexec` mount, would fail every later step.
 add_programs() {
   add_program lib/launcher && add_program bin/ci-matrix && add_program bin/ci-matrix-sh || return
   "$home/bin/ci-matrix-sh" -c : || return
@@ -58,14 +59,14 @@ add_programs() {
   add_shells
 }
 
-# The runner takes any `bash` on PATH for its default shell, and so would a script.
+# Adds our shells, but `bash` only where there is a real one: the runner and scripts would choose any that is on PATH.
 add_shells() {
   add_program guarded-shells/sh && add_program guarded-shells/nice || return
   if command -v bash >/dev/null; then add_program guarded-shells/bash; fi
 }
 
-# docs/action.md says what each way in leaves as it is.
-get_in() {
+# Lets later steps find our programs, by PATH or by links. docs/action.md says what each way leaves as it is.
+put_in_reach() {
   [ ! -e "$home/on-path" ] || { guards_all && ! in_job_container; } || return 0
   if ! in_job_container; then
     add_to_github_path
@@ -81,7 +82,7 @@ link_programs() {
   "$home/lib/launcher" link "$@"
 }
 
-# The runner keeps the files in which earlier steps added to PATH.
+# Says whether an earlier step has added to PATH, by the files of theirs that the runner keeps.
 has_github_path() {
   for file in "${GITHUB_PATH%/*}"/add_path_*; do [ ! -s "$file" ] || return 0; done
   return 1
@@ -98,7 +99,7 @@ add_to_path_variable() { echo "PATH=$home/guarded-shells:$home/bin:$PATH" >>"$GI
 # A rendered job fetches the action into a folder of the workspace, which its own steps should not meet.
 if [ "${CI_MATRIX_CLEAR:-}" = .ci-matrix ]; then trap 'rm -rf "$GITHUB_WORKSPACE/.ci-matrix"' EXIT; fi
 
-if make_home && copy_agent && save_inputs && add_programs && get_in; then
+if make_home && copy_agent && save_inputs && add_programs && put_in_reach; then
   echo "CI_MATRIX_HOME=$home" >>"$GITHUB_ENV"
   [ -n "${CI_MATRIX_SETTINGS_FILE:-}" ] || echo "CI_MATRIX_SETTINGS_FILE=$home/settings.json" >>"$GITHUB_ENV"
   "$home/bin/ci-matrix" start

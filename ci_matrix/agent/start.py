@@ -1,4 +1,4 @@
-"""Runs preflight, and leaves the job's state and its first record.
+"""Starts a job that uses the action: reads its inputs, runs preflight, and saves the job's state and first record.
 
 launcher.sh calls this from the action's step or, in an image without Python, from the first step that has one.
 """
@@ -6,26 +6,55 @@ launcher.sh calls this from the action's step or, in an image without Python, fr
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 import os
 import platform
-import traceback
-from dataclasses import replace
+import re
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any, Callable, Mapping, TypeVar
+from urllib.parse import urlsplit
 
 from ci_matrix import __version__
-from ci_matrix.agent import announce, docker, facts, file_commands, recheck
-from ci_matrix.agent.inputs import ENFORCE, OFF, WARN, Inputs, read_inputs
-from ci_matrix.agent.job import STOP_JOB, JobState, job_home, read_job, runner_temp
-from ci_matrix.agent.preflight import PreflightResult, Request, check
-from ci_matrix.agent.programs import add_bash_env, save_own_bash_env
-from ci_matrix.agent.uploads import is_enterprise_server
-from ci_matrix.core.errors import BadInputError
-from ci_matrix.core.escape import log_line, workflow_command
-from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.records.artifacts import artifact_name
-from ci_matrix.records.record import PREFLIGHT, DeviceFacts, Record, now
+from ci_matrix.agent import docker, workflow_commands
+from ci_matrix.agent.job import (
+    STOP_JOB,
+    JobState,
+    add_bash_env,
+    job_facts,
+    job_home,
+    read_job,
+    runner_temp,
+    save_own_bash_env,
+)
+from ci_matrix.agent.preflight import (
+    ENFORCE,
+    OFF,
+    WARN,
+    PreflightResult,
+    Request,
+    TrackedHost,
+    declared_software,
+    run_preflight,
+)
+from ci_matrix.agent.probe import runner_name
+from ci_matrix.agent.pythons import python_facts
+from ci_matrix.agent.recheck import save_baseline
+from ci_matrix.agent.record import PREFLIGHT, DeviceFacts, JobFacts, Record, artifact_name, now
+from ci_matrix.core.errors import BadInputError, InvalidValueError, Problem
+from ci_matrix.core.escape import markdown_code, workflow_command
+from ci_matrix.core.findings import Verdict
+from ci_matrix.core.limits import LIMITS
+from ci_matrix.core.serialization import deserialize
+from ci_matrix.core.versions import Bound
+from ci_matrix.vendors.model import Host, Needs, TeamRule
+from ci_matrix.vendors.registry import parse_software, software_of_image
 
+T = TypeVar("T")
+
+_NOT_ENTERPRISE = re.compile(r"github\.com|.+\.ghe\.com|(?:.+\.)?localhost|127\.0\.0\.1")
 _NO_UPLOADS = (
     "upload-artifact refuses GitHub Enterprise Server, so no run record, evidence or profile is uploaded; "
     "a hang's stacks are in this log"
@@ -33,130 +62,283 @@ _NO_UPLOADS = (
 
 
 def main(argv: list[str]) -> int:
-    """The argument says which step this is: `action`, a later `step`, or `finish`."""
+    """Starts the job, and returns STOP_JOB if it must not go on.
+
+    The argument says which step this is: `action`, a later `step`, or `finish`.
+    """
     started, home, (caller,) = now(), job_home(), argv
     assert home
-    os.environ.update(_saved_inputs(home))
-    set_outputs = announce.set_outputs if caller == "action" else lambda outputs: None  # they would be another step's
-    container_id = os.environ.get("CI_MATRIX_CONTAINER_ID")
+
+    def set_outputs(**outputs: object) -> None:
+        if caller == "action":  # else they would be another step's
+            workflow_commands.set_outputs(outputs)
+
+    environ = {**os.environ, **{path.name: os.fsdecode(path.read_bytes()) for path in (home / "inputs").iterdir()}}
+    container_id = environ.get("CI_MATRIX_CONTAINER_ID")
     image, digest = docker.container_image(container_id) if container_id else (None, None)
     try:
-        inputs = read_inputs(os.environ, facts.runner_name(os.environ), image)
+        request, job, facts = _read_inputs(environ, home, image)
     except BadInputError as error:
         for problem in error.problems:
             print(workflow_command("error", str(problem), title="ci-matrix: bad input"))
-        set_outputs({"verdict": Verdict.UNKNOWN})
+        set_outputs(verdict=Verdict.UNKNOWN)
         return STOP_JOB
+    if caller == "finish" and job.preflight == ENFORCE:  # there is nothing left to stop
+        job = replace(job, preflight=WARN)
 
-    if caller == "finish" and inputs.mode == ENFORCE:  # there is nothing left to stop
-        inputs = replace(inputs, mode=WARN)
-    outcome = run_preflight(inputs.request, inputs.mode)
-    announce.show_findings(outcome.findings)
-    set_outputs({"verdict": outcome.verdict})
-    record = _first_record(inputs, outcome, started, digest if inputs.request.in_image else None)
+    result = run_preflight(request, job.preflight)
+    workflow_commands.show_findings(result.findings)
+    set_outputs(verdict=result.verdict)
+
     earlier = read_job(home)  # the job may have used the action before
-    job = _job(home, earlier, inputs, outcome, record, started)
-    announce.add_summary(announce.preflight_summary(record, stopped=bool(job.stopped_by)))
+    job = replace(
+        job,
+        stopped_by=result.stopped_by,
+        kind=result.host.kind if result.host else None,
+        deadline=_deadline(facts.timeout_minutes, started.timestamp()),
+        temp_name=earlier.temp_name if earlier else _unused_temp_name(job.nonce),
+    )
+    record = _first_record(request, result, job, facts, started, digest)
+    workflow_commands.add_summary(_preflight_summary(record, is_stopped=bool(job.stopped_by)))
     if not job.stopped_by and caller != "finish":
-        announce.add_summary(announce.guarding_summary(job.guards_all))
+        workflow_commands.add_summary(_guarding_summary(job))
     if not job.can_upload and not earlier:
         print(f"ci-matrix: {_NO_UPLOADS}")
+
     try:
         job.save()
         job.save_record(record)
-        recheck.remember(job, inputs.request, outcome)
+        save_baseline(job, request, result)
         _reach_bash_steps(job)
     except BadInputError as error:
-        announce.warn(f"There will be no run record: {error}")
+        workflow_commands.warn(f"There will be no run record: {error}")
     else:
         if not is_enterprise_server(os.environ):  # this upload is the action's own, whatever the job has pinned
-            set_outputs({"artifact": artifact_name(record, job.nonce), "path": job.artifact_folder})
+            set_outputs(artifact=artifact_name(record, job.nonce), path=job.artifact_folder)
     return STOP_JOB if job.stopped_by else 0
+
+
+# --- The action's inputs ---
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Holds the input `plan`, in which render passes on what the project's files say."""
+
+    image_on_host: bool = False
+    driver: tuple[Bound, ...] = ()
+    firmware: tuple[Bound, ...] = ()
+    team_rules: tuple[TeamRule, ...] = ()
+    fleet: tuple[TrackedHost, ...] = ()
+    traces: dict[str, str] = field(default_factory=dict)
+    step_names: dict[str, str] = field(default_factory=dict)
+    uploads_with_v3: bool = False
+
+
+def _read_inputs(
+    environ: Mapping[str, str], home: Path, container_image: str | None
+) -> tuple[Request, JobState, JobFacts]:
+    """Returns what the inputs ask of preflight, of later steps and of the record.
+
+    It raises for all bad inputs at once. To go on with a default limit instead could kill a healthy run.
+    """
+    problems = []
+
+    def read(name: str, parse: Callable[[str], T]) -> T | None:
+        text = environ.get(f"CI_MATRIX_INPUT_{name.upper().replace('-', '_')}", "")
+        if not text.strip():
+            return None
+        try:
+            return parse(text if name == "progress" else text.strip())
+        except ValueError as error:
+            problems.append(Problem.from_error(error, f"the action's input {name}"))
+            return None
+
+    # action.yml and setup.sh act on these two, and cannot tell of a misspelling.
+    read("finish", _one_of("false", "true"))
+    read("guard-steps", _one_of("all", "named"))
+    plan = read("plan", _parse_plan) or _Plan()
+    image = read("image", str) or (None if plan.image_on_host else container_image)
+    software = declared_software(read("software", parse_software), software_of_image(image) if image else None)
+    needs = Needs(software, read("devices", _parse_count), read("model", str), plan.driver, plan.firmware)
+    limits = {name: read(name, functools.partial(_checked_limit, name)) for name in LIMITS}
+    job = JobState(
+        home=str(home),
+        limits={name: text for name, text in limits.items() if text},
+        preflight=read("preflight", _one_of(ENFORCE, WARN, OFF)) or ENFORCE,
+        profile=read("profile", _one_of("true", "false")) == "true",
+        settings=read("settings", str),
+        traces=plan.traces,
+        image_on_host=plan.image_on_host,
+        upload_output=read("upload-output", _one_of("true", "false")) == "true",
+        step_names=plan.step_names,
+        nonce=os.urandom(4).hex(),
+        can_upload=plan.uploads_with_v3 or not is_enterprise_server(environ),
+    )
+    target = read("target", str) or environ.get("CI_MATRIX_TARGET") or None
+    facts = job_facts(environ, target, read("job-timeout-minutes", _parse_minutes))
+    if problems:
+        raise BadInputError(*problems)
+    in_image = job.in_container and not plan.image_on_host
+    request = Request(runner_name(environ), needs, image, in_image, plan.image_on_host, plan.team_rules, plan.fleet)
+    return request, job, facts
+
+
+def _parse_count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", text):
+        raise InvalidValueError(f"{text!r} is not a number of devices", "write a whole number from 1, such as 8")
+    return int(text)
+
+
+def _parse_minutes(text: str) -> float | None:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", text):
+        raise InvalidValueError(f"{text!r} is not a number of minutes", "repeat the job's timeout-minutes, such as 300")
+    return float(text) or None
+
+
+def _checked_limit(name: str, text: str) -> str:
+    """Returns the text of a valid limit, which each step's guard parses again. A word is given in lower case."""
+    value = LIMITS[name].parse(text)
+    return value if isinstance(value, str) else text
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    """Returns a parser that takes one of these words, in any case."""
+
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise InvalidValueError(f"{text!r} is not known", f"write one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _parse_plan(text: str) -> _Plan:
+    try:
+        plan = json.loads(text)
+        requires = plan.get("requires", {})
+        return _Plan(
+            image_on_host=plan.get("container") is False,
+            driver=_bounds(requires.get("driver", ())),
+            firmware=_bounds(requires.get("firmware", ())),
+            team_rules=tuple(map(_team_rule, plan.get("compatibility", ()))),
+            fleet=tuple(map(_tracked_host, plan.get("runners", ()))),
+            traces={key: str(text) for key, text in plan.get("traces", {}).items()},
+            step_names={key: str(name) for key, name in plan.get("steps", {}).items()},
+            uploads_with_v3=plan.get("upload-v3") is True,
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise InvalidValueError("it is not as render writes it", "run `ci-matrix render`, or leave it out") from None
+
+
+def _bounds(texts: Any) -> tuple[Bound, ...]:
+    return tuple(map(Bound.parse, texts))
+
+
+def _team_rule(line: Any) -> TeamRule:
+    software, host = parse_software(line["software"]), _bounds(line.get("host", ()))
+    return TeamRule(software, host, Verdict(line["verdict"]), line["reason"], line["source"])
+
+
+def _tracked_host(entry: Any) -> TrackedHost:
+    names, globs = (tuple(map(str, entry.get(key, ()))) for key in ("names", "match"))
+    return TrackedHost(deserialize(Host, entry), names, globs, entry.get("maintenance"))
+
+
+# --- The job's state ---
+
+
+def is_enterprise_server(environ: Mapping[str, str]) -> bool:
+    """Says whether the job is of a server on which upload-artifact 4 and later only print an error."""
+    return not _NOT_ENTERPRISE.fullmatch(urlsplit(environ.get("GITHUB_SERVER_URL", "")).hostname or "github.com")
+
+
+def _deadline(timeout_minutes: float | None, at: float) -> float | None:
+    """Returns when GitHub will end the job. Its clock started before the image was pulled, which can be long ago.
+
+    The runner deletes `_actions`, beside its `_temp`, as a job starts, and fills it before the pull.
+    So its oldest `owner/repository` is about as old as the job. Other layouts, such as act's, tell nothing.
+    """
+    if not timeout_minutes:
+        return None
+    seconds, times = timeout_minutes * 60, [at]
+    if runner_temp().name == "_temp":
+        with contextlib.suppress(OSError):
+            times += [entry.lstat().st_mtime for entry in runner_temp().with_name("_actions").glob("*/*")]
+    deadline = min(times) + seconds
+    # If the job would be over by now, those times come from another clock, or from a copy.
+    return deadline if deadline > at else at + seconds
+
+
+def _unused_temp_name(nonce: str) -> str:
+    """Names the job's folder in RUNNER_TEMP.
+
+    The runner cannot clear what an earlier job's container wrote there as root, which this job must not upload.
+    """
+    return f"ci-matrix-{nonce}" if (runner_temp() / "ci-matrix").exists() else "ci-matrix"
 
 
 def _reach_bash_steps(job: JobState) -> None:
     """Sets BASH_ENV in a job container, where no link stands in for bash."""
-    home = Path(job.home)
-    if job.guards_all and (home / "in-container").exists():
-        save_own_bash_env(home, os.environ.get("BASH_ENV"))
-        bash_env = add_bash_env(home)
+    if job.guards_all and job.in_container:
+        save_own_bash_env(Path(job.home), os.environ.get("BASH_ENV"))
+        bash_env = add_bash_env(Path(job.home))
         with contextlib.suppress(OSError):  # the steps that it would have reached are then named as unguarded
-            file_commands.set_variable("BASH_ENV", bash_env)
+            workflow_commands.set_variable("BASH_ENV", bash_env)
 
 
-def _saved_inputs(home: Path) -> dict[str, str]:
-    saved = {path.name: os.fsdecode(path.read_bytes()) for path in (home / "inputs").iterdir()}
-    return {**saved, "CI_MATRIX_IN_CONTAINER": "1" if (home / "in-container").exists() else ""}
+# --- The first record, and the summary ---
 
 
-def run_preflight(request: Request, mode: str) -> PreflightResult:
-    """Only `enforce` leaves a finding that stops the job."""
-    software = request.needs.software
-    if mode == OFF:
-        message = "preflight is off, so the machine was not checked"
-        return PreflightResult([Finding("preflight-off", Level.NOTE, Verdict.UNKNOWN, message)], software=software)
-    try:
-        outcome = check(request)
-    except Exception as error:  # our own bug is no reason to stop a job, or to leave it unguarded
-        print(*map(log_line, traceback.format_exc().splitlines()), sep="\n")
-        message = f"preflight itself failed ({type(error).__name__}), so the machine was not checked"
-        fix = "report this to ci-matrix, with the step's log"
-        return PreflightResult(
-            [Finding("internal-error", Level.WARNING, Verdict.UNKNOWN, message, fix)], software=software
-        )
-    if mode == ENFORCE:
-        return outcome
-    return replace(outcome, findings=[finding.as_warning() for finding in outcome.findings])
-
-
-def _first_record(inputs: Inputs, outcome: PreflightResult, started: datetime, digest: str | None) -> Record:
-    request, reading = inputs.request, outcome.reading
-    python, packages = (None, {}) if request.image_on_host else facts.python_facts()
+def _first_record(
+    request: Request, result: PreflightResult, job: JobState, facts: JobFacts, started: datetime, digest: str | None
+) -> Record:
+    """Returns the run record as preflight knows it. `digest` is that of the job container's image."""
+    reading = result.reading
+    python, packages = (None, {}) if request.image_on_host else python_facts()
     return Record(
         stage=PREFLIGHT,
-        verdict=outcome.verdict,
-        preflight=outcome.verdict,
+        verdict=result.verdict,
+        preflight=result.verdict,
         started_at=started,
         recorded_at=now(),
-        job=facts.job_facts(os.environ, inputs.target, inputs.job_minutes),
+        job=facts,
         runner=request.runner,
         kernel=platform.release(),
-        host=outcome.host,
+        host=result.host,
         devices=[
             DeviceFacts(device.index, device.model, device.firmware, device.memory_used, device.memory_total)
             for device in (reading.devices if reading else ())
         ],
         image=request.image,
-        image_digest=docker.pinned_digest(request.image or "") or digest,
-        software=str(outcome.software) if outcome.software else None,
+        image_digest=docker.pinned_digest(request.image or "") or (digest if request.in_image else None),
+        software=str(result.software) if result.software else None,
         python=python,
         packages=packages,
-        findings=outcome.findings,
-        guarded=inputs.guards_all and inputs.limits.get("on-hang", "stop") == "stop",
+        findings=result.findings,
+        guarded=job.guards_all and job.limits.get("on-hang", "stop") == "stop",
         agent_version=__version__,
     )
 
 
-def _job(
-    home: Path, earlier: JobState | None, inputs: Inputs, outcome: PreflightResult, record: Record, started: datetime
-) -> JobState:
-    nonce = os.urandom(4).hex()
-    # The runner cannot clear what an earlier job's container wrote as root, which this job must not upload.
-    unused_name = f"ci-matrix-{nonce}" if (runner_temp() / "ci-matrix").exists() else "ci-matrix"
-    return JobState(
-        home=str(home),
-        limits=inputs.limits,
-        deadline=facts.job_deadline(os.environ, inputs.job_minutes, started.timestamp()),
-        stopped_by=outcome.stopped_by,
-        preflight=inputs.mode,
-        kind=record.host.kind if record.host else None,
-        profile=inputs.profile,
-        settings=inputs.settings,
-        traces=inputs.traces,
-        image_on_host=inputs.request.image_on_host,
-        upload_output=inputs.upload_output,
-        step_names=inputs.step_names,
-        temp_name=earlier.temp_name if earlier else unused_name,
-        nonce=nonce,
-        can_upload=inputs.uploads_with_v3 or not is_enterprise_server(os.environ),
-    )
+def _preflight_summary(record: Record, is_stopped: bool) -> str:
+    lines = [f"### Preflight: {record.preflight}{', so the tests did not run' if is_stopped else ''}", ""]
+    lines += workflow_commands.summary_lines(record.findings)
+    host = record.host or Host("")
+    facts = {
+        "Runner": record.runner,
+        "Devices": f"{host.devices} x {host.model or host.kind}" if host.devices else None,
+        "Driver": host.driver,
+        "Firmware": host.firmware,
+        "Software": record.software,
+    }
+    cells = [markdown_code(fact) if fact else "unknown" for fact in facts.values()]
+    lines += ["", *(f"| {' | '.join(row)} |" for row in (list(facts), ["---"] * len(facts), cells))]
+    if record.image:
+        lines += ["", f"Image: {markdown_code(record.image)}"]
+    return "\n".join([*lines, ""])
+
+
+def _guarding_summary(job: JobState) -> str:
+    guarded = "`run:` steps in bash or sh" if job.guards_all else "steps with `shell: ci-matrix guard`"
+    return f"\nFrom here on, {guarded} are guarded. JavaScript and Docker actions are not.\n"

@@ -1,4 +1,4 @@
-"""`ci-matrix export`"""
+"""Defines `ci-matrix export`."""
 
 from __future__ import annotations
 

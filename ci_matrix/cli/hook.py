@@ -1,4 +1,4 @@
-"""`ci-matrix hook install` and `ci-matrix hook uninstall`"""
+"""Defines `ci-matrix hook install` and `ci-matrix hook uninstall`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from pathlib import Path
 
 import click
 
-from ci_matrix.agent.guard.options import ON_HANG, OPTIONS
 from ci_matrix.agent.hook import install as installing
-from ci_matrix.agent.hook.settings import FOLDER, HookSettings
-from ci_matrix.agent.job import LIMIT_NAMES
+from ci_matrix.agent.hook.install import FOLDER, HookSettings
 from ci_matrix.cli.options import directory_option
 from ci_matrix.cli.output import say
+from ci_matrix.core.limits import LIMITS, ON_HANG_CHOICES
 
 _RESTART = "Restart the runner, which reads its .env only when it starts"
 _PREFLIGHT = {
@@ -20,7 +19,12 @@ _PREFLIGHT = {
     "off": "is off",
 }
 _GUARD = {"stop": "stops a step that hangs", "warn": "reports a step that hangs, and lets it go on"}
-_LIMITS = [click.Option([f"--{name}"], metavar=OPTIONS[name][0], help=OPTIONS[name][1]) for name in LIMIT_NAMES]
+# The hook's own `--on-hang` has another default than the guard's.
+_LIMIT_OPTIONS = [
+    click.Option([f"--{name}"], metavar=limit.metavar, help=limit.help)
+    for name, limit in LIMITS.items()
+    if name != "on-hang"
+]
 
 _runner_argument = click.argument(
     "runner", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
@@ -33,7 +37,7 @@ def command() -> None:
     """Check and guard every job of a runner, with no change to its workflows."""
 
 
-@command.command(params=[*_LIMITS])
+@command.command(params=[*_LIMIT_OPTIONS])
 @directory_option
 @_runner_argument
 @click.option(
@@ -42,7 +46,9 @@ def command() -> None:
     default="warn",
     help="With enforce, a mismatch or a fault stops the job. Default warn.",
 )
-@click.option("--on-hang", type=click.Choice(ON_HANG), default="warn", help="With stop, a hang is ended. Default warn.")
+@click.option(
+    "--on-hang", type=click.Choice(ON_HANG_CHOICES), default="warn", help="With stop, a hang is ended. Default warn."
+)
 @click.option("--on-fault", metavar="COMMAND", help="Run on a runner-fault, with the finding as JSON on stdin.")
 def install(runner: Path, preflight: str, on_fault: str | None, **flags: str | None) -> None:
     """Install the hook in DIR, the runner's folder. Run it again to change its settings, or to upgrade it."""

@@ -1,4 +1,4 @@
-"""`ci-matrix preflight`: the check that the action makes, from a terminal."""
+"""Defines `ci-matrix preflight`, which makes the action's check from a terminal."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from pathlib import Path
 
 import click
 
-from ci_matrix.agent.facts import runner_name
 from ci_matrix.agent.preflight import Request, TrackedHost, check, declared_software
+from ci_matrix.agent.probe import runner_name
 from ci_matrix.cli.options import directory_option, format_option, software_option, strict_option
 from ci_matrix.cli.output import show_findings
 from ci_matrix.core.findings import exit_code
+from ci_matrix.core.serialization import serialize
 from ci_matrix.project.load import load_project
-from ci_matrix.records.serialization import serialize
 from ci_matrix.vendors.model import Needs, Software
 
 
@@ -53,5 +53,5 @@ def command(
         steps_follow=False,
     )
     outcome = check(request)
-    show_findings(outcome.findings, output_format, host=serialize(outcome.reading and outcome.reading.host))
+    show_findings(outcome.findings, output_format, host=serialize(outcome.host))
     sys.exit(exit_code(outcome.findings, strict=strict))

@@ -1,4 +1,4 @@
-"""`ci-matrix traces`"""
+"""Defines `ci-matrix traces`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from pathlib import Path
 import click
 
 from ci_matrix.agent.profiling import compile_logs
-from ci_matrix.agent.profiling.files import COMPILE, profile_files
+from ci_matrix.agent.profiling.profile import COMPILE, profile_files
 from ci_matrix.cli.options import directory_option
 from ci_matrix.cli.output import say, with_progress
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
-from ci_matrix.profiling.listing import file_lines, pass_lines, servable
-from ci_matrix.profiling.trace_server import trace_server
+from ci_matrix.profiling.traces import file_lines, pass_lines, trace_server
 from ci_matrix.project.load import load_project
 from ci_matrix.project.schema import TracesKeys, web_prefix
 
@@ -36,7 +35,7 @@ def command(folder: Path, serve: bool, url_prefix: str | None, path_prefix: str 
             Problem(f"{folder} holds no trace, memory snapshot or compile log", "give the folder of a profile")
         )
     linked, logs = [file for file in files if file.kind != COMPILE], [file for file in files if file.kind == COMPILE]
-    server = trace_server(folder, servable(folder, linked), keys.perfetto) if serve else None
+    server = trace_server(folder, linked, keys.perfetto) if serve else None
     for line in file_lines(folder, linked, keys, serve):
         say(line)
     tlparse = compile_logs.tlparse_program()
@@ -52,6 +51,7 @@ def command(folder: Path, serve: bool, url_prefix: str | None, path_prefix: str 
 
 
 def _settings(**flags: str | None) -> TracesKeys:
+    """Returns the project's `traces:`, with the flags that were given in place of its keys."""
     try:
         given = {name: text if name == "path_prefix" else web_prefix(text) for name, text in flags.items() if text}
     except ValueError as error:

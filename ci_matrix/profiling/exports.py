@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ci_matrix.agent.profiling.settings import SETTING_NAMES, named_settings
+from ci_matrix.agent.record import METRIC_TITLES, Record, Scalar
 from ci_matrix.agent.redact import Redactor
-from ci_matrix.agent.run_settings import SETTING_NAMES, named_settings
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.escape import markdown_code, one_line
 from ci_matrix.core.files import read_text, write_all
 from ci_matrix.project.fields import choose_from
-from ci_matrix.records.record import METRIC_TITLES, Record, Scalar
 from ci_matrix.vendors.model import Host
 
 _LARGEST_CSV = 200_000_000
@@ -31,6 +31,8 @@ _FORMULA_SIGNS = ("=", "+", "-", "@")
 
 @dataclass(frozen=True)
 class Export:
+    """Holds what is sent of one run record, and the options that say where to."""
+
     key: str  # the same for every export of one job's run, which is how it is sent only once
     name: str
     facts: Mapping[str, Scalar]  # None is unknown
@@ -46,13 +48,15 @@ class Export:
 
 @dataclass(frozen=True)
 class BackEnd:
+    """Describes a tracker: how to send to it, and which library that needs."""
+
     send: Callable[[Export], str]  # returns what became of the export
     module: str | None = None
     requirement: str = ""
 
 
 def export_of(record: Record, out: Path | None, project: str | None, join: str | None) -> Export:
-    """Chooses what to send. A record is untrusted, so its settings are taken by name once more."""
+    """Returns what to send of a record. A record is untrusted, so its settings are taken by name once more."""
     job, host, redact = record.job, record.host or Host(""), Redactor({})
     settings = named_settings(record.settings)[0]
     facts: dict[str, Scalar] = {
@@ -86,6 +90,7 @@ def export_of(record: Record, out: Path | None, project: str | None, join: str |
 
 
 def choose_back_ends(wanted: Iterable[str]) -> list[str]:
+    """Returns the names in the values of `--to`, each once, and refuses any that is not a back end."""
     names = list(dict.fromkeys(name.strip().lower() for text in wanted for name in text.split(",")))
     if unknown := [name for name in names if name not in BACK_ENDS]:
         raise BadInputError(*(Problem(f"{name!r} is not a back end", choose_from(name, BACK_ENDS)) for name in unknown))
@@ -112,6 +117,7 @@ def send_all(export: Export, names: Sequence[str]) -> Iterator[str]:
 
 
 def _to_csv(export: Export) -> str:
+    """Adds the run's row to a CSV file, or updates it. Text that a spreadsheet would run as a formula is quoted."""
     out = export.out or Path()
     path = out if out.suffix.lower() == ".csv" else out / "ci-matrix-runs.csv"
     rows = list(csv.DictReader(io.StringIO(read_text(path, _LARGEST_CSV)))) if path.exists() else []
@@ -223,6 +229,7 @@ def _offline(*command: str) -> str:
 
 
 def _folder(export: Export, default: str) -> Path:
+    """Returns the folder that `--out` names, which may be by a CSV file in it."""
     out = export.out or Path(default)
     return out.parent if out.suffix.lower() == ".csv" else out
 

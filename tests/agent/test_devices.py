@@ -6,8 +6,7 @@ import pytest
 
 from ci_matrix.agent.devices import check_devices, held_devices, sees_a_part, visible_host, visible_problems
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.vendors.model import DriverAnswer, Host
-from ci_matrix.vendors.reading import Device, Reading
+from ci_matrix.vendors.model import Device, DriverAnswer, Host, Reading
 from ci_matrix.vendors.registry import parse_output
 
 CUDA, SILENT = "CUDA_VISIBLE_DEVICES", DriverAnswer()

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from ci_matrix.agent.step_scripts import script_key
+from ci_matrix.agent.steps import script_key
 from tests.support.action import Job
 from tests.support.machines import GAUDI_IMAGE, gaudi
 from tests.support.programs import CHECKOUT

@@ -10,8 +10,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from ci_matrix.agent.hook.install import install
-from ci_matrix.agent.hook.settings import HookSettings
+from ci_matrix.agent.hook.install import HookSettings, install
 from tests.support.action import Job
 from tests.support.machines import gaudi
 

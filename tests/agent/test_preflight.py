@@ -8,11 +8,9 @@ import pytest
 from ci_matrix.agent.preflight import Observed, Request, TrackedHost, declared_software, judge
 from ci_matrix.agent.pythons import Environment
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.software.installed import Wheel
-from ci_matrix.software.wheels import software_of_wheel
-from ci_matrix.vendors.model import DriverAnswer, Host, Needs
-from ci_matrix.vendors.reading import Reading
+from ci_matrix.vendors.model import DriverAnswer, Host, Needs, Reading
 from ci_matrix.vendors.registry import parse_output, parse_software
+from ci_matrix.vendors.wheels import Wheel, software_of_wheel
 from tests.support.machines import amd_static, hl_table, npu_table, nvidia_csv
 
 H100, GEFORCE = "NVIDIA H100 80GB HBM3", "NVIDIA GeForce RTX 4090"

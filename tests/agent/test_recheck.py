@@ -10,9 +10,9 @@ from ci_matrix.agent import pythons, recheck
 from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.preflight import Request, TrackedHost, check
 from ci_matrix.agent.pythons import PythonUse
+from ci_matrix.agent.record import Step
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound
-from ci_matrix.records.record import Step
 from ci_matrix.vendors.model import Host, Needs, TeamRule
 from ci_matrix.vendors.registry import parse_software
 from tests.support.action import Job
@@ -49,7 +49,7 @@ class Machine:
         request, job = Request("runner-x", **details), JobState(str(self.folder / "home"), **state or {})
         result = check(request)
         job.save()
-        recheck.remember(job, request, result)
+        recheck.save_baseline(job, request, result)
         return result
 
     def after(self, step, *uses):

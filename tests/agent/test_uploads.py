@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from ci_matrix.agent.uploads import is_enterprise_server, rename_for_upload
+from ci_matrix.agent.finish import rename_for_upload
+from ci_matrix.agent.start import is_enterprise_server
 from tests.support.action import Job
 
 

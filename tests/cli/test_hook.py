@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from ci_matrix.agent.hook import evidence, on_fault
-from ci_matrix.agent.hook.job_message import read_job_message
+from ci_matrix.agent.hook import main as hook_main
+from ci_matrix.agent.hook.way_in import read_job_message
 from ci_matrix.core.findings import Finding, Verdict
 from tests.support.action import Job
 from tests.support.cli import ci_matrix, write_files
@@ -177,32 +177,32 @@ def test_steps_that_the_hook_missed_are_named_once_the_job_is_over(runner):
 
 
 def test_an_owners_command_that_hangs_is_stopped(runner, monkeypatch):
-    monkeypatch.setattr(on_fault, "TIME_LIMIT", 0.5)
+    monkeypatch.setattr(hook_main, "_ON_FAULT_SECONDS", 0.5)
     fault = Finding.of("device-missing", Verdict.RUNNER_FAULT, "gone")
     os.mkfifo(runner / "pipe")
     reader = os.open(runner / "pipe", os.O_RDONLY | os.O_NONBLOCK)
-    assert "was stopped" in on_fault.run_command(f"sleep 600 > {runner}/pipe & wait", fault, runner)
+    assert "was stopped" in hook_main.run_owners_command(f"sleep 600 > {runner}/pipe & wait", fault, runner)
     os.set_blocking(reader, True)
     assert os.read(reader, 1) == b""  # its child has ended too
     os.close(reader)
 
 
 def test_evidence_is_kept_within_its_bounds_and_links_are_not_followed(tmp_path, monkeypatch):
-    monkeypatch.setattr(evidence, "JOB_LIMIT", 100)
-    monkeypatch.setattr(evidence, "STORE_LIMIT", 250)
+    monkeypatch.setattr(hook_main, "_JOB_BYTES", 100)
+    monkeypatch.setattr(hook_main, "_STORE_BYTES", 250)
     files = {"step-1/report.txt": "r" * 40, "step-1/stacks.txt": "s" * 60, "step-1/dump": "d" * 70}
     source, store = write_files(tmp_path / "job", files), tmp_path / "store"
     write_files(tmp_path, {"private/key": "k"})
     (source / "key").symlink_to(tmp_path / "private/key")
     (source / "folder").symlink_to(tmp_path / "private")
-    assert not evidence.keep(source / "folder", store / "0")
+    assert not hook_main.keep_evidence(source / "folder", store / "0")
     for night in "1234":
-        assert evidence.keep(source, store / night)
-        evidence.prune(store)
+        assert hook_main.keep_evidence(source, store / night)
+        hook_main.prune_evidence(store)
     kept = sorted(str(path.relative_to(store)) for path in store.rglob("*") if path.is_file())
     assert kept == [f"{night}/step-1/{name}.txt" for night in "34" for name in ("report", "stacks")]
-    monkeypatch.setattr(evidence, "MOST_JOBS", 1)
-    evidence.prune(store)
+    monkeypatch.setattr(hook_main, "_MOST_JOBS", 1)
+    hook_main.prune_evidence(store)
     assert [path.name for path in store.iterdir()] == ["4"]
 
 

@@ -6,7 +6,7 @@ import hjson
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_matrix.agent.hjson import parse_hjson
+from ci_matrix.agent.profiling.settings import parse_hjson
 
 TEXTS = st.text("ab1 #/*:,{}[]-.e", max_size=8) | st.sampled_from(["true", "3 times", "1e3"])
 SCALARS = st.none() | st.booleans() | st.integers(-(10**9), 10**9) | st.floats(-1e9, 1e9) | TEXTS

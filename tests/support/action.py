@@ -6,7 +6,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from ci_matrix.records.record import read_record
+from ci_matrix.agent.record import read_record
 from tests.support.machines import path_with
 from tests.support.programs import CHECKOUT, environment
 

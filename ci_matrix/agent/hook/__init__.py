@@ -1,1 +1,1 @@
-"""The runner's hook: preflight and the guard for every job of a machine, whatever its workflow says."""
+"""Checks and guards every job of a machine through the runner's job hooks, whatever the job's workflow says."""

@@ -1,64 +1,135 @@
-"""Puts the hook into a runner's folder, and takes it out."""
+"""Puts the hook into a runner's folder, and takes it out.
 
-from __future__ import annotations
+A hook that was already set keeps its line in the runner's `.env` under another name, by which our script finds and runs
+it. So that file itself holds all that is needed to restore it.
 
+`HookSettings` is read back by `deserialize`, so annotations are spelt as Python 3.8 can evaluate them.
+"""
+
+import codecs
 import contextlib
 import json
 import os
 import re
 import shutil
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Dict, List, Optional, Set, Tuple
 
-from ci_matrix.agent.guard.limits import resolve_limits
-from ci_matrix.agent.hook.env_file import EVENTS, earlier_hooks, script_path, with_hook, without_hook
-from ci_matrix.agent.hook.scripts import hook_script
-from ci_matrix.agent.hook.settings import FOLDER, LAUNCHER, SETTINGS_FILE, HookSettings
-from ci_matrix.agent.programs import LAUNCHER_SOURCE
+from ci_matrix.agent.job import LAUNCHER_SOURCE, STOP_JOB
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import read_bytes, write_all
-from ci_matrix.records.serialization import serialize
+from ci_matrix.core.limits import resolve_limits
+from ci_matrix.core.serialization import deserialize, serialize
 
+FOLDER = "ci-matrix-hook"  # in the runner's folder
+
+_SETTINGS_FILE = "settings.json"
+_LAUNCHER = "bin/ci-matrix"
+_EVENTS = ("started", "completed")
 _PACKAGE = Path(__file__).parents[2]
-_AGENT_PARTS = ("core", "vendors", "software", "records", "agent")  # as in setup.sh
+_AGENT_PARTS = ("core", "vendors", "records", "agent")  # as in setup.sh
 _AGENT_SUFFIXES = (".py", ".json", ".sh")
 _SIGNS_OF_A_RUNNER = (".runner", "config.sh", "bin/Runner.Listener")
 _MADE_ENV_FILE = "made-env-file"  # is there if the runner had no `.env`
-_ENV_FILE_LIMIT = 1_000_000
+_SIZE_LIMIT = 1_000_000  # bytes, of `.env` and of the settings
+
+# How the variables that name a hook's script begin: the runner's own, and ours for a hook that was set before.
+_RUNNERS, _EARLIER = "ACTIONS_RUNNER_HOOK_JOB_", "CI_MATRIX_EARLIER_HOOK_JOB_"
+_OUR_LINE = re.compile(rf"(?m)^{_RUNNERS}\w+=.*/{FOLDER}/job-(?:started|completed)\.sh\r?(?:\n|\Z)".encode())
+
+# The two scripts that the runner calls are sh, so that an earlier hook runs even where Python does not.
+_SCRIPT = """\
+#!/bin/sh
+# Written by `ci-matrix hook install`. Run that again to change it, or `ci-matrix hook uninstall` to remove it.
+set +e
+folder=${{0%/*}}
+
+# Only preflight's own decision fails the job. After `uninstall`, a runner that has not restarted still comes here.
+run_ours() {{
+  [ -e "$folder/{launcher}" ] || return 0
+  /bin/sh "$folder/{launcher}" hook {event} "$folder" </dev/null
+  case $? in
+  0) ;;
+  {stop}) return 1 ;;
+  *) echo "ci-matrix: the runner's hook failed, so this job may not be checked or guarded. Tell the runner's owner." ;;
+  esac
+}}
+
+# A hook that was set in the service's environment is hidden by `.env`, but Runner.Listener was started with it.
+hook_of_the_service() {{
+  listener=$(command -p sed -n 's/^PPid:[[:space:]]*//p' "/proc/$PPID/status")
+  command -p tr '\\0' '\\n' <"/proc/$listener/environ" | command -p sed -n '\\,/{name}$,d; s/^{runners}=//p'
+}} 2>/dev/null
+
+# As the runner would have run it.
+run_earlier() {{
+  earlier=${{{earlier}-$(hook_of_the_service)}}
+  case $earlier in
+  '') ;;
+  *.js) for node in "$folder"/../externals/node[0-9][0-9]/bin/node; do :; done && "$node" "$earlier" ;;
+  *.ps1) pwsh -command ". '$earlier'" ;;
+  *) if [ -n "${{BASH:-}}" ]; then "$BASH" --noprofile --norc -e -o pipefail "$earlier"; else sh -e "$earlier"; fi ;;
+  esac
+}}
+
+{order}
+"""
+# The owner's hook may reset the devices before we look at them, and clear the temporary folder after we have read it.
+_ORDER = {"started": "run_earlier && run_ours", "completed": "run_ours\nrun_earlier"}
 
 
-def install(runner: Path, settings: HookSettings) -> list[str]:
-    """Gives the hooks that were set before, and still run."""
-    resolve_limits(settings.limits, {}, {})
+@dataclass(frozen=True)
+class HookSettings:
+    """Holds what the machine's owner chose."""
+
+    preflight: str = "warn"
+    limits: Dict[str, str] = field(default_factory=dict)  # the guard's flags by name, as typed
+    on_fault: Optional[str] = None  # a shell command
+
+
+def read_settings(folder: Path) -> HookSettings:
+    """Reads the settings in the folder of an installed hook."""
+    return deserialize(HookSettings, json.loads(read_bytes(folder / _SETTINGS_FILE, _SIZE_LIMIT)))
+
+
+def install(runner: Path, settings: HookSettings) -> List[str]:
+    """Installs or upgrades the hook, and returns the hooks that were set before, which still run."""
+    resolve_limits(settings.limits, {}, {})  # a bad limit is refused now, and not in every job
     runner = _runner_folder(runner)
     folder, env_file = runner / FOLDER, runner / ".env"
     if re.search(r"""[\s"'\\]""", str(runner)):
         cause = "the runner cannot start a hook whose path has a space, a quote or a backslash"
         raise BadInputError(Problem(cause, "move the runner to a plainer path", str(runner)))
-    content = with_hook(_read_env_file(env_file), folder)
+    content = _with_hook(_read_env_file(env_file), folder)
     files = {
-        **{script_path(folder, event): hook_script(event) for event in EVENTS},
+        **{_script_path(folder, event): _script(event) for event in _EVENTS},
         **_agent_files(folder / "lib"),
-        folder / LAUNCHER: LAUNCHER_SOURCE.read_bytes(),
-        folder / SETTINGS_FILE: json.dumps(serialize(settings), indent=1).encode() + b"\n",
+        folder / _LAUNCHER: LAUNCHER_SOURCE.read_bytes(),
+        folder / _SETTINGS_FILE: json.dumps(serialize(settings), indent=1).encode() + b"\n",
         **({} if env_file.exists() else {folder / _MADE_ENV_FILE: b""}),
     }
     _write_with_env_file(runner, files, content)
     _tidy(folder, set(files))
-    return earlier_hooks(content)
+    return _earlier_hooks(content)
 
 
 def is_installed(runner: Path) -> bool:
+    """Says whether the runner has any part of the hook."""
     runner = _runner_folder(runner)
     content = _read_env_file(runner / ".env")
-    return (runner / FOLDER).exists() or without_hook(content) != content
+    return (runner / FOLDER).exists() or _without_hook(content) != content
 
 
 def uninstall(runner: Path) -> bool:
-    """Says whether all is gone. A running runner fails its jobs if its hook's script is missing, so those stay."""
+    """Removes the hook, and says whether all of it is gone.
+
+    A running runner fails its jobs if its hook's scripts are missing, so those then stay.
+    """
     runner = _runner_folder(runner)
     folder, env_file = runner / FOLDER, runner / ".env"
-    content = without_hook(_read_env_file(env_file))
+    content = _without_hook(_read_env_file(env_file))
     try:
         if not content and (folder / _MADE_ENV_FILE).exists():
             env_file.unlink(missing_ok=True)
@@ -66,40 +137,47 @@ def uninstall(runner: Path) -> bool:
             _write_with_env_file(runner, {}, content)
         if not folder.exists():
             return True
-        (folder / LAUNCHER).unlink(missing_ok=True)  # first, since the scripts do nothing without it
-        kept = [script_path(folder, event) for event in EVENTS] if _is_running(runner) else []
-        for path in set(folder.iterdir()).difference(kept) if kept else [folder]:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        (folder / _LAUNCHER).unlink(missing_ok=True)  # first, since the scripts do nothing without it
+        if not _is_running(runner):
+            shutil.rmtree(folder)
+            return True
+        for path in set(folder.iterdir()) - {_script_path(folder, event) for event in _EVENTS}:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
     except OSError as error:
         cause = f"cannot remove it: {error.strerror}"
         raise BadInputError(Problem(cause, "run this as the runner's user", str(error.filename))) from None
-    return not kept
+    return False
 
 
 def _runner_folder(runner: Path) -> Path:
+    """Returns a runner's real path. It refuses any other folder, and one whose hook folder is someone else's."""
     if not any(os.path.exists(runner / name) for name in _SIGNS_OF_A_RUNNER):  # noqa: PTH110 (may not be searchable)
         raise BadInputError(Problem("this is not a runner's folder", "give the one that holds config.sh", str(runner)))
     folder = runner.resolve() / FOLDER
-    is_ours = script_path(folder, EVENTS[0]).is_file() or not any(folder.glob("[!.]*"))
+    is_ours = _script_path(folder, _EVENTS[0]).is_file() or not any(folder.glob("[!.]*"))
     if folder.is_symlink() or folder.is_file() or not (is_ours or (folder / "lib/ci_matrix").is_dir()):
         raise BadInputError(Problem("this was not made by `ci-matrix hook install`", "move it away", str(folder)))
     return folder.parent
 
 
 def _read_env_file(path: Path) -> bytes:
-    content = read_bytes(path, _ENV_FILE_LIMIT) if path.exists() else b""
+    content = read_bytes(path, _SIZE_LIMIT) if path.exists() else b""
     if b"\0" in content:
         raise BadInputError(Problem("this is not UTF-8 text", "save the file as UTF-8", str(path)))
     return content
 
 
-def _agent_files(lib: Path) -> dict[Path, bytes]:
+def _agent_files(lib: Path) -> Dict[Path, bytes]:
+    """Returns the files of the runner side, by the places of their copies in `lib`."""
     found = (path for part in _AGENT_PARTS for path in (_PACKAGE / part).rglob("*") if path.suffix in _AGENT_SUFFIXES)
     return {lib / path.relative_to(_PACKAGE.parent): path.read_bytes() for path in (_PACKAGE / "__init__.py", *found)}
 
 
-def _write_with_env_file(runner: Path, files: dict[Path, bytes], content: bytes) -> None:
-    """`.env` comes last, so that it never names a script that is not there. It keeps its owner."""
+def _write_with_env_file(runner: Path, files: Dict[Path, bytes], content: bytes) -> None:
+    """Writes the files and then `.env`, which so never names a script that is not there, and keeps its owner."""
     env_file = runner / ".env"
     owner = (env_file if env_file.exists() else runner).stat()
     write_all({**files, env_file: content})
@@ -107,7 +185,7 @@ def _write_with_env_file(runner: Path, files: dict[Path, bytes], content: bytes)
         os.chown(env_file, owner.st_uid, owner.st_gid)
 
 
-def _tidy(folder: Path, written: set[Path]) -> None:
+def _tidy(folder: Path, written: Set[Path]) -> None:
     """Removes an earlier version's files, and gives what root has installed to the runner's user."""
     for path in list((folder / "lib").rglob("*")):
         if path not in written and (path.is_symlink() or path.is_file()):
@@ -122,9 +200,56 @@ def _tidy(folder: Path, written: set[Path]) -> None:
 
 
 def _is_running(runner: Path) -> bool:
+    """Says whether this runner's listener is among the machine's processes."""
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             program = Path(os.fsdecode((process / "cmdline").read_bytes().partition(b"\0")[0]))
             if program.name == "Runner.Listener" and (process / "cwd" / program).parents[1].samefile(runner):
                 return True
     return False
+
+
+def _script_path(folder: Path, event: str) -> Path:
+    return folder / f"job-{event}.sh"
+
+
+def _script(event: str) -> bytes:
+    return _SCRIPT.format(
+        event=event,
+        launcher=_LAUNCHER,
+        stop=STOP_JOB,
+        name=_script_path(Path(FOLDER), event),
+        runners=_RUNNERS + event.upper(),
+        earlier=_EARLIER + event.upper(),
+        order=_ORDER[event],
+    ).encode()
+
+
+# --- The lines of `.env`. These functions are pure. ---
+
+
+def _with_hook(content: bytes, folder: Path) -> bytes:
+    """Adds our lines at the top, so that the file's last line stays as it is, with or without its line end."""
+    mark, lines = _split_byte_order_mark(_without_hook(content))
+    ours = "".join(f"{_RUNNERS}{event.upper()}={_script_path(folder, event)}\n" for event in _EVENTS)
+    return mark + os.fsencode(ours) + _rename_variables(lines, _RUNNERS, _EARLIER)
+
+
+def _without_hook(content: bytes) -> bytes:
+    """Removes our lines, and gives an earlier hook's lines their names back."""
+    mark, lines = _split_byte_order_mark(content)
+    return mark + _rename_variables(_OUR_LINE.sub(b"", lines), _EARLIER, _RUNNERS)
+
+
+def _earlier_hooks(content: bytes) -> List[str]:
+    """Lists the scripts that were set before ours."""
+    return [os.fsdecode(path) for path in re.findall(rf"(?m)^{_EARLIER}\w+=([^\r\n]+)".encode(), content)]
+
+
+def _split_byte_order_mark(content: bytes) -> Tuple[bytes, bytes]:
+    mark = codecs.BOM_UTF8 if content.startswith(codecs.BOM_UTF8) else b""
+    return mark, content[len(mark) :]
+
+
+def _rename_variables(lines: bytes, old: str, new: str) -> bytes:
+    return re.sub(rf"(?m)^{old}(?=(?:STARTED|COMPLETED)=)".encode(), new.encode(), lines)

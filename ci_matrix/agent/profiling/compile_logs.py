@@ -10,15 +10,15 @@ import re
 import shutil
 import sys
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Callable, Iterable, Iterator, List, Sequence
 
 from ci_matrix.agent.probe import run_bounded
-from ci_matrix.agent.profiling.files import DIFFS_FOLDER, TLPARSE_FOLDER
+from ci_matrix.agent.profiling.profile import DIFFS_FOLDER, TLPARSE_FOLDER
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import write_all
-from ci_matrix.vendors.reading import dig
+from ci_matrix.vendors.tool_output import dig
 
 _LONGEST_LINE = 1 << 20
 _LARGEST_GRAPH, _MOST_LINES = 8 << 20, 50_000
@@ -40,15 +40,20 @@ _Filter = Callable[[List[str]], List[str]]  # takes a graph's lines, and gives t
 
 @dataclass(frozen=True)
 class _Dump:
-    """Where a graph lies in the log. It is read again only to be compared."""
+    """Says which graph a record of the log holds, and where. The graph is read again only to be compared."""
 
-    start: int
-    end: int
+    side: str  # before or after
+    name: str  # of the pass
+    compilation: str
     checksum: str
+    start: int
+    end: int = 0
 
 
 @dataclass
 class Passes:
+    """Holds what one compile log says of its graph passes."""
+
     diffs: list[tuple[str, Path]] = field(default_factory=list)
     unchanged: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -62,8 +67,10 @@ def read_compile_log(log: Path, profile: Path, tlparse: str | None, seconds: flo
     if tlparse:
         folder = profile / TLPARSE_FOLDER / f"log-{name}"
         failure = _run_tlparse(tlparse, log, folder, seconds)
-        passes.warnings += [f"tlparse failed: {failure}"] if failure else []
-        passes.report = None if failure else folder / "index.html"
+        if failure:
+            passes.warnings.append(f"tlparse failed: {failure}")
+        else:
+            passes.report = folder / "index.html"
     return passes
 
 
@@ -78,13 +85,16 @@ def _name_of(log: Path, profile: Path) -> str:
 
 def _operations(graph: list[str]) -> list[str]:
     """Returns a graph's lines without comments, which quote the program, and with no string but the tensors' types."""
-    lines = (
-        _TEXT_IN_A_GRAPH.sub(lambda found: found["type"] or ("'...'" if found["string"] else ""), x) for x in graph
-    )
+
+    def without_text(found: re.Match[str]) -> str:
+        return "'...'" if found["string"] else found["type"] or ""
+
+    lines = (_TEXT_IN_A_GRAPH.sub(without_text, line) for line in graph)
     return [line for line in lines if line.strip()]
 
 
 def tally(names: Iterable[str]) -> str:
+    """Names each once, as in `fuse (2 times), cse`."""
     return ", ".join(name if times == 1 else f"{name} ({times} times)" for name, times in Counter(names).items())
 
 
@@ -96,14 +106,14 @@ def diff_passes(log: Path, folder: Path, shown: _Filter = list) -> Passes:
         for stale in folder.glob("*.diff"):
             stale.unlink()
         with log.open("rb") as scanned, log.open("rb") as file:
-            for side, name, compilation, dump in _dumps(scanned, passes.warnings):
-                waiting = pending[name, compilation]
-                if side == "before" and len(pending) + len(waiting) < _MOST_PENDING:
+            for dump in _dumps(scanned, passes.warnings):
+                waiting = pending[dump.name, dump.compilation]
+                if dump.side == "before" and len(pending) + len(waiting) < _MOST_PENDING:
                     waiting.append(dump)
-                elif side == "after" and waiting:  # a pass that runs twice is paired by order
-                    _compare(name, waiting.popleft(), dump, file, folder, passes, shown)
+                elif dump.side == "after" and waiting:  # a pass that runs twice is paired by order
+                    _compare(waiting.popleft(), dump, file, folder, passes, shown)
                 if not waiting:
-                    del pending[name, compilation]
+                    del pending[dump.name, dump.compilation]
     except OSError as error:
         raise BadInputError(Problem(f"cannot read it: {error.strerror}", "check its permissions", str(log))) from None
     if pending:
@@ -115,13 +125,13 @@ def diff_passes(log: Path, folder: Path, shown: _Filter = list) -> Passes:
 
 
 def tlparse_program(python: str | None = None) -> str | None:
-    """Looks on PATH, and then beside an interpreter, whose environment need not be activated."""
+    """Finds tlparse on PATH, or else beside an interpreter, whose environment need not be activated."""
     folders = os.pathsep.join(str(Path(each).parent) for each in (python, sys.executable) if each)
     return shutil.which("tlparse") or shutil.which("tlparse", path=folders)
 
 
 def _run_tlparse(program: str, log: Path, folder: Path, seconds: float) -> str | None:
-    """Returns what went wrong, if anything. `--overwrite` deletes the folder, which is named after the log."""
+    """Runs tlparse, and returns what went wrong. `--overwrite` deletes the folder, which is named after the log."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -131,37 +141,33 @@ def _run_tlparse(program: str, log: Path, folder: Path, seconds: float) -> str |
     )
     if ended.code == 0 and (folder / "index.html").is_file():
         return None
-    return (
-        "it ran out of time"
-        if ended.code is None
-        else (ended.output.strip().splitlines() or ["it said nothing"])[-1][:300]
-    )
+    if ended.code is None:
+        return "it ran out of time"
+    return (ended.output.strip().splitlines() or ["it said nothing"])[-1][:300]
 
 
-def _dumps(file: IO[bytes], warnings: list[str]) -> Iterator[tuple[str, str, str, _Dump]]:
-    """Yields each graph with its side, pass and compilation. A record is a line, with its payload indented below."""
+def _dumps(file: IO[bytes], warnings: list[str]) -> Iterator[_Dump]:
+    """Yields each graph in a log. A record is a line, with its payload indented below."""
     position, is_line_start = 0, True
-    opened: tuple[str, str, str, int, str] | None = None
+    opened: _Dump | None = None
     while line := file.readline(_LONGEST_LINE):
         if is_line_start and line[0] != ord("\t"):
             if opened:
-                yield (*opened[:3], _Dump(opened[3], position, opened[4]))
+                yield replace(opened, end=position)
             if b"_cache_hit" in line and _CACHE_HIT.search(line) and _WARM_CACHE not in warnings:
                 warnings.append(_WARM_CACHE)
-            opened = (
-                _opening(line, position + len(line))
-                if b'"before_' in line or b'"after_' in line or _POST_GRAD in line
-                else None
-            )
+            may_open = b'"before_' in line or b'"after_' in line or _POST_GRAD in line  # quicker than reading its JSON
+            opened = _dump_opened_by(line, position + len(line)) if may_open else None
         position, is_line_start = position + len(line), line.endswith(b"\n")
-    last = opened and _Dump(opened[3], position, opened[4])
+    last = replace(opened, end=position) if opened else None
     if not is_line_start or (last and not _is_whole(file, last)):
         warnings.append("it is cut off; what it holds up to there was read")
-    elif opened and last:
-        yield (*opened[:3], last)
+    elif last:
+        yield last
 
 
-def _opening(line: bytes, start: int) -> tuple[str, str, str, int, str] | None:
+def _dump_opened_by(line: bytes, start: int) -> _Dump | None:
+    """Returns the graph that starts below a record's line, or None if the record is of something else."""
     try:
         record = json.loads(line.partition(b"] ")[2])
     except (ValueError, RecursionError):
@@ -169,7 +175,7 @@ def _opening(line: bytes, start: int) -> tuple[str, str, str, int, str] | None:
     name = str(dig(record, "artifact", "name"))
     found = _PASS.fullmatch("after_post_grad_graph" if name.encode() == _POST_GRAD else name)
     compilation = repr([dig(record, key) for key in ("rank", "frame_id", "frame_compile_id", "attempt")])[:200]
-    return found and (found[1], found[2], compilation, start, str(dig(record, "has_payload"))[:64])
+    return _Dump(found[1], found[2], compilation, str(dig(record, "has_payload"))[:64], start) if found else None
 
 
 def _lines(file: IO[bytes], dump: _Dump) -> list[str]:
@@ -179,7 +185,7 @@ def _lines(file: IO[bytes], dump: _Dump) -> list[str]:
 
 
 def _is_whole(file: IO[bytes], dump: _Dump) -> bool:
-    """A log can be cut at the end of a line, which only the record's checksum shows."""
+    """Says whether a graph is all there. A log can be cut at the end of a line, which only the checksum shows."""
     if dump.end - dump.start > _LARGEST_GRAPH or not re.fullmatch("[0-9a-f]{32}", dump.checksum):
         return dump.end > dump.start
     payload = "".join(_lines(file, dump))
@@ -188,9 +194,9 @@ def _is_whole(file: IO[bytes], dump: _Dump) -> bool:
     )
 
 
-def _compare(
-    name: str, before: _Dump, after: _Dump, file: IO[bytes], folder: Path, passes: Passes, shown: _Filter
-) -> None:
+def _compare(before: _Dump, after: _Dump, file: IO[bytes], folder: Path, passes: Passes, shown: _Filter) -> None:
+    """Adds a pass to `passes`, and writes its diff if it changed the graph."""
+    name = before.name
     if max(dump.end - dump.start for dump in (before, after)) > _LARGEST_GRAPH:
         passes.warnings.append(
             f"the graphs of {name} are over the limit of {_LARGEST_GRAPH:,} bytes, and were not compared"
@@ -200,11 +206,9 @@ def _compare(
     if old == new:
         passes.unchanged.append(name)
         return
-    path = (
-        folder
-        / f"{len(passes.diffs) + len(passes.unchanged) + 1:03}_{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:100]}.diff"
-    )
-    write_all({path: "".join(_diff(old, new, path.stem.partition("_")[2])).encode()})
+    number, plain_name = len(passes.diffs) + len(passes.unchanged) + 1, re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:100]
+    path = folder / f"{number:03}_{plain_name}.diff"
+    write_all({path: "".join(_diff(old, new, plain_name)).encode()})
     passes.diffs.append((name, path))
 
 

@@ -39,12 +39,12 @@ _BY_NOTHING, _BY_EPOCH, _BY_STEP = range(3)
 
 @dataclass
 class Metrics:
-    """The last training step in all the output that it has been given."""
+    """Keeps the last training step in all the output that it has been given."""
 
     last: dict[str, float] = field(default_factory=dict)
     first_bad: dict[str, float] | None = None  # the first step whose loss was not finite
     _placed: int = _BY_NOTHING  # of the best line so far
-    _is_settled: bool = False
+    _is_settled: bool = False  # a run has ended with nan or inf, so later ones are not read
 
     @property
     def finite(self) -> dict[str, float]:
@@ -55,7 +55,7 @@ class Metrics:
         return {name: str(value) for name, value in self.last.items() if not math.isfinite(value)}
 
     def read(self, text: str) -> Metrics:
-        """Takes whole lines."""
+        """Reads more output, in whole lines."""
         for line in text.lower().splitlines():
             found = _training_line(line) if "loss" in line and not self._is_settled else None
             if found:
@@ -63,7 +63,10 @@ class Metrics:
         return self
 
     def _take(self, step: dict[str, float], placed: int) -> None:
-        """Neither another rank, a closing average nor a later run hides a loss that ended as nan or inf."""
+        """Keeps a line's metrics if they are of a later step, or adds them to those of the same step.
+
+        Neither another rank, a closing average nor a later run hides a loss that ended as nan or inf.
+        """
         is_bad, has_diverged = _has_diverged(step), _has_diverged(self.last)
         if not is_bad and placed < (self._placed if self.last else _BY_EPOCH):
             return
@@ -72,11 +75,29 @@ class Metrics:
         self._placed, self._is_settled = max(placed, self._placed), has_diverged and is_another_run
         if self._is_settled:
             return
-        self.first_bad = self.first_bad or (step if is_bad else None)
+        if is_bad and not self.first_bad:
+            self.first_bad = step
         if ahead > 0 or is_another_run:
             self.last = step
         elif ahead == 0 and not has_diverged:
             self.last = {**self.last, **step}
+
+
+def divergence(metrics: Metrics) -> str | None:
+    """Returns a warning if the loss was ever nan or inf."""
+
+    def at(values: dict[str, float], otherwise: str) -> str:
+        return f"at step {values['step']}" if "step" in values else otherwise
+
+    first, end, bad = metrics.first_bad, at(metrics.last, "at the end"), metrics.non_finite
+    if first and "loss" in bad:
+        since = f" It was first not finite at step {first['step']}." if "step" in first else ""
+        return f"The loss is {bad['loss']} {end}.{since}"
+    if first:
+        return f"The loss was not finite {at(first, 'earlier')}, though it is {end}."
+    if "grad_norm" in bad and metrics.last["loss"] == 0:
+        return f"The loss is 0 and the gradient norm {bad['grad_norm']} {end}, which is how Transformers shows nan."
+    return None
 
 
 def _has_diverged(step: dict[str, float]) -> bool:
@@ -93,7 +114,8 @@ def _training_line(line: str) -> tuple[dict[str, float], int] | None:
     else:
         return None
     step = _STEP.search(line)
-    found = {"loss": loss[2], **{name: each[1] for name, pattern in _FIELDS.items() if (each := pattern.search(line))}}
+    matches = {name: pattern.search(line) for name, pattern in _FIELDS.items()}
+    found = {"loss": loss[2], **{name: match[1] for name, match in matches.items() if match}}
     values = {name: float(text.replace(",", "")) for name, text in found.items()}
     if step:
         return {"step": int(step[1]), **values}, _BY_STEP

@@ -5,56 +5,64 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import tempfile
 import time
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Iterable, Iterator, Sequence
+from urllib.parse import quote
 
 from ci_matrix import __version__
-from ci_matrix.agent import announce, facts
 from ci_matrix.agent.guard.relay import write_out
-from ci_matrix.agent.job import JobState, keeps_output
-from ci_matrix.agent.probe import probe
-from ci_matrix.agent.profiling import folder as profile_folder
-from ci_matrix.agent.profiling import summary
-from ci_matrix.agent.profiling.compile_logs import read_compile_log, read_withheld_log, tlparse_program
-from ci_matrix.agent.profiling.files import (
-    COMPILE,
-    EARLIER_FOLDER,
-    TRACE,
-    is_what_its_name_says,
-    labelled,
-    profile_files,
-    read_header,
-)
-from ci_matrix.agent.profiling.folder import LOG_FILE, blocks, copy_file
-from ci_matrix.agent.profiling.job import COMPILED_MARK, add_run, save_metrics
-from ci_matrix.agent.profiling.launch import Launch
-from ci_matrix.agent.profiling.links import PERFETTO, Storage, absolute
-from ci_matrix.agent.profiling.metrics import Metrics
-from ci_matrix.agent.profiling.search import Search
-from ci_matrix.agent.profiling.summary import Collected
+from ci_matrix.agent.job import COMPILED_MARK, JobState, job_facts, keeps_output
+from ci_matrix.agent.probe import probe, runner_name
+from ci_matrix.agent.profiling import profile
+from ci_matrix.agent.profiling.compile_logs import Passes, read_compile_log, read_withheld_log, tally, tlparse_program
+from ci_matrix.agent.profiling.launch import Found, Launch, Search
+from ci_matrix.agent.profiling.metrics import Metrics, divergence
+from ci_matrix.agent.profiling.profile import COMPILE, TRACE, ProfileFile, Storage, absolute
+from ci_matrix.agent.profiling.settings import ADDITIONS_VARIABLE, CONFIGURATION_FLAGS, launch_settings, read_settings
+from ci_matrix.agent.pythons import python_facts
+from ci_matrix.agent.record import METRIC_TITLES, PROFILE, RECORD_FILE, Record, Step, dump_record, now
 from ci_matrix.agent.redact import Redactor
-from ci_matrix.agent.run_settings import ADDITIONS_VARIABLE, CONFIGURATION_FLAGS, launch_settings, read_settings
+from ci_matrix.agent.workflow_commands import add_summary
 from ci_matrix.core.errors import BadInputError
-from ci_matrix.core.escape import log_line, workflow_command
+from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text, workflow_command
 from ci_matrix.core.files import write_all
 from ci_matrix.core.findings import Verdict
-from ci_matrix.records.record import RECORD_FILE, Record, Step, dump_record, now
 
 _MENTION = re.compile(r"trace|profil|snapshot", re.IGNORECASE)
 _MOST_MENTIONS = 500
 _READING_SECONDS = 180  # for all the compile logs of a step, which holds an accelerator meanwhile
 _UPLOAD_SECONDS = 30
 _PROBE_SECONDS = 5
+_BLOCK_BYTES = 1 << 20
+_MOST_LINES = 600  # of files; GitHub drops a step's summary that is over 1 MiB
+
+
+@dataclass
+class _Collected:
+    """Holds what one step left in the profile."""
+
+    root: Path  # the folder that is uploaded
+    metrics: Metrics
+    files: list[ProfileFile] = field(default_factory=list)
+    links: dict[Path, str] = field(default_factory=dict)
+    passes: dict[ProfileFile, Passes] = field(default_factory=dict)
+    withheld: dict[Path, Path] = field(default_factory=dict)  # compile logs that stay out, by the place that each lacks
+    notes: list[str] = field(default_factory=list)
+    is_only_copies: bool = False  # of an earlier step's traces, as when it sends them to storage
 
 
 class TrainingStep:
+    """Follows one command. The guard gives it the `variables`, and calls `watch`, `keep_output` and `finish`."""
+
     def __init__(self, argv: Sequence[str], folder: str | None, job: JobState | None) -> None:
-        """`folder` is the guard's `--profile`. Without it, the job says whether a profile is kept."""
-        self._job, self._given, self._launch = job, folder, Launch(argv)
+        """Prepares the profile: in `folder`, the guard's `--profile`, or else in the job's if that keeps one."""
+        self._job, self._named_folder, self._launch = job, folder, Launch(argv)
         self._root = absolute(folder or (job.profile_folder if job else "."))
         self._folder = self._root
         self._keeps_output = keeps_output(job)
@@ -64,7 +72,7 @@ class TrainingStep:
             try:
                 self._root.mkdir(parents=True, exist_ok=True)
                 if folder:
-                    profile_folder.set_aside_last_run(self._root)
+                    profile.set_aside_last_run(self._root)
                 # Both stay out of the job's artifacts, even if the guard is killed.
                 beside = job.temp_folder if job and not folder else self._root
                 self._staging = Path(tempfile.mkdtemp(prefix=".compile-", dir=beside))
@@ -76,12 +84,14 @@ class TrainingStep:
 
     @property
     def variables(self) -> dict[str, str]:
+        """Returns the variables that tell the command where to write its compile logs and its settings."""
         if not self._log:
             return {}
         defaults = {"TORCH_TRACE": self._staging, ADDITIONS_VARIABLE: self._staging / "settings.json"}
         return {name: os.environ.get(name) or str(default) for name, default in defaults.items()}
 
     def keep_output(self, data: bytes) -> None:
+        """Saves the command's output, to be read once it has ended."""
         self._is_mid_line = not data.endswith(b"\n")
         with contextlib.suppress(OSError):
             if self._log:
@@ -91,6 +101,7 @@ class TrainingStep:
         self._launch.watch(pid)
 
     def finish(self, step: Step, redact: Redactor) -> None:
+        """Collects the files of a command that has ended, records its training, and tells of both."""
         self._launch.stop()
         try:
             self._finish(step, redact)
@@ -100,49 +111,51 @@ class TrainingStep:
             shutil.rmtree(self._staging, ignore_errors=True)
 
     def _finish(self, step: Step, redact: Redactor) -> None:
-        """Saves the record's part before it reads compile logs, which a cancelled job may leave no time for."""
-        collected = Collected(self._root, Metrics())
+        collected = _Collected(self._root, Metrics())
         if self._log:
             self._log.seek(0)
-            text = self._kept(blocks(self._log), redact) if self._keeps_output else blocks(self._log)
+            text = self._copy_to_profile(_blocks(self._log), redact) if self._keeps_output else _blocks(self._log)
             self._collect(_read_log(text, collected.metrics), step.name, collected, redact)
         run = Record() if collected.is_only_copies else self._run_record(collected)
         if self._job:
-            add_run(self._job, run)
+            self._job.add_training_run(run)
         elif self._log:
             settings, problems = read_settings(None, self.variables[ADDITIONS_VARIABLE], run.settings)
             collected.notes += [f"some run settings were not recorded: {problem}" for problem in problems]
             write_all({self._root / RECORD_FILE: dump_record(_local_record(replace(run, settings=settings), step))})
         # In a job, steps that train nothing pass in silence, and the job's end says so if all of them do.
         is_news = collected.links if collected.is_only_copies else collected.files or run != Record()
-        if self._log and (self._given or is_news):
-            if step.verdict is not Verdict.CANCELLED:
+        if self._log and (self._named_folder or is_news):
+            if step.verdict is not Verdict.CANCELLED:  # which may leave no time, so the record was saved first
                 self._read_compile_logs(collected)
             self._announce(step.name, collected)
 
-    def _kept(self, log: Iterable[str], redact: Redactor) -> Iterator[str]:
+    def _copy_to_profile(self, log: Iterable[str], redact: Redactor) -> Iterator[str]:
         """Passes the log's blocks on, and writes each into the profile on the way."""
-        with (self._root / LOG_FILE).open("a", encoding="utf-8", newline="") as kept:
+        with (self._root / profile.LOG_FILE).open("a", encoding="utf-8", newline="") as kept:
             for block in log:
                 kept.write(redact(block))
                 yield block
 
-    def _collect(self, mentions: list[str], step: str, collected: Collected, redact: Redactor) -> None:
-        names = [self.variables["TORCH_TRACE"], ".", os.environ.get("GITHUB_WORKSPACE"), self._given]
+    def _collect(self, mentions: list[str], step: str, collected: _Collected, redact: Redactor) -> None:
+        """Finds the files that the command wrote, copies them into the profile, and links them."""
+        names = [self.variables["TORCH_TRACE"], ".", os.environ.get("GITHUB_WORKSPACE"), self._named_folder]
         own = [absolute(name) for name in names if name]
-        skipped = [self._root / EARLIER_FOLDER, *([Path(self._job.home), self._job.temp_folder] if self._job else ())]
+        skipped = [self._root / profile.EARLIER_FOLDER]
+        if self._job:
+            skipped += [Path(self._job.home), self._job.temp_folder]
         storage, metrics = self._storage(), collected.metrics
         found = Search(self._launch, self._since, skipped).run(own, mentions, storage.folder if storage else None)
 
-        originals = {} if self._given else profile_folder.originals(self._root, [*found.files, *found.doubtful])
+        originals = {} if self._named_folder else profile.find_copies(self._root, [*found.files, *found.doubtful])
         new = {
             source: kind
             for source, kind in found.files.items()
-            if source not in originals and (self._keeps_output or is_what_its_name_says(kind, source))
+            if source not in originals and (self._keeps_output or profile.is_what_its_name_says(kind, source))
         }
         collected.is_only_copies = bool(originals) and not (new or metrics.last)
-        if (new or metrics.last) and not self._given:
-            self._folder = profile_folder.new_run_folder(self._root, step)
+        if (new or metrics.last) and not self._named_folder:
+            self._folder = profile.new_run_folder(self._root, step)
         sources = {original: copy for copy, original in originals.items()}  # by each file's place in the profile
         for source, kind in new.items():
             place = self._place(source, own)
@@ -151,21 +164,26 @@ class TrainingStep:
                 continue
             sources[place] = source
             try:
-                copy_file(source, place, redact.known if kind == COMPILE else None)
+                _copy_file(source, place, redact if kind == COMPILE else None)
             except OSError as error:
                 collected.notes.append(f"{source} could not be copied: {error.strerror}")
-        save_metrics(self._folder, Record(metrics=metrics.finite, non_finite_metrics=metrics.non_finite))
-        if self._given:
-            profile_folder.write_index(self._root, sources)
+        profile.save_metrics(self._folder, Record(metrics=metrics.finite, non_finite_metrics=metrics.non_finite))
+        if self._named_folder:
+            profile.write_index(self._root, sources)
 
-        collected.files = [file for file in (profile_files(self._root) if sources else ()) if file.path in sources]
+        self._describe(sources, collected, storage)
+        if not collected.is_only_copies:
+            collected.notes += _notes_on_missing(collected.files, found)
+
+    def _describe(self, sources: dict[Path, Path], collected: _Collected, storage: Storage | None) -> None:
+        """Lists the step's files with their links. `sources` says where each file in the profile came from."""
+        if sources:
+            collected.files = [file for file in profile.profile_files(self._root) if file.path in sources]
         collected.files += [
-            labelled(COMPILE, place, str(place.relative_to(self._root))) for place in collected.withheld
+            profile.describe_file(COMPILE, place, str(place.relative_to(self._root))) for place in collected.withheld
         ]
         if self._job and collected.withheld:
             Path(self._job.home, COMPILED_MARK).touch()
-        if not collected.is_only_copies:
-            collected.notes += summary.notes_on_missing(collected.files, found)
         for file in collected.files:
             link = storage and (storage.link(sources[file.path], file.kind) or storage.link(file.path, file.kind))
             if link and file.kind != COMPILE:
@@ -175,21 +193,24 @@ class TrainingStep:
         """Returns where in the profile a file goes. `own` starts with the folder of compile logs."""
         tops = [self._staging, self._folder, *own]
         top = next((folder for folder in tops if folder in source.parents), None)
-        prefix = "elsewhere" if not top else "compile" if top == own[0] != self._folder else ""
+        prefix = "" if top else "elsewhere"
+        if top == own[0] and top != self._folder:
+            prefix = "compile"
         # An upload leaves hidden files out.
         return self._folder.joinpath(prefix, *(re.sub(r"^\.", "_", p) for p in source.relative_to(top or "/").parts))
 
     def _storage(self) -> Storage | None:
+        """Returns where the team serves its traces, if the project says."""
         keys = self._job.traces if self._job else {}
         if not keys.get("url-prefix"):
             return None
         folder = Path(os.environ.get("GITHUB_WORKSPACE", "."), keys.get("path-prefix") or self._root)
-        return Storage(absolute(folder), keys["url-prefix"], keys.get("perfetto") or PERFETTO)
+        return Storage(absolute(folder), keys["url-prefix"], keys.get("perfetto") or profile.PERFETTO)
 
-    def _run_record(self, collected: Collected) -> Record:
+    def _run_record(self, collected: _Collected) -> Record:
         """Returns the part of the run record that this step can tell."""
         traces = [file.path for file in collected.files if file.kind == TRACE]
-        headers = list(filter(None, map(read_header, traces[:1] + traces[-1:])))
+        headers = list(filter(None, map(profile.read_header, traces[:1] + traces[-1:])))
         launch, metrics = self._launch, collected.metrics
         world_size = launch.world_size(header.world_size for header in headers if header.world_size)
         configuration = None if self._job and self._job.settings else launch.named_file(*CONFIGURATION_FLAGS)
@@ -201,12 +222,15 @@ class TrainingStep:
         run = Record(metrics=metrics.finite, non_finite_metrics=metrics.non_finite, settings=settings)
         if self._job and not (launch.python and (collected.files or metrics.last or settings)):
             return run
-        python, packages = facts.python_facts(Path(), launch.python)
+        python, packages = python_facts(Path(), launch.python)
         return replace(run, python=python, packages=packages)
 
-    def _read_compile_logs(self, collected: Collected) -> None:
-        left = self._job.deadline - time.time() - _UPLOAD_SECONDS if self._job and self._job.deadline else None
-        deadline = time.monotonic() + min(_READING_SECONDS, _READING_SECONDS if left is None else left)
+    def _read_compile_logs(self, collected: _Collected) -> None:
+        """Writes each compile log's diffs and report, for as long as the job can spare."""
+        seconds: float = _READING_SECONDS
+        if self._job and self._job.deadline:
+            seconds = min(seconds, self._job.deadline - time.time() - _UPLOAD_SECONDS)
+        deadline = time.monotonic() + seconds
         tlparse = tlparse_program(self._launch.python)
         for log in (file for file in collected.files if file.kind == COMPILE):
             if time.monotonic() >= deadline:
@@ -220,17 +244,18 @@ class TrainingStep:
             except BadInputError as error:
                 collected.notes.append(str(error))
 
-    def _announce(self, step: str, collected: Collected) -> None:
-        job = self._job if self._job and self._job.can_upload and not self._given else None
-        command = (
-            summary.download_command(job.record()) if job else summary.serve_command(self._given or str(self._root))
-        )
-        announce.add_summary(summary.step_summary(step, collected, command, is_artifact=bool(job)))
+    def _announce(self, step: str, collected: _Collected) -> None:
+        """Tells the summary and the log what the profile holds, and how to open it."""
+        if self._job and self._job.can_upload and not self._named_folder:
+            command, is_artifact = _download_command(self._job.record()), True
+        else:
+            command, is_artifact = _serve_command(self._named_folder or str(self._root)), False
+        add_summary(_step_summary(step, collected, command, is_artifact))
         if self._is_mid_line:  # as a progress bar leaves it
             write_out(2, b"\n")
-        for line in summary.log_lines(collected, command):
+        for line in _log_lines(collected, command):
             _say(line)
-        warning = summary.divergence(collected.metrics)
+        warning = divergence(collected.metrics)
         if warning and os.environ.get("GITHUB_ACTIONS"):
             write_out(2, f"{workflow_command('warning', warning, title='ci-matrix')}\n".encode())
         elif warning:
@@ -247,6 +272,24 @@ def _read_log(log: Iterable[str], metrics: Metrics) -> list[str]:
     return mentions
 
 
+def _blocks(file: IO[bytes]) -> Iterator[str]:
+    """Yields a file's text in blocks of whole lines, so that no secret is cut in two."""
+    for block in iter(lambda: file.read(_BLOCK_BYTES), b""):
+        yield (block + file.readline(_BLOCK_BYTES)).decode(errors="replace")
+
+
+def _copy_file(source: Path, destination: Path, redact: Redactor | None) -> None:
+    """Copies a file, without the secrets that `redact` knows where that is given."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if redact:
+        staged = destination.with_name(f".{destination.name}")
+        with source.open("rb") as reader, staged.open("w", encoding="utf-8", newline="") as writer:
+            writer.writelines(map(redact.known, _blocks(reader)))
+        staged.replace(destination)
+    elif source != destination:
+        shutil.copyfile(source, destination)
+
+
 def _local_record(run: Record, step: Step) -> Record:
     """Completes the record of a command that ran outside any job, so that `export` can take it."""
     reading = probe(None, _PROBE_SECONDS)
@@ -255,8 +298,8 @@ def _local_record(run: Record, step: Step) -> Record:
         verdict=step.verdict,
         started_at=step.started_at,
         recorded_at=now(),
-        job=replace(facts.job_facts(os.environ, None, None), id=os.environ.get("GITHUB_JOB") or "local"),
-        runner=facts.runner_name(os.environ),
+        job=replace(job_facts(os.environ), id=os.environ.get("GITHUB_JOB") or "local"),
+        runner=runner_name(os.environ),
         host=reading.host if reading else None,
         steps=[step],
         agent_version=__version__,
@@ -265,3 +308,90 @@ def _local_record(run: Record, step: Step) -> Record:
 
 def _say(message: str) -> None:
     write_out(2, f"{log_line(f'ci-matrix guard: {message}')}\n".encode())
+
+
+# --- The words for the summary and the log. These functions are pure. ---
+
+
+def _notes_on_missing(files: list[ProfileFile], found: Found) -> list[str]:
+    """Says why a trace or a compile log is not there."""
+    kinds = {file.kind for file in files}
+    notes = [] if COMPILE in kinds else [profile.NO_COMPILE_LOG]
+    if TRACE in kinds:
+        return notes
+    doubts = [f"{folder} was too large to search whole" for folder in found.unfinished[:3]]
+    if found.doubtful:
+        return [
+            f"{found.doubtful[0]} and any traces beside it were left out, since nothing shows that this command wrote "
+            "them; write traces below the working folder, or name their folder on the command line",
+            *notes,
+        ]
+    return [profile.NO_TRACE, *doubts, *notes]
+
+
+def _download_command(record: Record) -> str:
+    """Returns the commands that download and open the job's profile.
+
+    The artifact's name will hold the job's verdict, which is not known yet, so a pattern stands for it.
+    """
+    job = record.job
+    ending = f"job{job.check_run_id}" if job.check_run_id else "*"
+    pattern = f"ci-matrix.{PROFILE}.*.{record.cell}.*.{job.attempt or 1}.{ending}"
+    folder = f"profile-{job.check_run_id or job.run_id or 'run'}"
+    host = (job.server_url or "").partition("://")[2].rstrip("/")
+    repository = job.repository if host in ("", "github.com") else f"{host}/{job.repository}"
+    words = ["gh", "run", "download", str(job.run_id or "RUN"), "-R", repository or "OWNER/NAME", "-p", pattern]
+    return f"{shlex.join([*words, '-D', folder])} && {_serve_command(folder)}"
+
+
+def _serve_command(folder: str) -> str:
+    return shlex.join(["ci-matrix", "traces", folder, "--serve"])
+
+
+def _log_lines(collected: _Collected, command: str) -> Iterator[str]:
+    counts = Counter(file.kind for file in collected.files if file.path not in collected.withheld)
+    if counts:
+        kept = ", ".join(f"{count} {kind}{'' if count == 1 else 's'}" for kind, count in counts.items())
+        yield f"the profile has {kept}; to open it: {command}"
+    yield from dict.fromkeys(warning for passes in collected.passes.values() for warning in passes.warnings)
+    yield from collected.notes
+
+
+def _step_summary(step: str, collected: _Collected, command: str, is_artifact: bool) -> str:
+    lines = [f"### Profile of {markdown_code(step)}", ""]
+    metrics, warning = collected.metrics.last, divergence(collected.metrics)
+    if warning:
+        lines += [f"**{warning}**", ""]
+    if metrics:
+        titles = [METRIC_TITLES[name] for name in metrics]
+        rows = (titles, ["---"] * len(titles), [f"{value:,.10g}" for value in metrics.values()])
+        lines += ["The last training step:", "", *(f"| {' | '.join(row)} |" for row in rows), ""]
+    lines += [line for file in collected.files[:_MOST_LINES] for line in _file_lines(file, collected)]
+    if len(collected.files) > _MOST_LINES:
+        lines.append(f"- and {len(collected.files) - _MOST_LINES:,} more files")
+    lines += [f"- **Note**: {markdown_text(note)}" for note in collected.notes]
+    if collected.files:
+        upload = "The `finish` step uploads these files as an artifact. " if is_artifact else ""
+        lines += ["", f"{upload}To open them:", "", markdown_block(command)]
+    return "\n".join([*lines, ""])
+
+
+def _file_lines(file: ProfileFile, collected: _Collected) -> Iterator[str]:
+    def place(path: Path) -> str:
+        return markdown_code(path.relative_to(collected.root).as_posix())
+
+    link, passes = collected.links.get(file.path), collected.passes.get(file)
+    if file.path in collected.withheld:
+        yield f"- {file}: left out, since it quotes the program and its values; `upload-output: true` adds it"
+    else:
+        yield f"- {file}: " + (f"[{place(file.path)}]({quote(link, safe=':/#!?=%+@')})" if link else place(file.path))
+    if not passes:
+        return
+    if passes.diffs:
+        names = markdown_code(tally(name for name, _ in passes.diffs)[:600])
+        yield f"  - passes that changed the graph: {names}, with diffs in {place(passes.diffs[0][1].parent)}"
+    elif passes.unchanged and not passes.warnings:
+        yield "  - no pass changed the graph"
+    yield from (f"  - {markdown_text(warning)}" for warning in list(dict.fromkeys(passes.warnings))[:3])
+    if passes.report:
+        yield f"  - tlparse's report: {place(passes.report)}"

@@ -1,7 +1,6 @@
 import pytest
 
-from ci_matrix.agent.profiling.metrics import Metrics
-from ci_matrix.agent.profiling.summary import divergence
+from ci_matrix.agent.profiling.metrics import Metrics, divergence
 
 STEP = (
     "[rank0]:[titan] - INFO - \x1b[31mstep: {}  \x1b[32mloss:  7.53410  \x1b[38;2;180;60;0mgrad_norm: 10.6447  "

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ci_matrix.agent.run_settings import launch_settings, read_settings
+from ci_matrix.agent.profiling.settings import launch_settings, read_settings
 from tests.support.programs import CHECKOUT
 
 BATCHES = {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4}
