@@ -16,7 +16,7 @@ from functools import partial
 from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
-from ci_matrix.agent.guard.repeats import Repeats
+from ci_matrix.agent.guard.progress import Repeats
 from ci_matrix.agent.record import NAME_START
 from ci_matrix.core import test_summaries
 from ci_matrix.core.durations import format_duration
