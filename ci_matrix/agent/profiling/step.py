@@ -185,9 +185,10 @@ class TrainingStep:
         if self._job and collected.withheld:
             Path(self._job.home, COMPILED_MARK).touch()
         for file in collected.files:
-            link = storage and (storage.link(sources[file.path], file.kind) or storage.link(file.path, file.kind))
-            if link and file.kind != COMPILE:
-                collected.links[file.path] = link
+            if storage and file.kind != COMPILE:
+                link = storage.link(sources[file.path], file.kind) or storage.link(file.path, file.kind)
+                if link:
+                    collected.links[file.path] = link
 
     def _place(self, source: Path, own: Sequence[Path]) -> Path:
         """Returns where in the profile a file goes. `own` starts with the folder of compile logs."""

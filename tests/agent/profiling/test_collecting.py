@@ -74,6 +74,14 @@ def test_by_default_a_profile_has_traces_metrics_and_the_operations_of_graphs_bu
     assert "compile log rank 0: left out" in job.read("GITHUB_STEP_SUMMARY")
 
 
+def test_a_compile_log_that_is_left_out_does_not_cost_a_job_with_storage_its_links(job):
+    job.preflight(profile="true", plan=json.dumps({"traces": {"url-prefix": "https://s.acme.com"}}))
+    done = job.step('touch rank0_trace.json "$TORCH_TRACE/dedicated_log_torch_trace_rank_0_x.log"')
+    summary = job.read("GITHUB_STEP_SUMMARY")
+    assert "guard-error" not in done.stdout
+    assert "compile log rank 0: left out" in summary and summary.count("?url=https://s.acme.com/") == 1
+
+
 def test_settings_alone_get_the_world_size_and_keep_no_profile(job):
     (job.folder / "ds.json").write_text("{}")
     job.preflight(settings="ds.json")
