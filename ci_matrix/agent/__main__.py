@@ -62,7 +62,7 @@ def _run_command(name: str, argv: list[str]) -> int:
 def _guard(argv: list[str]) -> int:
     """Runs the guard. In a job, it first tells of steps that ran unguarded, as the job may have no `finish` step."""
     from ci_matrix.agent import steps
-    from ci_matrix.agent.guard.main import main as guard
+    from ci_matrix.agent.guard.run import main as guard
     from ci_matrix.agent.job import current_job
 
     job = current_job()

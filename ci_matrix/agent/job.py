@@ -224,11 +224,6 @@ def read_state(path: Path, kind: Type[T]) -> Optional[T]:
         return None
 
 
-def limit_variable(name: str) -> str:
-    """Returns the variable by which a step sets one of the guard's limits."""
-    return f"CI_MATRIX_{name.upper().replace('-', '_')}"
-
-
 # --- Which job this is ---
 
 

@@ -196,6 +196,7 @@ def _run_here(rules: Rules, command: Sequence[str], seconds: float, environ: Map
 
 
 def _run_over_ssh(destination: str, rules: Rules, command: Sequence[str], seconds: float) -> ChildResult:
+    """Runs a vendor's command on another machine, and raises CannotTellError if that cannot be reached."""
     # `timeout` there, where it exists, so that a hung tool is not left behind when ssh is killed here.
     limit = int(min(seconds, 86400)) + 5
     variables = {**rules.tool_variables, "PATH": ":".join(["$PATH", *rules.tool_folders])}

@@ -32,7 +32,7 @@ copy_agent() {
   if [ -f "$action/ci_matrix.zip" ]; then
     cp "$action/ci_matrix.zip" "$home/lib"
   else
-    for part in __init__.py core vendors records agent; do
+    for part in __init__.py core vendors agent; do
       cp -R "$action/ci_matrix/$part" "$home/lib/ci_matrix" || return
     done
   fi

@@ -214,6 +214,7 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 def _parse_plan(text: str) -> _Plan:
+    """Reads the JSON that render writes as the input `plan`."""
     try:
         plan = json.loads(text)
         requires = plan.get("requires", {})
@@ -322,6 +323,7 @@ def _first_record(
 
 
 def _preflight_summary(record: Record, is_stopped: bool) -> str:
+    """Returns the Markdown that shows preflight's findings and the machine."""
     lines = [f"### Preflight: {record.preflight}{', so the tests did not run' if is_stopped else ''}", ""]
     lines += workflow_commands.summary_lines(record.findings)
     host = record.host or Host("")

@@ -217,6 +217,8 @@ class StepName(NamedTuple):
 
 
 class _Script(NamedTuple):
+    """Describes the file in which the runner has put a step's script."""
+
     id: str
     step: StepName
     written_at: int

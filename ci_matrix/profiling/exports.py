@@ -20,7 +20,7 @@ from ci_matrix.agent.redact import Redactor
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.escape import markdown_code, one_line
 from ci_matrix.core.files import read_text, write_all
-from ci_matrix.project.fields import choose_from
+from ci_matrix.project.schema import choose_from
 from ci_matrix.vendors.model import Host
 
 _LARGEST_CSV = 200_000_000
@@ -139,6 +139,7 @@ def _to_csv(export: Export) -> str:
 
 
 def _to_tensorboard(export: Export) -> str:
+    """Writes the export as an event file, unless the folder has it already."""
     from tensorboardX import SummaryWriter
 
     folder, suffix = (_folder(export, "runs") / (export.join or f"ci-matrix-{export.key[:12]}"), f".{export.key}")
@@ -156,6 +157,7 @@ def _to_tensorboard(export: Export) -> str:
 
 
 def _to_wandb(export: Export) -> str:
+    """Sends the export to a W&B run of its own, or to the one that it joins."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -186,6 +188,7 @@ def _to_wandb(export: Export) -> str:
 
 
 def _to_comet(export: Export) -> str:
+    """Sends the export to a Comet experiment of its own, or to the one that it joins."""
     # Both its error tracking, on import, and `log_env_details` ask the cloud's metadata address about this machine.
     os.environ.update(COMET_ERROR_TRACKING_ENABLE="false", COMET_DISABLE_AUTO_LOGGING="1")
     import comet_ml

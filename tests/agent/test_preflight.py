@@ -284,6 +284,11 @@ def test_only_its_own_runner_file_can_stop_a_machine(fleet, environ, rule):
     assert (stop and stop.rule) == rule
 
 
+def test_fewer_devices_than_a_file_for_any_machine_has_are_a_drift_with_both_numbers():
+    (drift,) = (f for f in judged(nvidia_csv("550.120"), fleet=(tracked(9),)).findings if f.verdict is Verdict.DRIFT)
+    assert drift.facts == {"subject": "devices", "expected": "9", "actual": "8"}
+
+
 @pytest.mark.parametrize(
     ("environ", "details", "found"),
     [

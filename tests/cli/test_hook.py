@@ -227,6 +227,13 @@ def test_the_first_step_checks_the_software_unless_the_job_uses_the_action(runne
     assert job.plain_step("python train.py").returncode == is_stopped
 
 
+def test_the_launcher_of_another_release_still_finds_the_first_steps_check(runner):
+    job = HookedJob(runner)
+    job.call(STARTED)
+    done = job.run(f"{job.env['RUNNER_TEMP']}-ci-matrix-hook/lib/launcher", "hook-step")
+    assert (done.returncode, done.stdout) == (0, "")
+
+
 def test_a_job_that_hides_the_devices_is_not_warned_of_it(runner):
     job = HookedJob(runner, "--preflight", "enforce", tools={"nvidia-smi": script(nvidia_csv("550.120"))})
     job.call(STARTED)

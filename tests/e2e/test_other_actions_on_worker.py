@@ -2,7 +2,7 @@
 
 import json
 
-from ci_matrix.diagnosis.logs import judge_log
+from ci_matrix.diagnosis.logs.first_cause import judge_log
 from tests.e2e.test_action_on_worker import CHECKOUT, FINISH, PROJECT, action, workflow
 from tests.support.cli import write_files
 from tests.support.worker import run_job

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Collection, Iterable, Iterator, Sequence
 
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.guard.environment import initial_variables
+from ci_matrix.agent.guard.procfs import initial_variables
 from ci_matrix.agent.profiling.profile import TRACE, absolute, kind_of, read_header
 from ci_matrix.agent.pythons import interpreter_path
 
@@ -119,6 +119,7 @@ class Launch:
             pause = min(pause * 1.2, _LONGEST_PAUSE)
 
     def _look_at(self, pid: int) -> None:
+        """Notes a process's command, folder and variables, once for each program that it runs."""
         self.pids.add(pid)
         command = procfs.read(pid, "cmdline")
         if not command or (pid, command) in self._seen or len(self._seen) >= _MOST_COMMANDS:

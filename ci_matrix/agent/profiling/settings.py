@@ -274,6 +274,8 @@ def parse_hjson(text: str) -> dict[str, Any]:
 
 
 class _HjsonReader:
+    """Reads an Hjson text from left to right."""
+
     def __init__(self, text: str) -> None:
         self._text, self._position = text, 0
 

@@ -359,6 +359,7 @@ def _log_lines(collected: _Collected, command: str) -> Iterator[str]:
 
 
 def _step_summary(step: str, collected: _Collected, command: str, is_artifact: bool) -> str:
+    """Returns the Markdown that shows a step's last metrics and its files."""
     lines = [f"### Profile of {markdown_code(step)}", ""]
     metrics, warning = collected.metrics.last, divergence(collected.metrics)
     if warning:
@@ -378,6 +379,8 @@ def _step_summary(step: str, collected: _Collected, command: str, is_artifact: b
 
 
 def _file_lines(file: ProfileFile, collected: _Collected) -> Iterator[str]:
+    """Yields a file's item in the summary, with what its passes changed if it is a compile log."""
+
     def place(path: Path) -> str:
         return markdown_code(path.relative_to(collected.root).as_posix())
 
