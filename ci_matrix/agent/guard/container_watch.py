@@ -371,6 +371,7 @@ def _with_descendants(pids: set[int], processes: Sequence[Process]) -> set[int]:
 
 
 def _opened(facts: _Facts) -> _Opened:
+    """Returns the kind, the inode and the size of what each descriptor holds, by pid and descriptor."""
     return {
         (pid, number): (kind, inode, int(size))
         for pid, lines in facts.items()

@@ -30,6 +30,7 @@ class Errors:
         return "".join(f"While {doing}:\n{traceback}\n" for doing, (_, traceback) in self._failures.copy().items())
 
     def findings(self) -> list[Finding]:
+        """Returns a `guard-error` finding for each failure."""
         return [
             Finding.of(
                 "guard-error",

@@ -135,6 +135,7 @@ class _Gathering:
         return self._began + self._seconds * share - time.monotonic()
 
     def _read_processes(self) -> None:
+        """Reads the processes with their commands and variables, the ends of their logs, and the running tests."""
         evidence, tree, sampler = self._evidence, self._supervisor.tree, self._supervisor.sampler
         evidence.processes = tree.members()
         pids = [process.pid for process in evidence.processes]

@@ -65,6 +65,8 @@ class FileChange(NamedTuple):
 
 @dataclass
 class _Followed:
+    """Holds a file's state at the last sample."""
+
     name: str
     size: int = 0
     changed_ns: int = 0
@@ -226,6 +228,8 @@ def _is_text(data: bytes) -> bool:
 
 
 class _Buffer(NamedTuple):
+    """Says where a buffer lies in a process's memory, and how to read it."""
+
     pid: int
     address: int
     read: Callable[[_Memory, int], bytes]

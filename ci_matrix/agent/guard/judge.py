@@ -59,6 +59,8 @@ class ObservedPeriods(NamedTuple):
 
 
 class _Countdown(NamedTuple):
+    """Holds one limit, and the period that has so far counted toward it."""
+
     limit: str
     seconds: float
     period: Period

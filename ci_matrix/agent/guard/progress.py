@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ci_matrix.agent.guard.hidden_output import FileChange
 
 _READ_WHOLE, _READ_WHOLE_IF_PRESSING = 1500, 6000  # bytes at a time
-_END = 800
+_END = 800  # bytes that are read of a flood
 _SEARCHED_FOR_TESTS = 1 << 16
 _TEST_EDGES = rb"test session starts| in \d+\.\d+s"
 _FILES_READ = 16  # in each sample
@@ -186,6 +186,7 @@ class Progress:
         self._sources.pop(key, None)
 
     def _close_line(self, key: object, line: str, signs: TextSigns) -> None:
+        """Judges a whole line, and notes whether it begins or ends a run of tests."""
         if not line.strip():
             return
         source = self._sources[key]
@@ -300,6 +301,8 @@ class Repeats:
 
 
 class _Series(NamedTuple):
+    """Holds the history of one number that may be climbing."""
+
     value: float
     rises: int = 0  # in a row
     has_wobbled: bool = False  # it fell before it had climbed to its total

@@ -135,6 +135,7 @@ class Stream:
         return taken
 
     def _relay(self) -> None:
+        """Passes output on until the pipe ends, or the guard closes it."""
         waiter = select.poll()
         for descriptor in (self.source, self._output.closing):
             waiter.register(descriptor, select.POLLIN)
@@ -208,6 +209,7 @@ def _refuses_writes(descriptor: int) -> bool:
 
 
 def _relay_detached(stream: Stream, listen: Callable[[bytes], object]) -> None:
+    """Relays a stream until its writers have gone, in a forked process that never returns."""
     try:
         os.setsid()
         os.chdir("/")

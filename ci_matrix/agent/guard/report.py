@@ -241,6 +241,7 @@ def _awaited_program(evidence: HangEvidence) -> Iterator[tuple[str, str]]:
 
 
 def _place(thread: Thread) -> str:
+    """Returns where a thread stands: in the user's own code if it can, and within which call."""
     frame, innermost = thread.own_frame or thread.frames[0], thread.frames[0]
     place = str(frame) if frame == innermost else f"{frame}, within {innermost.function}"
     native = next((call for call in thread.native if not re.search(patterns.RUNTIME_CALLS, call)), None)
@@ -259,6 +260,7 @@ def _stack_lines(members: Sequence[Stack], frames: int, threads: int) -> Iterato
 
 
 def _process_lines(evidence: HangEvidence) -> Iterator[str]:
+    """Yields the table of processes, with each child indented below its parent."""
     yield f"{'PID':>8} {'STATE':<18} {'CPU s':>8} {'WAITS IN':<24} COMMAND"
     paths: dict[int, tuple[int, ...]] = {}
     for process in evidence.processes:

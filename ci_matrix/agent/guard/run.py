@@ -131,6 +131,7 @@ class GuardedRun:
         return exit_like(code)
 
     def _run(self) -> int:
+        """Starts the command, watches it, stops it if need be, and records the step."""
         mask = hold_signals()
         environ, outputs = self._environment(), self._output.write_ends
         self.has_started = True
@@ -284,6 +285,7 @@ class GuardedRun:
         )
 
     def _reported(self, step: Step) -> Step:
+        """Returns the step with the findings and the evidence of its reports, if there were any."""
         return self._made_reporter.added_to(step) if self._made_reporter else step
 
     def _record(self, step: Step) -> None:

@@ -19,7 +19,7 @@ WINDOW = 6  # samples over which CPU use is judged: a quarter of the shortest li
 _SPINNING = 0.05  # of a core, which is enough to feed a device
 _TICK = 0.01  # seconds, by which a count of CPU time may be off
 # A hang leaks a little and reads a little, so growth must outrun these bytes a second, by a whole step.
-_MEMORY_CREEP, _INPUT_CREEP, _STEP = 20_000, 60_000, 500_000
+_MEMORY_CREEP, _INPUT_CREEP, _GROWTH_STEP = 20_000, 60_000, 500_000
 # Seconds of CPU. One turn of a poll starts a program that answers at once.
 _COMPUTED, _COMPUTED_LONG = 0.1, 0.5
 _WITHOUT_REST = 0.75  # of the samples
@@ -161,7 +161,7 @@ class _Gauge:
     def has_grown(self, at: float, value: float) -> bool:
         then, high = self._mark or (at, value)
         explained = min(high + self._creep * (at - then), max(high, value))
-        has_grown = value - explained >= _STEP
+        has_grown = value - explained >= _GROWTH_STEP
         self._mark = at, value if has_grown else explained
         return has_grown
 
@@ -175,7 +175,7 @@ class _MemoryGauge:
         self._since_fall, self._fell_at, self._high = _Gauge(_MEMORY_CREEP), 0.0, 0.0
 
     def has_grown(self, at: float, value: float) -> bool:
-        if value <= self._high - _STEP:
+        if value <= self._high - _GROWTH_STEP:
             self._since_fall, self._fell_at, self._high = _Gauge(_MEMORY_CREEP), at, value
         self._high = max(self._high, value)
         has_grown_again = self._since_fall.has_grown(at, value) and at - self._fell_at >= self._longest_turn

@@ -27,8 +27,8 @@ _WAIT_DEPTH = 3  # a wait's loop calls helpers
 MAIN_THREAD = "MainThread"
 TASK = "asyncio task"  # the name of what stands among the threads for one
 
-_AT_ONCE = 8
-_ENDING_SECONDS = 2
+_AT_ONCE = 8  # runs of py-spy
+_ENDING_SECONDS = 2  # for a process to print its stack and end
 _MOST_OUTPUTS = 64
 
 _C_LIBRARIES = ("/libc.so", "/libc-", "/ld-musl")
@@ -158,8 +158,12 @@ class StackSample(NamedTuple):
 
 
 def _test_frame(frames: tuple[Frame, ...]) -> Frame | None:
+    """Returns the outermost frame that is a test's own function."""
     tests = (f for f in reversed(frames) if f.name.startswith("test") and "test" in f.file.rpartition("/")[2])
     return next((frame for frame in tests if "/_pytest/" not in frame.file), None)
+
+
+# From py-spy
 
 
 # From py-spy

@@ -195,6 +195,7 @@ def _pipelines(transfers: Sequence[Transfer], held: Mapping[int, Descriptors]) -
 
 
 def _ancestors(pid: int, parents: Mapping[int, int]) -> Iterator[int]:
+    """Yields a process's parent, that one's parent, and so on."""
     for _ in parents:  # a pid that was used again could make a circle
         if pid not in parents:
             return

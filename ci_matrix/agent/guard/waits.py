@@ -138,6 +138,7 @@ def parse_sleeps(pid: int, program: str, statuses: str) -> Sleeps:
 
 
 def _wake(process: Process, before: Sleeps | None, counts: Sleeps) -> Iterator[Sign]:
+    """Yields a sign if one of the process's threads has woken, begun or ended."""
     before = counts if before is None else before
     # gVisor counts nothing, and doubt spares.
     woken = {thread for thread, count in counts.items() if count != before.get(thread) or not count}

@@ -1,4 +1,4 @@
-"""Which processes sleep and wake."""
+"""Which processes sleep and wake, and whose tries for a lock the kernel has told of."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 from ci_matrix.agent.guard import container_watch
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.signs import Activity
-from ci_matrix.agent.guard.waits import Wakeups, parse_sleeps, read_sleeps
+from ci_matrix.agent.guard.waits import LockRetries, Wakeups, parse_sleeps, read_sleeps
 from tests.support.programs import environment
 
 POLLS, BLOCKED = "while True: time.sleep(0.02)", "time.sleep(99)"
@@ -67,3 +67,31 @@ def test_neither_a_launcher_that_polls_its_ranks_nor_plumbing_counts(name, ranks
 
 def test_where_the_kernel_counts_nothing_it_may_have_woken():
     assert Wakeups().signs([Process(1)], {1: parse_sleeps(1, "python3.12", status(("python", 1, 0)))}, ())
+
+
+def spared(wakes, tries):
+    """Each letter is a sample: `w` where the process woke, and the name of a lock that was tried."""
+    retries = LockRetries()
+    samples = (([1] * (wake == "w"), set(lock) - {"."}) for wake, lock in zip(wakes, tries))
+    return "".join("S" if retries.are_in_step([1], woken, tried) else "." for woken, tried in samples)
+
+
+@pytest.mark.parametrize(
+    ("wakes", "tries", "expected"),
+    [
+        ("wwwwww", "aaaaaa", "..SSSS"),
+        ("w...w...w...w", "a...a...a...a", "........S...S"),
+        ("ww..ww..ww..", "a...a...a...", "........S..."),  # each turn spans two samples
+        ("wwwwww", "aaa...", "..S..."),
+    ],
+)
+def test_a_process_that_tries_as_it_wakes_waits_for_the_lock(wakes, tries, expected):
+    assert spared(wakes, tries) == expected
+
+
+@pytest.mark.parametrize(
+    ("wakes", "tries"),
+    [("wwwwwwwwwwwww", "a..a..a..a..a"), ("......", "aaaaaa"), ("w.w.w.w.", ".a.a.a.a"), ("wwwwww", "abcabc")],
+)
+def test_tries_at_other_times_or_for_other_locks_are_a_neighbours(wakes, tries):
+    assert "S" not in spared(wakes, tries)
