@@ -10,8 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ci_matrix.agent.job import PASTED_SECRET
-from ci_matrix.agent.step_scripts import STEP_NAME, script_key
-from ci_matrix.agent.steps import IN_PARALLEL
+from ci_matrix.agent.steps import IN_PARALLEL, STEP_NAME, script_key
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.limits import LIMITS
 from ci_matrix.fleet.cells import Cell

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ci_matrix.agent.step_scripts import script_key
+from ci_matrix.agent.steps import script_key
 from tests.support.cli import write_files
 from tests.support.projects import SETTINGS, WITH_THE_COPY, project, rendered_jobs, rules_of_render, simple_job
 
