@@ -22,8 +22,7 @@ from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.signs import Sign
-from ci_matrix.agent.job import JobState
-from ci_matrix.agent.programs import ENGINES, add_program, link_in_container
+from ci_matrix.agent.job import ENGINES, JobState, add_program, link_in_container
 from ci_matrix.core.findings import Finding, Verdict
 
 if TYPE_CHECKING:

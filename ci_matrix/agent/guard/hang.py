@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
-from ci_matrix.agent import announce
 from ci_matrix.agent.devices import check_devices
 from ci_matrix.agent.guard.command import stop_all
 from ci_matrix.agent.guard.errors import Task
@@ -22,6 +21,7 @@ from ci_matrix.agent.guard.supervisor import Note, Supervisor
 from ci_matrix.agent.job import JobState, is_in_a_job, keeps_output
 from ci_matrix.agent.record import Step
 from ci_matrix.agent.redact import Redactor
+from ci_matrix.agent.workflow_commands import add_summary, show_step_findings
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line, strip_ansi
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
@@ -87,7 +87,7 @@ class Reporter:
         self._supervisor.output.close(_DRAIN_SECONDS)
         if self._job:
             self._job.stop(mismatch)
-        announce.show_after_step(self._findings)
+        show_step_findings(self._findings)
 
     def note(self, note: Note) -> None:
         """Says where a command stands that is left to go on. It is no alarm, so there is no annotation."""
@@ -166,7 +166,7 @@ class Reporter:
         self._findings += findings
         report, where = self._save(findings, evidence)
         self._reports += 1
-        announce.add_summary(report.as_summary(where))
+        add_summary(report.as_summary(where))
         self._supervisor.output.say(2, report.as_text(where), _PRINT_SECONDS)
         if os.environ.get("GITHUB_ACTIONS") == "true":
             lines = [f"ci-matrix guard: {finding.verdict}: {finding.message}" for finding in report.findings]

@@ -35,8 +35,7 @@ from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.supervisor import Note, Supervisor
 from ci_matrix.agent.job import CLEAN_UP_SECONDS, JobState, current_job, is_in_a_job
 from ci_matrix.agent.record import Step, now
-from ci_matrix.agent.step_scripts import StepName, name_step
-from ci_matrix.agent.steps import after_step
+from ci_matrix.agent.steps import StepName, after_step, name_step
 from ci_matrix.core.durations import OFF
 from ci_matrix.core.errors import CiMatrixError
 from ci_matrix.core.escape import log_line

@@ -257,8 +257,8 @@ class Supervisor:
 
     def _check_wheels(self) -> tuple[Finding | None, float]:
         """Returns the mismatch of a wheel in use, if there is one, and the seconds until the next check."""
-        from ci_matrix.agent.baseline import load_baseline
         from ci_matrix.agent.guard.wheels import WheelWatch
+        from ci_matrix.agent.recheck import load_baseline
 
         if not self.wheels:
             baseline = load_baseline(self._job) if self._job else None

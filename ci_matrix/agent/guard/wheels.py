@@ -9,13 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
-from ci_matrix.agent.baseline import Baseline
 from ci_matrix.agent.guard import patterns, procfs
 from ci_matrix.agent.guard.procfs import Process, ProcessKey, initial_variables
 from ci_matrix.agent.guard.ranks import rank_of
 from ci_matrix.agent.guard.sampler import OtherStepsTree
 from ci_matrix.agent.pythons import PythonUse, Wheels, interpreter_path
-from ci_matrix.agent.recheck import judge_wheels_in_use
+from ci_matrix.agent.recheck import Baseline, judge_wheels_in_use
 from ci_matrix.core.findings import Finding
 
 _DRIVER_SECONDS = 20
