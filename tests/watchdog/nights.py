@@ -7,6 +7,8 @@ import pytest
 
 from ci_matrix.core.findings import Finding, Level, Verdict
 from ci_matrix.records.record import read_record
+from ci_matrix.vendors.fit import find_drift, judge_software
+from ci_matrix.vendors.model import Host, Software
 from tests.support import job_logs
 from tests.support.records import MISMATCH, night
 
@@ -76,4 +78,37 @@ def night_of_the_second_release(hub):
     hung = read_record((RELEASED / "b518029/records/hung.json").read_bytes())
     workflows["guarded"].run(hours_ago=5).job("tests", "failure").record(hung)
     timed_out(workflows["slow"], 5)
+    return workflows
+
+
+def with_preflight(run, finding, runner, *, has_facts=True, name="tests", **more):
+    """Adds a job whose preflight found this. Without `has_facts`, its record is an older action's."""
+    if not has_facts:
+        finding = Finding(finding.rule, finding.level, finding.verdict, finding.message, finding.fix, finding.evidence)
+    finding = replace(finding, message=f"{runner}: {finding.message}", runner=runner)
+    job = run.job(name, "success" if finding.verdict is Verdict.DRIFT else "failure", minutes=1, runner=runner, **more)
+    job.record(night(1, finding.verdict, preflight=finding.verdict, findings=[finding], runner=runner))
+    return job
+
+
+def gaudi_mismatch(release="1.20.0"):
+    return judge_software(Software("gaudi", release), Host("gaudi", driver="1.18.0", firmware="1.18.0"))
+
+
+def ascend_drift(driver="24.1.rc3"):
+    return find_drift(Host("ascend", driver="24.1.rc2"), Host("ascend", driver=driver))[0]
+
+
+def add_four_causes(workflows, hours_ago, *, has_facts):
+    runs = {name: workflow.run(hours_ago=hours_ago) for name, workflow in workflows.items()}
+    with_preflight(runs["mismatch"], gaudi_mismatch(), "gaudi-1", has_facts=has_facts)
+    with_preflight(runs["drift"], ascend_drift(), "npu-1", has_facts=has_facts, labels=["self-hosted", "ascend"])
+    runs["hung"].job("tests", "cancelled", annotations=[TIMEOUT], runner="gaudi-2")
+    lost_a_device(runs["runner-fault"], runner="gaudi-3")
+
+
+def night_of_the_third_release(hub):
+    """What c30ec3d swept to write its `issues.json`. Things get their ids in this order, so it must stay."""
+    workflows = {name: hub.workflow(name) for name in ("mismatch", "drift", "hung", "runner-fault")}
+    add_four_causes(workflows, 5, has_facts=False)
     return workflows
