@@ -6,17 +6,20 @@ from pathlib import Path
 
 import click
 
+from ci_matrix.agent.record import now
 from ci_matrix.cli.options import directory_option, repo_option
 from ci_matrix.cli.output import count, say, show_findings, with_progress
-from ci_matrix.collect.nightlies import Nightlies
-from ci_matrix.collect.saved_records import read_folder
 from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.files import write_all
-from ci_matrix.diagnosis.job_runs import from_records, trusted
+from ci_matrix.diagnosis.examiner import Examiner
+from ci_matrix.diagnosis.saved_records import read_folder, results_of, trusted
+from ci_matrix.diagnosis.workflow_files import WorkflowFiles
+from ci_matrix.github.client import connect
+from ci_matrix.github.reader import RunReader
 from ci_matrix.project.load import load_project
 from ci_matrix.project.model import Project
-from ci_matrix.records.record import now
 from ci_matrix.report.html import fleet_page
+from ci_matrix.report.nights import Nightlies, read_nights
 
 
 @click.command("report")
@@ -50,16 +53,14 @@ def command(out: Path, records: Path | None, repo: str | None) -> None:
 
 def _from_folder(folder: Path) -> Nightlies:
     records, skipped = read_folder(folder)
-    jobs = trusted(from_records(records))
+    jobs = trusted(results_of(records))
     until = max((job.started for job in jobs if job.started), default=now())
     return Nightlies((jobs and jobs[-1].record.job.repository) or "Nightlies", jobs, until, skipped)
 
 
 def _from_github(repository: str | None, project: Project) -> Nightlies:
-    from ci_matrix.collect.nights import read_nights
-    from ci_matrix.github.client import connect
-
-    watched = project.settings.watchdog
+    reader = RunReader(connect(repository))
+    examiner = Examiner(reader, WorkflowFiles(reader, None), now())
     return read_nights(
-        connect(repository), watched, now(), lambda each: with_progress(each, len(each), "Reading GitHub")
+        examiner, project.settings.watchdog, lambda each: with_progress(each, len(each), "Reading GitHub")
     )

@@ -1,1 +1,5 @@
-"""Reads the runs, logs and records that a diagnosis needs, from GitHub and from disk."""
+"""Moved."""
+
+from ci_matrix.diagnosis import observations  # noqa: F401  # MOVED
+
+__all__ = ["observations"]

@@ -1,1 +1,1 @@
-"""Turns a job, its log and its record into a verdict and a cause, as pure functions."""
+"""Turns a job, its log and its record into its one result, and compares that with earlier nights."""

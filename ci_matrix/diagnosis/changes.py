@@ -1,14 +1,15 @@
-"""What differs between a good run and a bad one. A fact that either record lacks is never a difference."""
+"""Finds what differs between a good night's record and a bad one's, and which metrics have moved. Pure."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ci_matrix.agent.record import FINAL, Record
 from ci_matrix.core.findings import Verdict
-from ci_matrix.records.record import FINAL, Record
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import is_vendor_package
 
@@ -33,9 +34,24 @@ _SUBJECTS = {
     "python": "Python",
 }
 
+NIGHTS, _LEAST_NIGHTS = 14, 3
+
+# Tukey's fences for a value that is "far out": three interquartile ranges beyond a quartile. One odd night among
+# many does not move them, and they are wide where there are few nights.
+_FENCE = 3
+_LEAST_CHANGE = 0.02  # of the median; memory and a seeded loss can be the same every night
+# The measures of throughput move together, so only the first that a record has is compared.
+_MEASURES = {
+    "throughput": {"tokens_per_second": " tokens/s", "tflops": " TFLOPS", "mfu_percent": "% MFU"},
+    "memory": {"memory_gib": " GiB"},
+    "loss": {"loss": ""},
+}
+
 
 @dataclass(frozen=True)
 class Difference:
+    """One fact that two records both hold, with another value. What either lacks is never a difference."""
+
     kind: str  # one of _ORDER
     subject: str
     before: str | None  # None only for a package that was not installed
@@ -48,18 +64,19 @@ class Difference:
 
 
 def differences(good: Record, bad: Record) -> list[Difference]:
-    """Likeliest cause first. They are differences all the same, not causes."""
+    """Returns what differs, the likeliest cause first. They are differences all the same, not causes."""
     found = [*_facts_that_differ(good, bad), *_settings_that_differ(good, bad), *_packages_that_differ(good, bad)]
     order = (*_FIRST_ON_A_FAULT, *_ORDER) if bad.verdict is Verdict.RUNNER_FAULT else _ORDER
     return sorted(found, key=lambda difference: order.index(difference.kind))
 
 
 def version_changes(before: Record, after: Record) -> list[Difference]:
+    """Returns the differences in software, driver and firmware."""
     return [found for found in _facts_that_differ(before, after) if found.kind in ("software", "driver", "firmware")]
 
 
 def headline(good: Record, bad: Record) -> str:
-    """The likeliest difference, beside the half of the pair of image and host that stood still."""
+    """Names the likeliest difference, and whichever of the image and the host stood still."""
     found = differences(good, bad)
     if not found:
         return "nothing that both records hold differs"
@@ -126,3 +143,86 @@ def _packages_that_differ(good: Record, bad: Record) -> Iterator[Difference]:
 def _got_past_preflight(record: Record) -> bool:
     stopped = record.verdict is record.preflight and record.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT)
     return record.stage == FINAL and not stopped
+
+
+# Throughput, memory and loss
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The range in which a metric usually lies."""
+
+    median: float
+    lowest: float  # this and the next are the fences
+    highest: float
+    nights: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Spread:
+        lower, median, upper = statistics.quantiles(values)
+        reach, least = _FENCE * (upper - lower), _LEAST_CHANGE * abs(median)
+        return cls(median, min(lower - reach, median - least), max(upper + reach, median + least), len(values))
+
+    def holds(self, value: float) -> bool:
+        return self.lowest <= value <= self.highest
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A metric that lies outside its usual spread."""
+
+    subject: str  # throughput, memory or loss
+    metric: str  # its key in the record
+    value: float
+    usual: Spread
+
+    def __str__(self) -> str:
+        median, unit = self.usual.median, _MEASURES[self.subject][self.metric]
+        share = f" {abs(self.value / median - 1):.1%}" if median else ""
+        return (
+            f"{self.subject} {'rose' if self.value > median else 'fell'}{share} to {self.value:,.6g}{unit}, "
+            f"beyond the usual spread around {median:,.6g} over {self.usual.nights} nights"
+        )
+
+
+def shifts(record: Record, earlier: Sequence[Record]) -> list[Shift]:
+    """Returns the metrics that have moved. `earlier` are the cell's good nights, oldest first."""
+    found = []
+    for subject, metric in _measured(record):
+        values = _comparable(record, metric, earlier)
+        usual = Spread.of(values) if len(values) >= _LEAST_NIGHTS else None
+        if usual and not usual.holds(record.metrics[metric]):
+            found.append(Shift(subject, metric, record.metrics[metric], usual))
+    return found
+
+
+def is_usual(record: Record, found: Sequence[Shift]) -> bool:
+    """Says whether an earlier night still had the usual value of all that has shifted."""
+    return all(shift.metric in record.metrics and shift.usual.holds(record.metrics[shift.metric]) for shift in found)
+
+
+def metric_notes(record: Record, earlier: Sequence[Record]) -> list[str]:
+    """Says what has no value, or too few nights, to be compared."""
+    notes = [f"its loss is {loss}"] if (loss := record.non_finite_metrics.get("loss")) else []
+    few = [
+        subject for subject, metric in _measured(record) if len(_comparable(record, metric, earlier)) < _LEAST_NIGHTS
+    ]
+    if few:
+        notes.append(f"not compared, for lack of {_LEAST_NIGHTS} like nights that passed: {', '.join(few)}")
+    return notes
+
+
+def _measured(record: Record) -> list[tuple[str, str]]:
+    """Returns each subject that the record has measured, with the first of its metrics."""
+    found = []
+    for subject, metrics in _MEASURES.items():
+        found += [(subject, metric) for metric in metrics if metric in record.metrics][:1]
+    return found
+
+
+def _comparable(record: Record, metric: str, earlier: Sequence[Record]) -> list[float]:
+    """Returns the metric's values on like nights. The loss falls with each step, and a short run may not warm up."""
+    step = record.metrics.get("step")
+    is_tied_to_step = metric == "loss" or record.verdict is not Verdict.PASSED
+    like = (old for old in earlier if not is_tied_to_step or old.metrics.get("step") == step)
+    return [old.metrics[metric] for old in like if metric in old.metrics][-NIGHTS:]

@@ -1,53 +1,124 @@
-"""Sets a job's run against its earlier nights: what differs, what has moved, and which machine failures follow."""
+"""Reads one run from GitHub for `explain`, with the earlier runs and records that its jobs are compared with."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ci_matrix.diagnosis.changes import differences, headline
-from ci_matrix.diagnosis.explanation import Explanation
-from ci_matrix.diagnosis.job_runs import JobRun, doubts, trusted
-from ci_matrix.diagnosis.machines import failures_follow
-from ci_matrix.diagnosis.metric_shifts import is_usual, metric_notes, shifts
+from ci_matrix.diagnosis.changes import NIGHTS
+from ci_matrix.diagnosis.examiner import Examiner
+from ci_matrix.diagnosis.history import JobHistory, compare
+from ci_matrix.diagnosis.history import compare_latest as explain_latest  # noqa: F401  # MOVED
+from ci_matrix.diagnosis.model import MARKED, PASSED, JobResult
+from ci_matrix.diagnosis.sampling import Examination
+from ci_matrix.github.model import Run
+from ci_matrix.github.reader import RunReader
+from ci_matrix.github.records import records_by_job
 
-
-def explain_run(run: JobRun, passes: Sequence[JobRun] = (), others: Sequence[JobRun] = ()) -> Explanation:
-    """Compares a run with its cell's earlier `passes`, which are oldest first.
-
-    `others` are runs of the same workflow, among which a pattern by machine may show.
-    """
-    earlier = [old.record for old in passes]
-    shifted = shifts(run.record, earlier)
-    # What moved a metric two nights ago is no difference from last night, so a pass is set against a usual night.
-    usual = (old for old in reversed(passes) if not run.passed or is_usual(old.record, shifted))
-    last_good = next(usual, passes[-1] if passes else None)
-    warned = [f"preflight warned: {doubt}" for doubt in doubts(run) if not run.passed]
-    found = differences(last_good.record, run.record) if last_good else []
-    return Explanation(
-        run.name,
-        run.diagnosis,
-        notes=[*warned, *metric_notes(run.record, earlier)],
-        run=run,
-        last_good=last_good,
-        changed=headline(last_good.record, run.record) if last_good and found else None,
-        differences=found,
-        machine=failures_follow(run, others),
-        shifts=shifted,
-    )
+_URL = re.compile(
+    r"https?://[^/]+/([^/]+/[^/]+)/actions/runs/([0-9]{1,18})(?:/attempts/([0-9]{1,4}))?(?:/jobs?/([0-9]{1,18}))?/?(?:[?#].*)?"
+)
+_EARLIER_RUNS = 6
+_PASSES_READ = 30  # of one run; only its record tells whether a job has metrics, and each costs a request
 
 
-def explain_latest(asked: Iterable[JobRun], known: Iterable[JobRun]) -> list[Explanation]:
-    """The latest of each cell that is asked about, against all that is known. Both are oldest first."""
-    by_cell: dict[str, list[JobRun]] = defaultdict(list)
-    by_workflow: dict[str, list[JobRun]] = defaultdict(list)
-    history = {(run.cell, run.order): run for run in trusted(known)}
-    explanations = []
-    latest = {run.cell: run for run in asked}.values()
-    for run in (history | {(run.cell, run.order): run for run in latest if (run.cell, run.order) in history}).values():
-        by_cell[run.cell].append(run)
-        by_workflow[run.workflow].append(run)
-    for run in latest:
-        passes = [old for old in by_cell[run.cell] if old.passed and old.order < run.order]
-        explanations.append(explain_run(run, passes, by_workflow[run.workflow] if run.went_wrong else ()))
-    return explanations
+@dataclass(frozen=True)
+class RunName:
+    """The run, attempt or job that a person has named."""
+
+    repository: str | None
+    run_id: int
+    attempt: int | None = None
+    job_id: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> RunName | None:
+        """Reads a run's id, or the address of a run or of a job."""
+        if re.fullmatch("[0-9]{1,18}", text):
+            return cls(None, int(text))
+        url = _URL.fullmatch(text)
+        return url and cls(url[1], int(url[2]), int(url[3]) if url[3] else None, int(url[4]) if url[4] else None)
+
+
+def explain_run(examiner: Examiner, name: RunName) -> list[JobHistory]:
+    """Compares each job of a run, or the one that is named, with its earlier nights. Raises if none can be listed."""
+    reader = examiner.reader
+    attempt = reader.github.job(name.job_id).run_attempt if name.job_id else name.attempt
+    run = reader.run(name.run_id)
+    if attempt and attempt != run.run_attempt:
+        run = reader.run(name.run_id, attempt)
+    results = _examine(examiner, run, name.job_id)
+    has_trouble = any(result.conclusion != "success" or result.verdict in MARKED for result in results)
+    runs = [run, *_list_earlier_jobs(reader, run)] if has_trouble else [run]
+    listed = [examiner.by_list_alone(each, job) for each in runs for job in reader.jobs(each)]
+    passes_to_read = [result for result in results if result.passed and result.stored_records][:_PASSES_READ]
+    histories = []
+    for result in results:
+        has_to_be_read = not result.passed or result in passes_to_read
+        own = result.with_record(
+            reader.first_readable(result.stored_records[:1], result.name) if has_to_be_read else None
+        )
+        passes = _recorded_passes(reader, run, own) if own.record.metrics else []
+        if not own.passed and not passes and (good := _last_good(reader, runs, listed, own)):
+            passes = [good]
+        histories.append(compare(own, passes, [other for other in listed if other.job_id != own.job_id]))
+    return histories
+
+
+def _examine(examiner: Examiner, run: Run, job_id: int | None) -> list[JobResult]:
+    jobs = [job for job in examiner.reader.jobs(run) if job_id in (None, job.id)]
+    examination = Examination(examiner, run, jobs, green_logs=True)
+    while examination.read_sample(alike_too=True):
+        pass
+    if any(not each.is_inferred and each.conclusion != "success" for each in examination.unread_results()):
+        cause, fix = "only samples of a large run's jobs are read", "run `ci-matrix explain JOB`"
+        examiner.reader.failures.add("too-many-logs", f"read every job of run {run.id}", cause, fix)
+    return examination.results()
+
+
+def _runs_before(reader: RunReader, run: Run) -> list[Run]:
+    event = run.event if run.event in ("push", "workflow_dispatch") else "schedule"
+    return [other for other in reader.runs_of(run.workflow_id, event) if other.order < run.order]
+
+
+def _list_earlier_jobs(reader: RunReader, run: Run) -> list[Run]:
+    """Lists the jobs of the nearest few runs and of the last green one. Returns the runs for which that worked."""
+    listed = []
+    with reader.failures.attempt("read the earlier runs"):
+        earlier = _runs_before(reader, run)
+        green = [other for other in earlier if other.conclusion == "success"]
+        for other in dict.fromkeys([*earlier[:_EARLIER_RUNS], *green[:1]]):
+            with reader.failures.attempt(f"read the earlier run {other.id}"):
+                reader.jobs(other)
+                listed.append(other)
+    return listed
+
+
+def _recorded_passes(reader: RunReader, run: Run, result: JobResult) -> list[JobResult]:
+    """Returns the nights on which the job's cell passed, with their records, oldest first."""
+    passes = []
+    with reader.failures.attempt(f"read the earlier nights of {result.name}", optional=True):
+        for earlier in _runs_before(reader, run)[:NIGHTS]:
+            if stored := reader.record_of_pass(earlier, result.stored_records[0].name.cell):
+                record = reader.first_readable([stored], result.name)
+                passes.append(JobResult.of_run(earlier, result.name, PASSED).with_record(record))
+    return passes[::-1]
+
+
+def _last_good(
+    reader: RunReader, runs: Sequence[Run], listed: Sequence[JobResult], result: JobResult
+) -> JobResult | None:
+    """Returns the job's last pass. `runs` are its own and then earlier ones, and `listed` are their jobs."""
+    passes = (each for each in listed if each.passed and each.name == result.name and each.run_id != result.run_id)
+    good = next(passes, None)
+    with reader.failures.attempt(f"read the last good run of {result.name}", optional=True):
+        if good and good.job_id:
+            run = next(run for run in runs if run.id == good.run_id)
+            stored = records_by_job(reader.jobs(run), reader.records(run))[good.job_id]
+            return good.with_record(reader.first_readable(stored[:1], good.name))
+        # A job's name can hold what changed, such as its image; a record's cell does not.
+        if result.stored_records and (found := reader.last_good(runs[0], result.stored_records[0].name.cell)):
+            run, record = found
+            return JobResult.of_run(run, result.name, PASSED).with_record(record)
+    return good

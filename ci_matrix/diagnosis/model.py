@@ -1,25 +1,35 @@
-"""The one type for how a job ended and why, whether a log, a record or GitHub told it."""
+"""Says how a job ended: its `JobResult`, which holds its `Cause`. Every command that looks at past jobs uses these."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any
 
+from ci_matrix.agent.record import JobFacts, Record
+from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Finding, Level, Verdict, level_of
+
+if TYPE_CHECKING:  # they load pydantic, which a log does not need
+    from ci_matrix.github.model import Job, Run
+    from ci_matrix.github.records import StoredRecord
 
 # The verdicts that the watchdog marks. An ordinary failure is the team's own business.
 MARKED = frozenset({Verdict.HUNG, Verdict.MISMATCH, Verdict.DRIFT, Verdict.RUNNER_FAULT, Verdict.STUCK_IN_QUEUE})
+# The verdicts that come of comparing something with the host.
+COMPARED = (Verdict.MISMATCH, Verdict.DRIFT)
+OUT_OF_MEMORY, NO_DEVICE = "out-of-device-memory", "no-device"  # rules of a log, which a record may settle
 
 # One hang is noticed under any of these rules, depending on when it is looked at.
 _OUT_OF_TIME = frozenset({"overdue", "job-timeout", "step-timeout", "silent-until-cancelled"})
-_VERSION = re.compile(
-    r"(?<= )[0-9][0-9.]*(?:-\w+)?(?=[ ,;]|$)"
-)  # a word by itself, so not in a runner's or image's name
+_LONG_AGO = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
 @dataclass(frozen=True)
 class Cause:
+    """Why a job ended as it did, whether a log, a record or GitHub told it."""
+
     verdict: Verdict
     rule: str
     reason: str
@@ -36,26 +46,168 @@ class Cause:
     also: tuple[Cause, ...] = ()  # what else went wrong in the log
     survived: tuple[Cause, ...] = ()  # errors in the log that the job got over
 
-    @property
-    def key(self) -> str:
-        """A name for the cause that is the same across jobs, runners and nights."""
-        return f"{self.verdict}:{self.cause or ('out-of-time' if self.rule in _OUT_OF_TIME else self.rule)}"
-
-    def keyed_by_versions(self) -> Cause:
-        """For ci-matrix's own findings: one release against one host version is one cause, whoever tells of it."""
-        is_of_versions = self.verdict in (Verdict.MISMATCH, Verdict.DRIFT)
-        return replace(self, cause=",".join(_VERSION.findall(self.reason))) if is_of_versions else self
-
     @classmethod
     def of(cls, finding: Finding, *, sure: bool = False) -> Cause:
-        lines = (finding.evidence,) if finding.evidence else ()
+        """Returns the cause that one of ci-matrix's own findings names."""
+        lines = tuple(finding.evidence.split("\n")) if finding.evidence else ()
         facts = tuple(finding.facts.items())
-        told = cls(finding.verdict, finding.rule, finding.message, finding.fix, lines, facts=facts, sure=sure)
-        return told.keyed_by_versions()
+        return cls(finding.verdict, finding.rule, finding.message, finding.fix, lines, facts=facts, sure=sure)
+
+    @property
+    def compared(self) -> tuple[str, ...]:
+        """Returns the values that a mismatch or drift compared, such as a release and a driver's version.
+
+        Their subject is left out, since one version can be told as the driver's or as the firmware's.
+        """
+        if self.verdict not in COMPARED:
+            return ()
+        return tuple(value for name, value in sorted(self.facts) if name != "subject")
+
+    @property
+    def key(self) -> str:
+        """Returns a name for the cause that is the same across jobs, runners and nights."""
+        kind = "out-of-time" if self.rule in _OUT_OF_TIME else self.rule
+        return f"{self.verdict}:{','.join(self.compared) or self.cause or kind}"
+
+    def is_like(self, other: Cause) -> bool:
+        """Says whether both may be one cause. Where only one has facts, as an older action's has none, rules decide."""
+        if bool(self.compared) != bool(other.compared):
+            return (self.verdict, self.rule) == (other.verdict, other.rule)
+        return self.key == other.key
 
     def finding(self, subject: str = "", **details: Any) -> Finding:
-        """An ordinary failure is only a warning here, since it says nothing against the machine."""
+        """Returns it as a finding. An ordinary failure is only a warning, since it says nothing against the machine."""
         level = Level.WARNING if self.verdict is Verdict.FAILED else level_of(self.verdict)
         message = f"{subject}: {self.reason}" if subject else self.reason
         details.setdefault("evidence", "\n".join(self.lines) or None)
         return Finding(self.rule, level, self.verdict, message, self.fix, **details)
+
+
+PASSED = Cause(Verdict.PASSED, "passed", "the job passed")
+
+
+def is_open_to_record(log: Cause) -> bool:
+    """Says whether what preflight and the guard saw could change a log's cause, so that it is worth a download."""
+    return log.unsettled or log.rule in (OUT_OF_MEMORY, NO_DEVICE)
+
+
+@dataclass(frozen=True, eq=False)
+class JobResult:
+    """One job on one night: which it is, where and when it ran, and why it ended as it did.
+
+    Whatever its source does not tell keeps its default. A saved log tells only the cause.
+    """
+
+    name: str  # empty for a schedule that started no job
+    cause: Cause
+    passed: bool = False  # a job can pass on a host that has drifted
+    conclusion: str | None = None  # GitHub's
+    record: Record = field(default_factory=Record)  # until its own is read, only what GitHub's lists tell
+
+    # Which job it is
+    workflow: str = ""
+    workflow_id: int = 0
+    cell: str = ""  # the same from night to night
+    run_id: int | None = None
+    attempt: int = 1
+    job_id: int | None = None
+    execution: str = ""  # see `Job.execution`
+    event: str = "schedule"
+    commit: str = ""
+    url: str = ""
+
+    # Where and when it ran
+    runner: str = ""
+    runner_id: int | None = None
+    runner_group: str = ""
+    labels: tuple[str, ...] = ()
+    attempt_began: datetime = _LONG_AGO
+    started: datetime | None = None  # on a runner, or else in the queue
+    has_left_queue: bool = False
+    ended: datetime | None = None
+    seconds: float | None = None  # on a runner
+    was_run_again: bool = False
+
+    # What was read of it
+    stored_records: Sequence[StoredRecord] = ()  # the final one first
+    is_complete: bool = True  # False where some of the evidence was not read
+    is_inferred: bool = False  # it was not read, but ended like jobs that were
+    is_guarded: bool | None = None  # None where that was not asked, or cannot be told
+    earlier: Sequence[float] = ()  # the seconds that it took on nights when it passed, where those were read
+
+    @classmethod
+    def of_run(cls, run: Run, name: str, cause: Cause) -> JobResult:
+        """Returns the result of a job that GitHub does not list, or of a run whose jobs were not listed."""
+        return cls(
+            name,
+            cause,
+            passed=cause.verdict is Verdict.PASSED,
+            record=Record(verdict=cause.verdict, job=JobFacts(commit=run.head_sha)),
+            workflow=run.workflow,
+            workflow_id=run.workflow_id,
+            cell=f"{run.workflow_id} {name}",
+            run_id=run.id,
+            event=run.event,
+            commit=run.head_sha,
+            url=run.html_url,
+            attempt_began=run.began,
+            started=run.created_at,
+        )
+
+    @classmethod
+    def of_job(cls, run: Run, job: Job, cause: Cause, now: datetime, records: Sequence[StoredRecord] = ()) -> JobResult:
+        """Returns the result of a job in GitHub's list."""
+        of_run, seconds = cls.of_run(run, job.name, cause), job.seconds(now)
+        return replace(
+            of_run,
+            passed=job.conclusion == "success" and cause.verdict in (Verdict.PASSED, Verdict.DRIFT),
+            conclusion=job.conclusion,
+            record=replace(of_run.record, runner=job.runner_name or None),
+            attempt=job.run_attempt,
+            job_id=job.id,
+            execution=job.execution,
+            url=job.html_url or run.html_url,
+            runner=job.runner_name,
+            runner_id=job.runner_id or None,
+            runner_group=job.runner_group_name,
+            labels=job.labels,
+            # The run tells only when its latest attempt began.
+            attempt_began=min(time for time in (run.began, job.created_at, job.began) if time),
+            started=job.began or job.created_at or run.created_at,
+            has_left_queue=job.began is not None,
+            ended=(job.completed_at or run.began) if job.finished else None,
+            seconds=seconds if seconds is not None and seconds >= 0 else None,
+            stored_records=records,
+        )
+
+    def with_record(self, record: Record | None) -> JobResult:
+        """Returns it with the job's own record, if there is one. GitHub's word on the runner stands."""
+        if not record:
+            return self
+        runner, commit = self.runner or record.runner, record.job.commit or self.commit
+        record = replace(record, runner=runner, job=replace(record.job, commit=commit))
+        return replace(self, record=record, runner=runner or "", commit=commit)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.cause.verdict
+
+    @property
+    def went_wrong(self) -> bool:
+        """Says whether it ran into something, which a job that was cancelled or has not ended did not."""
+        return not self.passed and self.verdict not in (Verdict.RUNNING, Verdict.CANCELLED, Verdict.UNKNOWN)
+
+    @property
+    def order(self) -> tuple[datetime, int, int]:
+        """Returns a value that is greater for a later night."""
+        return self.started or _LONG_AGO, self.run_id or 0, self.attempt
+
+    @property
+    def link(self) -> str | None:
+        """Returns its address, if that is safe to put on a page."""
+        return web_address(self.url)
+
+
+def without_row(name: str) -> str:
+    """Returns a job's name without the values of its matrix row: `tests` for `tests (3.11, fp16)`."""
+    return name.partition(" (")[0]

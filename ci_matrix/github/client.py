@@ -1,4 +1,4 @@
-"""The REST endpoints that ci-matrix uses, for one repository.
+"""Calls the REST endpoints that ci-matrix uses, for one repository.
 
 Lists are newest first and lazy: a page is fetched only when it is reached, up to `pages` x 100 items.
 """
@@ -51,7 +51,7 @@ _Reply = TypeVar("_Reply", bound=model.Reply)
 
 
 def connect(repository: str | None = None, token_variable: str = "GITHUB_TOKEN") -> GitHub:
-    """Reads the token, GITHUB_API_URL and, unless a repository is named, GITHUB_REPOSITORY. It sends nothing yet."""
+    """Returns a client from the token, GITHUB_API_URL and, by default, GITHUB_REPOSITORY. It sends nothing yet."""
     repository = (repository or os.environ.get("GITHUB_REPOSITORY", "")).strip()
     token = os.environ.get(token_variable, "").strip()
     api_url = os.environ.get("GITHUB_API_URL", "").strip().rstrip("/") or "https://api.github.com"
@@ -70,9 +70,11 @@ def connect(repository: str | None = None, token_variable: str = "GITHUB_TOKEN")
 
 
 class GitHub:
+    """One repository on GitHub. Each method raises GitHubError where it gets no usable answer."""
+
     def __init__(self, name: str, transport: Transport) -> None:
         self.name = name
-        self.transport = transport
+        self.transport, self.budget = transport, transport.budget
         self._root = f"/repos/{name}"
         self._job_page_sizes: dict[int, int] = {}  # by workflow: the size that last worked
 
@@ -81,7 +83,7 @@ class GitHub:
         return self._one(model.RepositorySettings, "", "contents: read")
 
     def login(self) -> str | None:
-        """Says whose token this is. It is None for an app's, such as a workflow's own."""
+        """Returns whose token this is, or None for an app's, such as a workflow's own."""
         try:
             return _parse(model.User, self.transport.read("/user", "none").json()).login
         except RefusedError:
@@ -91,7 +93,7 @@ class GitHub:
         return list(self._list(RegisteredWorkflow, "/actions/workflows", "actions: read", "workflows", 20))
 
     def runs(self, workflow_id: int | None = None, *, pages: int = 1, **filters: str) -> Iterator[Run]:
-        """With filters (event, branch, status, created) the list comes from an index that can be stale."""
+        """Lists runs. With filters (event, branch, status, created) they come from an index that can be stale."""
         path = f"/actions/workflows/{workflow_id}/runs" if workflow_id else "/actions/runs"
         return self._list(Run, path, "actions: read", "workflow_runs", pages, **filters)
 
@@ -100,7 +102,7 @@ class GitHub:
         return self._one(Run, path, "actions: read")
 
     def jobs(self, run: Run) -> list[Job]:
-        """The jobs of every attempt up to the run's own, the earliest attempt first."""
+        """Lists the jobs of every attempt up to the run's own, the earliest attempt first."""
         listed = {job.id: job for job in islice(self._paged_jobs(run), _MOST_JOBS)}
         jobs = (job for job in listed.values() if run.run_attempt == 1 or job.run_attempt <= run.run_attempt)
         return sorted(jobs, key=lambda job: job.run_attempt)
@@ -136,15 +138,17 @@ class GitHub:
 
     def log(self, job: Job) -> Iterator[bytes]:
         """Streams the job's log, which does not exist until the job has ended."""
-        return self.download(f"/actions/jobs/{job.id}/logs", "actions: read", _LOG_LIMIT)
+        return self.transport.download(f"{self._root}/actions/jobs/{job.id}/logs", "actions: read", _LOG_LIMIT)
 
-    def artifacts(self, run_id: int | None = None, *, pages: int = 5) -> Iterator[Artifact]:
+    def artifacts(self, run_id: int | None = None, *, pages: int) -> Iterator[Artifact]:
         """Lists one run's artifacts, or the whole repository's, which include those of forks' runs."""
         path = f"/actions/runs/{run_id}/artifacts" if run_id else "/actions/artifacts"
         return self._list(Artifact, path, "actions: read", "artifacts", pages)
 
-    def download(self, path: str, permission: str, limit: int) -> Iterator[bytes]:
-        return self.transport.download(self._root + path, permission, limit)
+    def artifact(self, artifact: Artifact, limit: int) -> bytes:
+        """Downloads an artifact of at most `limit` bytes."""
+        path = f"{self._root}/actions/artifacts/{artifact.id}/zip"
+        return b"".join(self.transport.download(path, "actions: read", limit))
 
     def file(self, path: str, ref: str) -> bytes:
         file = self._one(model.File, f"/contents/{quote(path)}", "contents: read", ref=ref)
@@ -158,7 +162,7 @@ class GitHub:
         return next((commit.date for commit in commits), None)
 
     def statuses(self, sha: str) -> dict[str, Status]:
-        """Gives the commit's latest status of each context, by the context's name in lower case."""
+        """Returns the commit's latest status of each context, by the context's name in lower case."""
         try:
             listed = list(self._list(Status, f"/commits/{sha}/status", "statuses: write", "statuses", 10))
         except RefusedError as error:
@@ -193,7 +197,7 @@ class GitHub:
         self.transport.write("POST", f"{self._root}/actions/runs/{run.id}/rerun-failed-jobs", "actions: write")
 
     def runners(self, *, of_organisation: bool) -> list[RegisteredRunner]:
-        """The repository's own runners, or its organisation's. Neither list is open to GITHUB_TOKEN."""
+        """Lists the repository's own runners, or its organisation's. Neither list is open to GITHUB_TOKEN."""
         kind, owner = ("orgs", self.name.partition("/")[0]) if of_organisation else ("repos", self.name)
         return self._runners(f"/{kind}/{owner}/actions/runners", _RUNNER_PERMISSIONS[kind])
 
@@ -214,7 +218,7 @@ class GitHub:
         return [_parse(RegisteredRunner, item).model_copy(update={"listed_at": path}) for item in items]
 
     def set_custom_labels(self, runner: RegisteredRunner, labels: Sequence[str]) -> None:
-        """One request replaces them all, so an interruption leaves either the old labels or the new."""
+        """Replaces a runner's custom labels in one request, so that an interruption leaves the old or the new."""
         permission = _RUNNER_PERMISSIONS[runner.listed_at.split("/")[1]]
         self.transport.write("PUT", f"{runner.listed_at}/{runner.id}/labels", permission, {"labels": list(labels)})
 

@@ -1,21 +1,22 @@
-"""GitHub's replies as plain data. Whatever the API may leave out or send as null has a default."""
+"""Holds GitHub's replies as plain data. Whatever the API may leave out or send as null has a default."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
+from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasPath, AwareDatetime, BaseModel, ConfigDict, Field, model_validator
 
+from ci_matrix.agent.record import short_hash
 from ci_matrix.core.escape import one_line
-from ci_matrix.records.record import short_hash
+from ci_matrix.core.labels import DEFAULT_LABELS, is_github_hosted
 
 TRUSTED_EVENTS = ("schedule", "workflow_dispatch", "repository_dispatch", "push")
-
-_HOSTED_LABELS = ("ubuntu-", "windows-", "macos-")
-_DEFAULT_LABELS = frozenset({"self-hosted", "linux", "x64"})
+LONGEST_RUN = timedelta(days=35)  # GitHub's limit; an older run only looks as if it were going on
+LATEST_START = timedelta(hours=13)  # after a cron's tick: nightlies have been seen to start 12 hours late
 
 _Name = Annotated[str, AfterValidator(lambda text: one_line(text[:300]))]
 _Message = Annotated[str, AfterValidator(lambda text: text[:4096])]
@@ -28,6 +29,8 @@ def _inside(*path: str) -> Any:
 
 
 class Reply(BaseModel):
+    """Something that GitHub sent, in which a null counts as absent."""
+
     model_config = ConfigDict(frozen=True, populate_by_name=True)
 
     @model_validator(mode="before")
@@ -46,6 +49,8 @@ class RepositorySettings(Reply):
 
 
 class RegisteredWorkflow(Reply):
+    """A workflow as GitHub lists it, even after its file is gone."""
+
     id: int
     name: _Name = ""
     path: str = ""
@@ -56,6 +61,8 @@ class RegisteredWorkflow(Reply):
 
 
 class Run(Reply):
+    """One run of a workflow, as of its latest attempt."""
+
     id: int
     workflow_id: int
     name: _Name = ""
@@ -79,25 +86,35 @@ class Run(Reply):
         return self.status == "completed" or (not self.status and self.conclusion is not None)
 
     @property
+    def order(self) -> tuple[datetime, int]:
+        """Returns a value that is greater for a later run."""
+        return self.created_at, self.id
+
+    @property
+    def workflow(self) -> str:
+        """Returns a name for its workflow. Its own `name` can be new each night."""
+        return PurePosixPath(self.path).stem or self.name
+
+    @property
     def began(self) -> datetime:
-        """When its latest attempt started."""
+        """Returns when its latest attempt started."""
         return self.run_started_at or self.created_at
 
     @property
     def ended(self) -> datetime:
-        """When it last changed, which is when it ended if it has."""
+        """Returns when it last changed, which is when it ended if it has."""
         return self.updated_at or self.created_at
 
     def seconds(self, now: datetime) -> float:
-        """How long its latest attempt took, or has taken so far."""
+        """Returns how long its latest attempt took, or has taken so far."""
         return ((self.ended if self.finished else now) - self.began).total_seconds()
 
     def is_trusted(self, default_branch: str) -> bool:
-        """Whether only the repository's own people can have chosen what it ran. A fork can forge a record."""
+        """Says whether only the repository's own people can have chosen what it ran. A fork can forge a record."""
         return self.event in TRUSTED_EVENTS and self.is_on(default_branch)
 
     def is_on(self, branch: str) -> bool:
-        """Whether it ran on this branch of the repository itself, and not on a fork's branch of that name."""
+        """Says whether it ran on this branch of the repository itself, and not on a fork's branch of that name."""
         repositories = {name.lower() for name in (self.repository_name, self.head_repository_name) if name}
         is_branch = self.head_branch == branch or (self.event == "schedule" and not self.head_branch)
         return is_branch and len(repositories) <= 1
@@ -113,6 +130,8 @@ class JobStep(Reply):
 
 
 class Job(Reply):
+    """One job in one attempt of a run."""
+
     id: int
     run_id: int = 0
     run_attempt: int = 1
@@ -136,7 +155,7 @@ class Job(Reply):
 
     @property
     def began(self) -> datetime | None:
-        """When a runner took it. `started_at` is set while it is queued, and may stay so afterwards."""
+        """Returns when a runner took it. `started_at` is set while it is queued, and may stay so afterwards."""
         starts = [step.started_at for step in self.steps if step.started_at]
         if starts:
             return min(starts)
@@ -144,7 +163,7 @@ class Job(Reply):
 
     @property
     def last_step(self) -> JobStep | None:
-        """The step that it is in, or was in when it was cancelled."""
+        """Returns the step that it is in, or was in when it was cancelled."""
         return next(
             (step for step in self.steps if step.status == "in_progress" or step.conclusion == "cancelled"), None
         )
@@ -157,17 +176,17 @@ class Job(Reply):
 
     @property
     def execution(self) -> str:
-        """Names this one time that the job ran. Its id will not do: a partial re-run lists it again under a new one."""
+        """Returns a name for this one time that the job ran. A partial re-run lists it again under a new id."""
         return short_hash([self.run_id, self.name, self.runner_name, str(self.began or self.created_at)])
 
     @property
     def is_hosted(self) -> bool:
-        return self.runner_name.startswith("GitHub Actions")
+        return is_github_hosted(runner_name=self.runner_name)
 
     @property
     def may_be_hosted(self) -> bool:
-        """Whether it ran on one of GitHub's runners, or asks only for labels like theirs."""
-        return self.is_hosted or all(label.lower().startswith(_HOSTED_LABELS) for label in self.labels)
+        """Says whether it ran on one of GitHub's runners, or asks only for labels like theirs."""
+        return self.is_hosted or not self.labels or is_github_hosted(self.labels)
 
     @property
     def check_run_id(self) -> int:
@@ -175,7 +194,7 @@ class Job(Reply):
         return int(last) if last.isdecimal() else self.id
 
     def seconds(self, now: datetime) -> float | None:
-        """Its time on a runner."""
+        """Returns its time on a runner, or None if it has had none."""
         end = self.completed_at if self.finished else now
         return (end - self.began).total_seconds() if self.began and end else None
 
@@ -197,6 +216,8 @@ class Artifact(Reply):
 
 
 class Status(Reply):
+    """A commit status."""
+
     id: int = 0
     context: str
     state: str
@@ -215,6 +236,8 @@ class Label(Reply):
 
 
 class RegisteredRunner(Reply):
+    """A self-hosted runner as GitHub lists it."""
+
     id: int
     name: _Name = ""
     status: str = ""
@@ -228,7 +251,7 @@ class RegisteredRunner(Reply):
         return self.listed_at.startswith("/orgs/")
 
     def is_same(self, other: RegisteredRunner) -> bool:
-        """Whether both are one runner. A repository and its organisation each count their ids from 1."""
+        """Says whether both are one runner. A repository and its organisation each count their ids from 1."""
         return (self.is_organisations, self.id, self.name) == (other.is_organisations, other.id, other.name)
 
     @property
@@ -239,7 +262,7 @@ class RegisteredRunner(Reply):
         return label_set(labels) <= label_set(label.name for label in self.labels)
 
     def serves(self, labels: Iterable[str]) -> bool:
-        """Whether it is online, and carries all of these labels."""
+        """Says whether it is online, and carries all of these labels."""
         return self.status == "online" and self.carries(labels)
 
 
@@ -252,14 +275,14 @@ class RunnerGroup(Reply):
 
 
 def label_set(labels: Iterable[str]) -> frozenset[str]:
-    """GitHub compares labels without regard to case or order."""
+    """Returns labels as GitHub compares them: without regard to case or order."""
     return frozenset(label.lower() for label in labels)
 
 
 def pool_labels(labels: Iterable[str]) -> frozenset[str]:
-    """Leaves out the labels that nearly every runner has, and that jobs of one pool may or may not ask for."""
+    """Returns the labels that name a job's pool: all but the defaults, which its jobs may or may not ask for."""
     labels = label_set(labels)
-    return labels - _DEFAULT_LABELS or labels
+    return labels - DEFAULT_LABELS or labels
 
 
 class Issue(Reply):

@@ -15,21 +15,21 @@ class Runners:
     """The runners of a repository and of its organisation, as far as the token may see them."""
 
     def __init__(self, repository: str | None, deadline: float = math.inf) -> None:
-        """`deadline` is on the monotonic clock."""
+        """Sends no request after `deadline`, which is on the monotonic clock."""
         self._repository, self._deadline = repository, deadline
         self._failed_lists: list[GitHubError] = []
         self._failed_groups: list[GitHubError] = []
 
     @cached_property
     def github(self) -> GitHub:
-        """Raises BadInputError where there is no token."""
+        """Returns the client for the runners' token. Raises BadInputError where there is none."""
         github = connect(self._repository, RUNNER_TOKEN)
         github.transport.pace.allow_until(self._deadline)
         return github
 
     @property
     def all(self) -> list[RegisteredRunner]:
-        """A token is often good for only one of the two lists. It raises if neither can be read."""
+        """Returns the runners of both lists, or of the one that the token is good for. Raises if it is neither."""
         runners = self._listed
         if len(self._failed_lists) == 2:
             raise self._failed_lists[0]
@@ -37,12 +37,12 @@ class Runners:
 
     @property
     def gaps(self) -> list[GitHubError]:
-        """Says why what has been asked for so far may lack runners. A person's repository has no organisation."""
+        """Returns why the answers so far may lack runners. A person's repository has no organisation."""
         return [error for error in self._failed_lists if not _is_gone(error)] + self._failed_groups
 
     @property
     def is_unanswered(self) -> bool:
-        """Whether a list of runners failed other than by a refusal, which is usual for a token meant for one list."""
+        """Says whether a list got no answer. A refusal is an answer, and usual for a token meant for one list."""
         return not all(isinstance(error, RefusedError) for error in self._failed_lists)
 
     def require_answers(self) -> None:
@@ -52,7 +52,7 @@ class Runners:
                 raise error
 
     def named(self, name: str, runner_id: int | None = None) -> list[RegisteredRunner]:
-        """Gives the runners with this name, and this id if one is given. Each of the two lists can have one.
+        """Returns the runners with this name, and this id if one is given. Each of the two lists can have one.
 
         It raises where there is none, but one may be in a list that could not be read.
         """
@@ -70,7 +70,7 @@ class Runners:
 
     @cached_property
     def open_groups(self) -> dict[RunnerGroup, list[RegisteredRunner]] | None:
-        """The groups that this repository may use, each with its runners. None where they cannot be read."""
+        """Returns the groups that this repository may use, each with its runners, or None where they cannot be read."""
         shared = [runner for runner in self.all if runner.is_organisations]
         if not shared and self._failed_lists:
             return None
@@ -82,26 +82,26 @@ class Runners:
             return None
 
     def stand_ins(self, runner: RegisteredRunner) -> list[RegisteredRunner]:
-        """Gives the other runners that are sure to be open to every job that this one is open to, labels aside.
+        """Returns the other runners that are sure to be open to every job that this one is open to, labels aside.
 
         For an organisation's runner those are its own group's: a job may ask for the group, and other repositories
         may have no other.
         """
         same_list = [each for each in self.all if each.is_organisations == runner.is_organisations]
         if not runner.is_organisations:
-            groups = self.open_groups or {}
-            found = same_list + [
-                each for group in groups if not group.restricted_to_workflows for each in groups[group]
-            ]
+            found = same_list
+            for group, members in (self.open_groups or {}).items():
+                if not group.restricted_to_workflows:
+                    found += members
         elif runner.runner_group_id:
             found = [each for each in same_list if each.runner_group_id == runner.runner_group_id]
         else:
-            groups = self.open_groups or {}
-            found = next((members for members in groups.values() if any(map(runner.is_same, members))), [])
+            groups = (self.open_groups or {}).values()
+            found = next((members for members in groups if any(map(runner.is_same, members))), [])
         return [each for each in found if not runner.is_same(each)]
 
     def _members(self, group: RunnerGroup, shared: Sequence[RegisteredRunner]) -> list[RegisteredRunner]:
-        """The organisation's list lacks its enterprise's runners, and need not say which group a runner is in."""
+        """Returns a group's runners. The organisation's list lacks its enterprise's, and need not give groups."""
         if group.inherited or not all(runner.runner_group_id for runner in shared):
             return self.github.runners_of_group(group)
         return [runner for runner in shared if runner.runner_group_id == group.id]

@@ -1,4 +1,4 @@
-"""Requests through PyGithub, with our own retries and limits on waiting.
+"""Sends requests through PyGithub, with our own retries, pauses and limits on waiting.
 
 PyGithub's objects fetch every absent attribute behind the caller's back, and its retry repeats POSTs and
 sleeps until the quota resets. So only its requester is used, with that retry off.
@@ -11,8 +11,9 @@ import logging
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urljoin
@@ -22,8 +23,8 @@ import requests
 from requests.utils import parse_header_links
 
 from ci_matrix import __version__
+from ci_matrix.github.budget import Budget
 from ci_matrix.github.errors import GitHubError, QuotaError, RefusedError, UnreachableError
-from ci_matrix.github.pacing import EndpointHealth, Pace
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,9 @@ _DOWNLOAD_SECONDS = 180
 _RETRY_PAUSES = (0.5, 2.0)  # before a read's second and third try
 _FAILURES_BEFORE_ONE_TRY = 9  # of one endpoint in a row; after them a second try would only spend the quota
 _RATE_LIMIT_PAUSES = (60, 120)  # seconds before a second and third try, where GitHub names no time
+_BETWEEN_WRITES = 1  # seconds, as GitHub's docs ask
+_RATE_LIMIT_PATIENCE = 300  # seconds, over all requests
+_ENDPOINT_PATIENCE = 240  # seconds lost on one endpoint's failures in a row
 _ID = re.compile(r"/(?:[0-9]+|[0-9a-f]{40})(?=/|$)")
 _STORAGE = "the storage of logs and artifacts"
 _TRY_LATER = "check GITHUB_API_URL and GitHub's status, and try again"
@@ -39,11 +43,14 @@ _TRY_LATER = "check GITHUB_API_URL and GitHub's status, and try again"
 
 @dataclass(frozen=True)
 class Response:
+    """What GitHub answered."""
+
     status: int
     headers: Mapping[str, str]
     text: str
 
     def json(self) -> Any:
+        """Returns the body as plain data, or None if it is not JSON."""
         try:
             return json.loads(self.text)
         except (ValueError, RecursionError):
@@ -61,13 +68,12 @@ class Response:
 
 
 class Transport:
+    """Sends one token's requests, and counts them in its budget."""
+
     def __init__(self, api_url: str, token: str, token_variable: str) -> None:
-        self.requests = 0
-        self.remaining = math.inf  # of the hourly quota, as GitHub last said
-        self.reserve = 0  # requests that reads must leave, for writes to come
-        self.allowance = math.inf  # requests in all, of which the reserve is a part
+        self.budget = Budget()
         self.pace = Pace()
-        self._health = EndpointHealth()
+        self._health = _EndpointHealth()
         self._api_url, self._token_variable = api_url, token_variable
         self._requester = github.Github(
             auth=github.Auth.Token(token),
@@ -83,10 +89,7 @@ class Transport:
         self, url: str, permission: str, query: Mapping[str, Any] | None = None, *, retry: bool = True
     ) -> Response:
         """Sends a GET, and with `retry` again if no answer comes. A 403 means that the token lacks `permission`."""
-        if self.remaining <= self.reserve and self.reserve:
-            raise QuotaError("the token's hourly requests are nearly spent", "wait for the quota to reset")
-        if self.requests + self.reserve >= self.allowance and self.reserve:
-            raise QuotaError("one sweep's share of the hourly requests is spent", "the next sweep goes on")
+        self.budget.check_read()
         arguments = {"parameters": dict(query or {})}
         for pause in _RETRY_PAUSES if retry else ():
             try:
@@ -98,7 +101,7 @@ class Transport:
         return self._request("GET", url, permission, arguments)
 
     def write(self, verb: str, url: str, permission: str, body: Mapping[str, Any] | None = None) -> Response:
-        """A write is never repeated after a 5xx or a lost connection, since it may have taken effect."""
+        """Sends a write. It is never repeated after a 5xx or a lost connection, since it may have taken effect."""
         return self._request(verb, url, permission, {"input": body})
 
     def download(self, url: str, permission: str, limit: int) -> Iterator[bytes]:
@@ -155,22 +158,22 @@ class Transport:
         return f"{verb} {_ID.sub('/ID', self._path(url))}"
 
     def _send(self, verb: str, url: str, what: str, arguments: dict[str, Any]) -> Response:
-        self.requests += 1
+        self.budget.spent += 1
         try:
             response = Response(*self._requester.requestJson(verb, url, **arguments))
         # PyGithub raises the last two for a link or a redirect that would take the token to another host.
         except (requests.RequestException, ValueError, AssertionError, RuntimeError) as error:
             cause = f"cannot reach GitHub at {self._api_url} ({_kind(error)})"
             raise UnreachableError(cause, _TRY_LATER) from None
-        self.remaining = _number(response, "x-ratelimit-remaining", self.remaining - 1)
-        _log.debug("%s: %d, with %.0f requests left this hour", what, response.status, self.remaining)
+        self.budget.remaining = _number(response, "x-ratelimit-remaining", self.budget.remaining - 1)
+        _log.debug("%s: %d, with %.0f requests left this hour", what, response.status, self.budget.remaining)
         if response.status >= 500:
             raise UnreachableError(f"GitHub answered {response.status} to {what}", _TRY_LATER)
         return response
 
 
 def _is_rate_limit(response: Response) -> bool:
-    """A 403 is also how GitHub says that a permission is lacking. Older servers call a secondary limit "abuse"."""
+    """Tells a rate limit from a missing permission, which is a 403 too. Older servers call one "abuse"."""
     is_said = re.search("rate limit|abuse detection", response.message, re.IGNORECASE)
     return response.status == 429 or (response.status == 403 and ("retry-after" in response.headers or bool(is_said)))
 
@@ -202,3 +205,80 @@ def _number(response: Response, header: str, default: float) -> float:
 
 def _kind(error: Exception) -> str:
     return type(error).__name__
+
+
+class Pace:
+    """Keeps the waits that GitHub asks for, and never sleeps past the deadline."""
+
+    def __init__(self) -> None:
+        self.deadline = math.inf  # on the monotonic clock
+        self._patience: float = _RATE_LIMIT_PATIENCE
+        self._limited_until: float | None = None
+        self._next_write = -math.inf
+
+    def allow_until(self, deadline: float) -> None:
+        """Starts a new stretch of work, which may wait for rate limits however long the last one did."""
+        self.deadline, self._patience = deadline, _RATE_LIMIT_PATIENCE
+
+    def hold_back(self, seconds: float) -> None:
+        """Notes that GitHub wants no request for so long."""
+        self._limited_until = time.monotonic() + seconds
+
+    def check_deadline(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise QuotaError("the time for asking GitHub is up", "try again")
+
+    @contextmanager
+    def turn(self, *, is_write: bool) -> Iterator[None]:
+        """Waits until the request that it covers may be sent. Raises QuotaError where that would take too long."""
+        self.check_deadline()
+        self._wait_out_rate_limit()
+        if is_write and (pause := self._next_write - time.monotonic()) > 0:
+            time.sleep(pause)
+        try:
+            yield
+        finally:
+            if is_write:
+                self._next_write = time.monotonic() + _BETWEEN_WRITES
+
+    def _wait_out_rate_limit(self) -> None:
+        if self._limited_until is None:
+            return
+        pause = max(self._limited_until - time.monotonic(), 0)
+        if pause > self._patience or self._limited_until > self.deadline:
+            raise QuotaError("GitHub's rate limit was reached", "wait for the quota to reset")
+        _log.warning("GitHub's rate limit was reached; waiting %.0f s", pause)
+        time.sleep(pause)
+        self._patience -= pause
+        self._limited_until = None
+
+
+class _EndpointHealth:
+    """Gives up an endpoint that keeps failing slowly, so that it cannot use up the time of those that work."""
+
+    def __init__(self) -> None:
+        self.failures_in_a_row: Counter[str] = Counter()
+        self._seconds_lost: dict[str, float] = {}
+        self._given_up: dict[str, GitHubError] = {}
+
+    def give_up(self, endpoint: str, error: GitHubError) -> None:
+        self._given_up[endpoint] = error
+
+    def check(self, endpoint: str) -> None:
+        """Raises the error for which the endpoint was given up, if it was."""
+        if endpoint in self._given_up:
+            raise self._given_up[endpoint].with_traceback(None)
+
+    @contextmanager
+    def timing(self, endpoint: str) -> Iterator[None]:
+        """Covers one exchange with the endpoint, and counts it if no answer comes."""
+        began, lost = time.monotonic(), self._seconds_lost.pop(endpoint, 0)
+        failures = self.failures_in_a_row.pop(endpoint, 0)
+        try:
+            yield
+        except UnreachableError as error:
+            self.failures_in_a_row[endpoint] = failures + 1
+            self._seconds_lost[endpoint] = lost + time.monotonic() - began
+            if self._seconds_lost[endpoint] >= _ENDPOINT_PATIENCE:
+                self.give_up(endpoint, error)
+            raise

@@ -1,1 +1,1 @@
-"""The fleet page."""
+"""Reads the last nights, and makes the fleet page of them."""

@@ -7,13 +7,13 @@ from collections.abc import Collection, Sequence
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.github.model import RegisteredRunner
 from ci_matrix.github.runners import Runners
-from ci_matrix.project.fields import choose_from
+from ci_matrix.project.schema import choose_from
 
 PREFIX = "quarantined-"
 
 
 def set_quarantine(repository: str | None, name: str, *, release: bool) -> str:
-    """Does what `ci-matrix quarantine` is asked, and says what that was."""
+    """Quarantines or releases the runner that a person names, and returns a sentence that says what was done."""
     runners = Runners(repository)
     runner = _chosen(runners, name, release)
     if not runner.custom_labels and not release:

@@ -46,7 +46,9 @@ def message(repository: str, events: Sequence[IssueEvent]) -> str:
         link = f"<{each.url}|{title}>" if web_address(each.url) else title
         why = f": {_as_text(each.reason)}" if each.suspected and each.action != "close" else ""
         lines.append(f"{'Withdrawn as a false alarm' if each.withdrawn else _PAST[each.action]}: {link}{why}")
-    return "\n".join(lines + [f"and {len(events) - _ISSUES_LISTED} more"] * (len(events) > _ISSUES_LISTED))
+    if len(events) > _ISSUES_LISTED:
+        lines.append(f"and {len(events) - _ISSUES_LISTED} more")
+    return "\n".join(lines)
 
 
 class UnconfirmedError(RefusedError):
@@ -72,5 +74,5 @@ def post(address: str, text: str) -> None:
 
 
 def _as_text(text: str) -> str:
-    """Slack makes mentions and links of angle brackets, and links of bare addresses."""
+    """Escapes text, since Slack makes mentions and links of angle brackets, and links of bare addresses."""
     return html.escape(re.sub(r"://", ": //", one_line(text)).replace("|", "/"), quote=False)

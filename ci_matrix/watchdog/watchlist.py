@@ -1,22 +1,25 @@
-"""Decides which of a repository's workflows are watched, and which of their runs are nightlies."""
+"""Decides which of a repository's workflows are watched and which of their runs are nightlies, and lists those."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import Enum
 from pathlib import PurePosixPath
 
-from ci_matrix.collect.archive import Archive
-from ci_matrix.collect.failures import PartialFailures
-from ci_matrix.collect.sources import Sources
+from ci_matrix.diagnosis.model import JobResult
+from ci_matrix.diagnosis.workflow_files import WorkflowFiles
+from ci_matrix.github.errors import UnreachableError
 from ci_matrix.github.model import Job, RegisteredWorkflow, Run
+from ci_matrix.github.reader import RunReader
 from ci_matrix.project.model import Images
 from ci_matrix.project.schema import WatchdogKeys
+from ci_matrix.project.workflow_syntax import triggers_of
 from ci_matrix.project.yaml_nodes import Node
-from ci_matrix.render.files import WATCHDOG_FILE
-from ci_matrix.watchdog import schedules
-from ci_matrix.watchdog.hits import Hit
-from ci_matrix.watchdog.watched import Dropped, Watched
+from ci_matrix.render.output import WATCHDOG_FILE
+from ci_matrix.watchdog.occurrences import Occurrence
 from ci_matrix.workflows.analyser import Analyser
 from ci_matrix.workflows.runners import Fleet
 from ci_matrix.workflows.scopes import DEEPEST_CALL
@@ -24,38 +27,126 @@ from ci_matrix.workflows.scopes import DEEPEST_CALL
 _log = logging.getLogger(__name__)
 
 _NIGHTLY_EVENTS = ("schedule", "workflow_dispatch")
+_RECORDS_REACH, _ONE_NIGHT = timedelta(days=2), timedelta(days=1)
+
+Cron = tuple[str, str | None]  # with its time zone
+
+
+class Dropped(Enum):
+    """Why a workflow is not watched. It closes the workflow's issues, so it is set only on evidence."""
+
+    EXCLUDED = "it is excluded"
+    NO_SCHEDULE = "it has no schedule"
+    HOSTED = "all its jobs run on GitHub's own runners"
+    REMOVED = "its file is gone"
+
+
+@dataclass(eq=False)
+class Watched:
+    """What a sweep has learnt about one workflow."""
+
+    workflow: RegisteredWorkflow
+    file: Node | None = None  # in the checkout
+    stored: list[Occurrence] = field(default_factory=list)  # in open issues
+    is_included: bool = False  # by `watchdog.include`, so it needs no schedule and no runner of the team's own
+    has_schedule: bool | None = None  # None until its file has been read
+    dropped: Dropped | None = None
+    last_scheduled: datetime | None = None
+    schedule: JobResult | None = None  # where it is missed or disabled
+
+    runs: list[Run] = field(default_factory=list)  # its nightly runs, newest first
+    listed: dict[Run, list[Job]] = field(default_factory=dict)  # the runs that were read, with each job as it last ran
+    unanswered: list[Run] = field(default_factory=list)  # they did not pass, and their jobs could not be listed
+    looking_well: list[Run] = field(default_factory=list)  # their jobs need not be listed
+    settled: list[Run] = field(default_factory=list)  # an earlier sweep has dealt with them
+    results: list[JobResult] = field(default_factory=list)  # of the listed runs
+    unread: list[JobResult] = field(default_factory=list)  # they did not pass, and some evidence was not read
+
+    @property
+    def name(self) -> str:
+        return self.workflow.name or PurePosixPath(self.workflow.path).stem
+
+    @property
+    def is_only_called(self) -> bool:
+        """Says whether it has no runs of its own, since its jobs are listed in those of its callers."""
+        return self.file is not None and set(triggers_of(self.file)) == {"workflow_call"}
+
+    @property
+    def is_meant_to_be_off(self) -> bool:
+        return self.workflow.state in ("disabled_manually", "disabled_fork")
 
 
 class Watchlist:
-    def __init__(
-        self,
-        archive: Archive,
-        sources: Sources,
-        failures: PartialFailures,
-        settings: WatchdogKeys | None,
-        own_path: str,
-    ) -> None:
-        """`settings` is None where they cannot be read."""
-        self._archive, self._sources, self._settings, self._own_path = archive, sources, settings, own_path
-        self._failures = failures
-        self._analyser = Analyser(Fleet(()), Images({}), sources.text)
+    """The repository's workflows, each with the reason why it is not watched, if it is not."""
 
-    def of(self, workflows: Sequence[RegisteredWorkflow], stored: Iterable[Hit]) -> list[Watched]:
-        """Gives one for every workflow, and drops those that the checkout alone rules out. `stored` are open hits."""
-        every = {workflow.id: Watched(workflow, self._sources.checked_out(workflow.path)) for workflow in workflows}
-        for hit in stored:
-            if hit.workflow in every:
-                every[hit.workflow].stored.append(hit)
-        for watched in every.values():
+    def __init__(self, reader: RunReader, files: WorkflowFiles, settings: WatchdogKeys | None, own_path: str) -> None:
+        """`settings` is None where they cannot be read. `own_path` is the watchdog's own workflow."""
+        self.workflows: list[Watched] = []
+        self.knows_every_workflow = self.knows_every_run = False
+        self._reader, self._files, self._settings, self._own_path = reader, files, settings, own_path
+        self._failures = reader.failures
+        self._analyser = Analyser(Fleet(()), Images({}), files.text)
+
+    @property
+    def watched(self) -> list[Watched]:
+        return [each for each in self.workflows if not each.dropped]
+
+    def list_workflows(self, now: datetime) -> None:
+        """Lists the repository's workflows, or where that fails, those of its last night's runs."""
+        github = self._reader.github
+        try:
+            listed = [each for each in github.workflows() if each.state != "deleted"]
+            self.knows_every_workflow = True
+        except UnreachableError as error:
+            # A workflow that has not run lately may have been turned off.
+            runs = [run for run in github.runs(event="schedule") if run.created_at > now - _ONE_NIGHT]
+            self._failures.add_unanswered("list the workflows, and so check their schedules", error)
+            paths = {run.workflow_id: run.path for run in runs}
+            listed = [
+                RegisteredWorkflow(id=key, name=self._files.name_of(path), path=path) for key, path in paths.items()
+            ]
+        self.workflows = [Watched(each, self._files.checked_out(each.path)) for each in listed]
+
+    def choose(self, stored: Iterable[Occurrence]) -> None:
+        """Drops the workflows that the settings and the checkout rule out. `stored` is what open issues hold."""
+        by_id = {each.workflow.id: each for each in self.workflows}
+        for occurrence in stored:
+            if occurrence.workflow in by_id:
+                by_id[occurrence.workflow].stored.append(occurrence)
+        for watched in self.workflows:
             watched.is_included = self._is_included(watched)
             if self._is_excluded(watched.workflow.path):
                 watched.dropped = Dropped.EXCLUDED
             elif watched.file:
                 self.judge_file(watched, watched.file)
-        return list(every.values())
+
+    def list_runs(self, now: datetime) -> None:
+        """Lists the recent runs of the watched workflows, and the names of their records."""
+        reader, included = self._reader, [each for each in self.watched if each.is_included]
+        scheduled = [each.workflow.id for each in self.watched if each.has_schedule and each.workflow.state == "active"]
+        self.knows_every_run = reader.list_recent_runs(scheduled, of_every_event=bool(included))
+        with self._failures.attempt("list the repository's artifacts", optional=True):
+            reader.list_records(now - _RECORDS_REACH)
+        for each in included:
+            if not each.is_only_called and not any(run.finished for run in self.nightly_runs(each)):
+                with self._failures.attempt(f"list the runs of {each.name}"):
+                    reader.list_runs(each.workflow.id, branch=reader.default_branch)
+
+    def nightly_runs(self, watched: Watched) -> list[Run]:
+        """Returns the workflow's nightlies among the runs that have been listed, newest first."""
+        runs = self._reader.known_runs(watched.workflow.id)
+        if watched.is_included:
+            runs = [run for run in runs if not run.event.startswith("pull_request")]
+        elif watched.has_schedule or any(run.event == "schedule" for run in runs):
+            runs = [run for run in runs if run.event in _NIGHTLY_EVENTS]
+        else:
+            return []
+        runs = [run for run in runs if run.is_on(self._reader.default_branch) and run.conclusion != "skipped"]
+        return sorted(runs, key=lambda run: run.began, reverse=True)
 
     def judge_file(self, watched: Watched, file: Node) -> None:
-        watched.has_schedule = bool(schedules.crons_of(file))
+        """Drops a workflow whose file has no schedule, or no job on the team's own runners."""
+        watched.has_schedule = bool(crons_of(file))
         if watched.is_included:
             return
         if not watched.has_schedule:
@@ -65,23 +156,10 @@ class Watchlist:
         _log.debug("%s: %s", watched.workflow.path, watched.dropped.value if watched.dropped else "it is watched")
 
     def judge_jobs(self, watched: Watched, jobs: Sequence[Job]) -> None:
-        """With no checkout, the file is fetched only where a run's jobs leave a doubt."""
+        """Fetches and judges a file that is not checked out, if all of a run's jobs may be on GitHub's runners."""
         is_doubted = watched.has_schedule is None and all(job.may_be_hosted for job in jobs)
-        if is_doubted and (file := self._sources.workflow(watched.workflow.path)):
+        if is_doubted and (file := self._files.workflow(watched.workflow.path)):
             self.judge_file(watched, file)
-
-    def nightly_runs(self, watched: Watched) -> list[Run]:
-        """Chooses among the runs that have been listed, and gives the newest first."""
-        runs = self._archive.known_runs(watched.workflow.id)
-        if watched.is_included:
-            runs = [run for run in runs if not run.event.startswith("pull_request")]
-        elif watched.has_schedule or any(run.event == "schedule" for run in runs):
-            runs = [run for run in runs if run.event in _NIGHTLY_EVENTS]
-        else:
-            return []
-        branch = self._archive.github.repository.default_branch
-        runs = [run for run in runs if run.is_on(branch) and run.conclusion != "skipped"]
-        return sorted(runs, key=lambda run: run.began, reverse=True)
 
     def _may_use_own_runners(self, watched: Watched, file: Node) -> bool:
         with self._failures.attempt(f"read the workflows that {watched.name} calls"):
@@ -93,16 +171,21 @@ class Watchlist:
         return is_watchdog or not path.startswith(".github/") or bool(self._settings and self._settings.excludes(path))
 
     def _is_included(self, watched: Watched) -> bool:
-        """Where the settings are not at hand, an open issue shows that they had included the workflow."""
+        """Says whether `include` names it. Where that is not at hand, an open issue shows that it had."""
         if not self._settings:
             return bool(watched.stored)
-        if not watched.file and any(hit.event != "schedule" for hit in watched.stored):
+        if not watched.file and any(each.event != "schedule" for each in watched.stored):
             return True
         return any(map(self._settings.includes, self._with_called(watched.workflow.path, DEEPEST_CALL)))
 
     def _with_called(self, path: str, depth: int) -> set[str]:
-        """A called workflow has no runs of its own, so including it includes its callers."""
-        file = self._sources.checked_out(path) if depth else None
+        """Returns a workflow's path and those that it calls, since including one of those includes its callers."""
+        file = self._files.checked_out(path) if depth else None
         uses = {job.text_at("uses") or "" for _, job in file.entries_at("jobs").values()} if file else set()
         called = (each[2:] for each in uses if each.startswith(("./", "$/")))
         return {path}.union(*(self._with_called(each, depth - 1) for each in called))
+
+
+def crons_of(workflow: Node) -> list[Cron]:
+    entries = workflow.items_at("on", "schedule")
+    return [(cron, entry.text_at("timezone")) for entry in entries if (cron := entry.text_at("cron"))]

@@ -1,14 +1,16 @@
-"""The one way by which a sweep changes anything, so that a dry run changes nothing and every deed is listed."""
+"""Makes every change of a sweep, so that a dry run changes nothing and all that was done is listed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ci_matrix.collect.failures import PartialFailures
+from ci_matrix.github.errors import PartialFailures
 
 
 class Writer:
+    """What a sweep has written, and whether any of it failed."""
+
     def __init__(self, failures: PartialFailures, dry_run: bool) -> None:
         self.failures, self.dry_run = failures, dry_run
         self.done: list[str] = []

@@ -5,12 +5,12 @@ from datetime import timedelta
 
 import pytest
 
+from ci_matrix.agent.record import Record, Step
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.diagnosis.evidence import Evidence
-from ci_matrix.diagnosis.judge import judge_job
-from ci_matrix.diagnosis.logs import judge_log
+from ci_matrix.core.formats import as_annotation, as_text
+from ci_matrix.diagnosis.judge import Evidence, judge_job
+from ci_matrix.diagnosis.logs.first_cause import judge_log
 from ci_matrix.github import model
-from ci_matrix.records.record import Record, Step
 from tests.support.job_logs import green, red
 from tests.support.records import FIRST_NIGHT, MISMATCH, night
 
@@ -159,15 +159,16 @@ def test_a_failure_without_a_log_names_its_step():
 
 
 def test_one_release_against_one_host_version_has_one_key_whoever_tells():
-    on_runner = replace(MISMATCH, message=f"gaudi 7: {MISMATCH.message}")
+    on_runner = MISMATCH.on_runner("gaudi 7")
+    annotation = as_annotation(on_runner, with_facts=True).split("::", 2)[2].replace("%0A", "\n")
     told = [
         judge(record=night(0, "mismatch", findings=[on_runner])),
-        judge(annotations=[note(f"hpu-2.1: {MISMATCH.message}\nfix: up", f"ci-matrix: mismatch ({MISMATCH.rule})")]),
-        judge(misfit=replace(MISMATCH, message=f"by runners/2.yaml, {MISMATCH.message} (the image a/1.20.0/b:2)")),
-        judge(output=f"ci-matrix preflight: mismatch: {on_runner.message}"),
+        judge(annotations=[note(annotation, f"ci-matrix: mismatch ({MISMATCH.rule})")]),
+        judge(misfit=replace(MISMATCH, message=f"by runners/2.yaml, {MISMATCH.message}", subject="firmware")),
+        judge(output=f"ci-matrix preflight: {as_text(on_runner, with_facts=True)}"),
     ]
-    assert {each.key for each in told} == {"mismatch:1.20.0,1.18.0"}
-    assert judge(misfit=replace(MISMATCH, message="gaudi 1.21.0 does not fit driver 1.18.0")).key != told[0].key
+    assert {each.key for each in told} == {"mismatch:1.18.0,gaudi 1.20.0"}
+    assert judge(misfit=replace(MISMATCH, software="gaudi 1.21.0")).key != told[0].key
 
 
 def test_a_key_joins_one_cause_and_parts_unlike_ones():

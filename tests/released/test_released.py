@@ -11,9 +11,9 @@ import click
 import pytest
 import yaml
 
-from ci_matrix.agent.hook.settings import HookSettings, read_settings
+from ci_matrix.agent.hook.install import HookSettings, read_settings
+from ci_matrix.agent.record import dump_record, read_record
 from ci_matrix.cli.main import cli
-from ci_matrix.records.record import dump_record, read_record
 from ci_matrix.rules import rule_table
 from tests.support.cli import CHECKOUT, ci_matrix
 

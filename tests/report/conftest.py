@@ -1,11 +1,12 @@
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.support.tools import tool
 
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright  # only `--all` installs it
+
     with sync_playwright() as playwright:
         # No name resolves, so the browser itself reaches nothing either.
         yield playwright.chromium.launch(

@@ -3,19 +3,20 @@ from datetime import timedelta
 
 import pytest
 
-from ci_matrix.collect.nightlies import UnreadRun
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.job_runs import from_record
+from ci_matrix.diagnosis.grouping import group_by_cause
 from ci_matrix.diagnosis.model import Cause
-from ci_matrix.report.standing import Standing, cause_key, standing_of
+from ci_matrix.diagnosis.saved_records import result_of
+from ci_matrix.report.cells import Standing, standing_of
+from ci_matrix.report.nights import UnreadRun
 from tests.support.records import FIRST_NIGHT, night
 
 VERDICTS = {"p": "passed", "f": "failed", "c": "cancelled", "r": "running"}
 
 
-def job(day, verdict, workflow="nightly", **diagnosis):
-    found = Cause(Verdict(verdict), **{"rule": "rule", "reason": "reason", **diagnosis})
-    return replace(from_record(night(day)), diagnosis=found, passed=verdict == "passed", workflow=workflow)
+def job(day, verdict, workflow="nightly", runner="runner-x", **cause):
+    found = Cause(Verdict(verdict), **{"rule": "rule", "reason": "reason", **cause})
+    return replace(result_of(night(day)), cause=found, passed=verdict == "passed", workflow=workflow, runner=runner)
 
 
 @pytest.mark.parametrize(
@@ -60,10 +61,13 @@ def test_where_a_cell_stands(nights, hours_later, standing):
         ("failed", {"cause": "test_a"}, {"workflow": "other"}, True),
         ("failed", {"cause": "test_a"}, {"cause": "test_b"}, False),
         ("mismatch", {}, {"workflow": "other"}, True),
-        ("mismatch", {}, {"reason": "other versions"}, False),
+        ("mismatch", {"facts": (("software", "gaudi 1.20.0"),)}, {"facts": (("software", "gaudi 1.21.0"),)}, False),
         ("runner-fault", {}, {"workflow": "other", "reason": "device 3"}, True),
-        ("runner-fault", {}, {"rule": "other"}, False),
+        ("runner-fault", {}, {"rule": "other"}, True),
+        ("runner-fault", {}, {"runner": "runner-y"}, False),
+        ("failed", {}, {"workflow": "other"}, False),
     ],
 )
 def test_which_jobs_share_a_cause(verdict, both, other, is_shared):
-    assert (cause_key(job(0, verdict, **both)) == cause_key(job(0, verdict, **both | other))) is is_shared
+    one, another = group_by_cause([job(0, verdict, **both), job(0, verdict, **both | other)])
+    assert (one.key == another.key) is is_shared

@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from ci_matrix.github import pacing, transport
+from ci_matrix.github import transport
 from ci_matrix.watchdog import sweep
 
 
@@ -28,6 +28,6 @@ class Clock:
 def skipping_waits():
     clock = Clock()
     with ExitStack() as patches:
-        for module in (pacing, transport, sweep):
+        for module in (transport, sweep):
             patches.enter_context(patch.object(module, "time", clock))
         yield clock

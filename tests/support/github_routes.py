@@ -3,7 +3,7 @@
 import base64
 from urllib.parse import unquote, urlencode
 
-from tests.support import openapi
+from tests.support import openapi, tools
 from tests.support.github_state import Repository, ago, stamp
 
 _ROUTES = []
@@ -34,9 +34,10 @@ class Endpoints(Repository):
                 status, headers, reply = handler(self, request, *map(unquote, match.groups()[owners:]))
             except KeyError:
                 break
-            shown = reply if self.check_replies else None
-            found = openapi.violations(verb, template, request.query, request.body, status, shown)
-            self.violations += [f"{request}: {violation}" for violation in found]
+            if tools.has_system_parts:  # GitHub's description is an npm package
+                shown = reply if self.check_replies else None
+                found = openapi.violations(verb, template, request.query, request.body, status, shown)
+                self.violations += [f"{request}: {violation}" for violation in found]
             return status, headers, reply
         return 404, {}, {"message": "Not Found"}
 
@@ -48,7 +49,7 @@ class Endpoints(Repository):
         return 200, headers, {"total_count": len(items), key: shown} if key else shown
 
     def _reply(self, schema, item):
-        return openapi.complete(schema, dict(item)) if self.check_replies else item
+        return openapi.complete(schema, dict(item)) if self.check_replies and tools.has_system_parts else item
 
     def _redirect(self, name, data):
         self._blobs[f"/blobs/{name}"] = data

@@ -6,8 +6,7 @@ import itertools
 import zipfile
 from datetime import datetime, timedelta, timezone
 
-from ci_matrix.records.artifacts import artifact_name
-from ci_matrix.records.record import RECORD_FILE, dump_record
+from ci_matrix.agent.record import RECORD_FILE, artifact_name, dump_record
 
 BOT = {"login": "github-actions[bot]", "type": "Bot"}
 SHA = "a" * 40

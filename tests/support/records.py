@@ -3,8 +3,8 @@
 import dataclasses
 from datetime import datetime, timedelta, timezone
 
+from ci_matrix.agent.record import JobFacts, Record, Step, dump_record
 from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.records.record import JobFacts, Record, Step, dump_record
 from ci_matrix.vendors.model import Host
 
 FIRST_NIGHT = datetime(2026, 3, 1, 0, 23, tzinfo=timezone.utc)
@@ -16,6 +16,9 @@ MISMATCH = Finding(
     "gaudi 1.20.0 does not fit driver 1.18.0",
     "install 1.19.1 on the host",
     "a field report",
+    software="gaudi 1.20.0",
+    subject="driver",
+    actual="1.18.0",
 )
 
 

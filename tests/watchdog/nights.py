@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ci_matrix.agent.record import read_record
 from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.records.record import read_record
 from ci_matrix.vendors.fit import find_drift, judge_software
 from ci_matrix.vendors.model import Host, Software
 from tests.support import job_logs
@@ -33,7 +33,7 @@ def lost_a_device(run, name="tests", runner="runner-x", **more):
 
 
 def mismatched(run, name="tests", release="1.20.0", runner="runner-x"):
-    finding = replace(MISMATCH, message=f"gaudi {release} does not fit driver 1.18.0")
+    finding = replace(MISMATCH, message=f"gaudi {release} does not fit driver 1.18.0", software=f"gaudi {release}")
     job = run.job(name, "failure", minutes=1, runner=runner)
     job.record(night(1, "mismatch", release=release, findings=[finding], runner=runner))
     return job
@@ -56,7 +56,7 @@ def asked_for(hub, ending):
 
 
 def night_of_the_first_release(hub):
-    """What release 0.1 swept to write `first_release.json`. Things get their ids in this order, so it must stay."""
+    """What release 0.1 swept to write its `issues.json`. Things get their ids in this order, so it must stay."""
     workflows = {name: hub.workflow(name) for name in ("unit", "models", "slow", "docs", "cancelled")}
     for name in ("unit", "models"):
         run = workflows[name].run(hours_ago=5)

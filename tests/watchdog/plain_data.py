@@ -1,17 +1,19 @@
 """What a sweep has read, built by hand for the tests of its pure decisions. Times are hours before NOW."""
 
 import itertools
+from collections import namedtuple
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
-from ci_matrix.collect.examine import Case
+from ci_matrix.agent.record import short_hash
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.model import Cause
+from ci_matrix.diagnosis.model import Cause, JobResult
 from ci_matrix.github.model import Job, RegisteredWorkflow, Run
-from ci_matrix.records.record import short_hash
-from ci_matrix.watchdog.hits import Hit
-from ci_matrix.watchdog.watched import Watched
+from ci_matrix.watchdog.occurrences import Occurrence
+from ci_matrix.watchdog.watchlist import Watched
 
 NOW = datetime(2026, 3, 31, 12, tzinfo=timezone.utc)
+Case = namedtuple("Case", "run job result")
 _ids = itertools.count(1)
 
 
@@ -30,13 +32,18 @@ def job(name="tests", conclusion="failure", hours=3, runner="x", labels=("gpu",)
     return Job(id=next(_ids), name=name, conclusion=conclusion, runner_name=runner, labels=labels, **times)
 
 
-def case(its_run, its_job, verdict, *, cause="", sure=False, stalled=False, **fields):
-    diagnosis = Cause(Verdict(verdict), "rule", "reason", cause=cause, sure=sure, stalled=stalled)
-    return Case(its_run, its_job, diagnosis, **fields)
+def compared(value):
+    """Returns the facts of a mismatch with this driver."""
+    return ("subject", "driver"), ("actual", value)
+
+
+def case(its_run, its_job, verdict, *, facts=(), sure=False, stalled=False, **fields):
+    cause = Cause(Verdict(verdict), "rule", "reason", facts=facts, sure=sure, stalled=stalled)
+    return Case(its_run, its_job, replace(JobResult.of_job(its_run, its_job, cause, NOW), **fields))
 
 
 def watched(*cases, state="active", **fields):
-    each = Watched(RegisteredWorkflow(id=1, state=state), cases=list(cases), **fields)
+    each = Watched(RegisteredWorkflow(id=1, state=state), results=[one.result for one in cases], **fields)
     for one in cases:
         each.listed.setdefault(one.run, []).append(one.job)
     each.runs = sorted(each.listed, key=lambda one: one.began, reverse=True)
@@ -45,5 +52,5 @@ def watched(*cases, state="active", **fields):
 
 def hit(verdict="hung", hours=9, name="tests", **fields):
     defaults = {"execution": f"{name}-{hours}", "workflow": 1, "at": before(hours), "ended": before(hours)}
-    named = {"job": name, "job_key": name and short_hash(name), "runner": "x", "labels": ("gpu",)}
-    return Hit(verdict=Verdict(verdict), **defaults | named | fields)
+    named = {"job": name, "job_key": name and short_hash(name), "runner": "x", "labels": ("gpu",), "rule": "rule"}
+    return Occurrence(verdict=Verdict(verdict), **defaults | named | fields)

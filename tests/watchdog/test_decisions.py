@@ -3,8 +3,8 @@
 import pytest
 
 from ci_matrix.github.model import Label, RegisteredRunner
-from ci_matrix.watchdog import decisions, quarantine
-from ci_matrix.watchdog.hits import Deed
+from ci_matrix.watchdog import actions, quarantine
+from ci_matrix.watchdog.occurrences import Action
 from tests.watchdog.plain_data import NOW, before, case, hit, job, run, watched
 
 HUNG = {"verdict": "hung", "stalled": True, "earlier": (60, 60, 60)}
@@ -14,7 +14,7 @@ def is_cancelled(its_run=None, *, is_guarded=False, other=None, **facts):
     its_run = its_run or run(conclusion=None)
     cases = [case(its_run, job(conclusion=None), is_guarded=is_guarded, **HUNG | facts)]
     cases += [case(its_run, other, "running")] if other else []
-    return decisions.is_to_be_cancelled(its_run, watched(*cases))
+    return actions.is_to_be_cancelled(its_run, watched(*cases))
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def is_cancelled(its_run=None, *, is_guarded=False, other=None, **facts):
         ({"other": job("done")}, True),
         ({"other": job("going", None)}, False),
         ({"stalled": False}, False),
-        ({"complete": False}, False),
+        ({"is_complete": False}, False),
         ({"earlier": (60, 60)}, False),
         ({"its_run": run(conclusion=None, event="workflow_dispatch")}, False),
         ({"its_run": run()}, False),
@@ -43,14 +43,14 @@ def test_cancelling(facts, cancels):
 
 def test_a_run_between_two_jobs_is_not_cancelled():
     going = run(conclusion=None)
-    assert not decisions.is_to_be_cancelled(going, watched(case(going, job(), "failed")))
+    assert not actions.is_to_be_cancelled(going, watched(case(going, job(), "failed")))
 
 
 def is_retried(*, run_ended="failure", job_ended="failure", attempts=(), also=(), **facts):
     lost = job(conclusion=job_ended)
     each = watched(case(run(conclusion=run_ended), lost, "runner-fault"), case(run(30), job(hours=30), "failed"))
     hits = [hit(**{"verdict": "runner-fault", "execution": lost.execution, "run_id": each.runs[0].id} | facts), *also]
-    return decisions.jobs_to_retry(each, hits, [lost, *attempts], NOW) == [lost]
+    return actions.jobs_to_retry(each, hits, [lost, *attempts], NOW) == [lost]
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def is_retried(*, run_ended="failure", job_ended="failure", attempts=(), also=()
         ({"hours": 25}, False),
         ({"verdict": "hung"}, False),
         ({"execution": "another"}, False),
-        ({"deeds": {Deed.RETRY: ""}}, False),
+        ({"actions": {Action.RETRY: ""}}, False),
         ({"run_ended": None}, False),
         ({"run_ended": "cancelled"}, False),
-        ({"run_ended": "cancelled", "deeds": {Deed.CANCEL: ""}}, True),
-        ({"run_ended": "cancelled", "also": [hit(name="of another run", deeds={Deed.CANCEL: ""})]}, False),
+        ({"run_ended": "cancelled", "actions": {Action.CANCEL: ""}}, True),
+        ({"run_ended": "cancelled", "also": [hit(name="of another run", actions={Action.CANCEL: ""})]}, False),
         ({"job_ended": "success"}, False),
         ({"attempts": [job(hours=5)]}, False),
         ({"attempts": [job(hours=5, runner=""), job("other")]}, True),
@@ -98,8 +98,8 @@ ROW = (ended("cancelled", 3, 2), "cancelled", True)
 )
 def test_which_jobs_only_fell_with_a_lost_one(others, is_all):
     its_run, lost = run(), ended("failure", 3, 2)
-    cases = [case(its_run, other, verdict, complete=was_read) for other, verdict, was_read in others]
-    assert decisions.is_all_that_failed([lost], watched(case(its_run, lost, "runner-fault"), *cases)) is is_all
+    cases = [case(its_run, other, verdict, is_complete=was_read) for other, verdict, was_read in others]
+    assert actions.is_all_that_failed([lost], watched(case(its_run, lost, "runner-fault"), *cases)) is is_all
 
 
 @pytest.mark.parametrize(
@@ -112,13 +112,13 @@ def test_which_jobs_only_fell_with_a_lost_one(others, is_all):
         ({"rule": "runner-lost"}, True, False),
         ({"hours": 25}, True, False),
         ({"runner_is_back": True}, True, False),
-        ({"deeds": {Deed.QUARANTINE: ""}}, True, False),
-        ({"deeds": {Deed.SPARE: ""}}, True, False),
+        ({"actions": {Action.QUARANTINE: ""}}, True, False),
+        ({"actions": {Action.SPARE: ""}}, True, False),
     ],
 )
 def test_quarantining(facts, is_trusted, quarantines):
     fault = hit(**{"verdict": "runner-fault", "sure": True} | facts)
-    assert decisions.calls_for_quarantine(fault, is_trusted, NOW) is quarantines
+    assert actions.calls_for_quarantine(fault, is_trusted, NOW) is quarantines
 
 
 def runner(name, *labels):

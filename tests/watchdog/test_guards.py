@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_matrix.collect.guards import is_guarded_in_file
+from ci_matrix.diagnosis.workflow_files import is_guarded_in_file
 from ci_matrix.project.yaml_nodes import parse_yaml
 from tests.support.github_state import SHA, ago, stamp
 from tests.support.records import night

@@ -1,13 +1,14 @@
 """Which issues are opened, changed and closed, and the cap on new ones."""
 
+import json
+
 import pytest
 
 from ci_matrix.github.model import Issue
-from ci_matrix.watchdog.causes import first_release_key
-from ci_matrix.watchdog.hits import Deed, Outcome
-from ci_matrix.watchdog.issue_plan import OVERFLOW, TrackedIssue, plan
-from ci_matrix.watchdog.markers import Marker
-from tests.watchdog.plain_data import NOW, hit
+from ci_matrix.watchdog.issues import OVERFLOW, TrackedIssue, plan
+from ci_matrix.watchdog.occurrences import Action, Marker, Outcome, read_marker
+from ci_matrix.watchdog.older_releases import converted
+from tests.watchdog.plain_data import NOW, compared, hit
 
 PASSED = {"outcome": Outcome.PASSED}
 
@@ -35,7 +36,7 @@ class Tracker:
         return written
 
     def hits(self, number):
-        return self.issues[number].marker.hits
+        return self.issues[number].marker.occurrences
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def unlike(count, hours=9):
 
 
 def fault(runner, hours=9):
-    return hit("runner-fault", hours, f"on {runner}", runner=runner, cause="runner-fault:ecc")
+    return hit("runner-fault", hours, f"on {runner}", runner=runner, rule="ecc")
 
 
 @pytest.mark.parametrize(
@@ -95,14 +96,19 @@ def test_an_open_issue_is_preferred_to_a_closed_one_that_holds_the_same(tracker)
 def test_only_news_of_a_hit_is_worth_an_edit(tracker):
     tracker.sweep(hit(reason="3h", ended=None))
     assert tracker.sweep(hit(reason="4h", ended=None)) == {}
-    assert tracker.sweep(hit(reason="5h", deeds={Deed.CANCEL: ""})) == {1: "open"} and tracker.hits(1)[0].reason == "5h"
-    assert tracker.sweep(hit(deeds={Deed.RETRY: ""}, hours=9)) == {1: "open"} and len(tracker.hits(1)[0].deeds) == 2
+    assert (
+        tracker.sweep(hit(reason="5h", actions={Action.CANCEL: ""})) == {1: "open"}
+        and tracker.hits(1)[0].reason == "5h"
+    )
+    assert (
+        tracker.sweep(hit(actions={Action.RETRY: ""}, hours=9)) == {1: "open"} and len(tracker.hits(1)[0].actions) == 2
+    )
 
 
 def test_a_deed_is_noted_on_a_hit_that_is_over(tracker):
     tracker.sweep(fault("x"))
     tracker.sweep(update=all_pass)
-    assert tracker.sweep(all_pass(fault("x")).changed(deeds={Deed.RELEASE: ""}), update=all_pass) == {1: "closed"}
+    assert tracker.sweep(all_pass(fault("x")).changed(actions={Action.RELEASE: ""}), update=all_pass) == {1: "closed"}
 
 
 def test_issues_that_turn_out_to_share_a_cause_are_joined_with_their_nights(tracker):
@@ -116,7 +122,7 @@ def test_issues_that_turn_out_to_share_a_cause_are_joined_with_their_nights(trac
 
 def test_an_issue_whose_hits_turn_out_unlike_keeps_only_one_cause(tracker):
     tracker.sweep(hit(name="tests (a)"), hit(name="tests (b)"))
-    assert tracker.sweep(hit("mismatch", name="tests (a)", cause="mismatch:1.2")) == {1: "open", 2: "open"}
+    assert tracker.sweep(hit("mismatch", name="tests (a)", facts=compared("1.2"))) == {1: "open", 2: "open"}
     assert [each.job for each in tracker.hits(1)] == ["tests (b)"]
 
 
@@ -148,7 +154,7 @@ def test_the_shared_issue_is_used_again(tracker):
 
 
 def test_an_issue_keeps_the_first_hit_the_latest_and_those_that_were_acted_on(tracker):
-    found = [hit(hours=99), hit(hours=75), hit(hours=51, deeds={Deed.CANCEL: ""}), hit(hours=27, ended=None), hit()]
+    found = [hit(hours=99), hit(hours=75), hit(hours=51, actions={Action.CANCEL: ""}), hit(hours=27, ended=None), hit()]
     tracker.sweep(*found)
     kept = [(each.execution, each.outcome) for each in tracker.hits(1)]
     assert kept == [("tests-9", None), ("tests-27", None), ("tests-51", Outcome.AGAIN), ("tests-99", Outcome.AGAIN)]
@@ -162,26 +168,34 @@ def test_an_old_hit_is_forgotten_only_once_it_is_over(tracker):
         hit(hours=900, name="tests (b)"),
         hit(hours=900, name="tests (c)", **PASSED),
     ]
-    tracker.add(marker.model_copy(update={"hits": (*old, hit(name="tests (d)", **PASSED))}), number=1)
+    tracker.add(marker.model_copy(update={"occurrences": (*old, hit(name="tests (d)", **PASSED))}), number=1)
     tracker.sweep()
     assert sorted(each.job[7] for each in tracker.hits(1)) == ["a", "b", "d"]
 
 
+def first_release(of):
+    """Returns the marker of the issue that the first release opened for an occurrence, once it is loaded."""
+    stored = {"key": of.job, "workflow": 1, "verdict": of.verdict, "at": of.at.timestamp(), "jobs": [of.job_key]}
+    body = f"<!-- ci-matrix {json.dumps(stored)} -->\n- [`{of.job}`](https://github.example) on `{of.runner}`, today"
+    return read_marker(converted(Issue(number=1, body=body), None).body)
+
+
 def test_the_first_releases_issue_waits_for_news_of_its_own_jobs(tracker):
-    tracker.add(Marker(key=first_release_key(hit()), hits=(hit(execution="old"),), is_first_release=True))
+    tracker.add(first_release(hit()))
+    assert tracker.sweep() == {1: "open"}  # once, to take its cause's key
     assert tracker.sweep() == {} and tracker.sweep(hit(name="other")) == {2: "open"}
     assert tracker.sweep(hit(), hit(name="other")) == {1: "open"} and tracker.hits(1) == (hit(),)
 
 
 def test_the_first_releases_issue_closes_when_its_jobs_have_passed(tracker):
-    tracker.add(Marker(key=first_release_key(hit()), hits=(hit(execution="old"),), is_first_release=True))
-    assert tracker.sweep(update=all_pass) == {1: "closed"} and tracker.issues[1].marker.is_first_release
+    tracker.add(first_release(hit()))
+    assert tracker.sweep(update=all_pass) == {1: "closed"} and tracker.issues[1].marker.holds(hit())
 
 
 def test_the_first_releases_issues_for_one_cause_become_one(tracker):
     faults = [hit("runner-fault", name=name) for name in "ab"]
     for each in faults:
-        tracker.add(Marker(key=first_release_key(each), hits=(each.changed(execution="old"),), is_first_release=True))
+        tracker.add(first_release(each))
     assert tracker.sweep(*faults) == {1: "open", 2: "closed"}
 
 
@@ -203,7 +217,10 @@ def test_a_suspicion_that_may_be_withdrawn_takes_no_earlier_ones_place(tracker):
 
 def test_an_issue_is_suspected_once_all_that_was_proven_is_over():
     proven, going = hit(name="tests (a)"), suspicion(name="tests (b)", ended=None)
-    assert [Marker(key="", hits=(each, going)).is_suspected for each in (proven, all_pass(proven))] == [False, True]
+    assert [Marker(key="", occurrences=(each, going)).is_suspected for each in (proven, all_pass(proven))] == [
+        False,
+        True,
+    ]
 
 
 def test_a_proven_night_outlasts_a_suspicion_of_the_same_night(tracker):

@@ -4,13 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ci_matrix.collect.failures import PartialFailures
-from ci_matrix.github.errors import RefusedError
+from ci_matrix.github.errors import PartialFailures, RefusedError
 from ci_matrix.github.model import Issue, RepositorySettings
-from ci_matrix.watchdog.hits import Outcome
-from ci_matrix.watchdog.issue_plan import OVERFLOW, IssueChange
-from ci_matrix.watchdog.issues import Issues
-from ci_matrix.watchdog.markers import Marker
+from ci_matrix.watchdog.issues import OVERFLOW, IssueChange, Issues
+from ci_matrix.watchdog.occurrences import Marker, Outcome
 from ci_matrix.watchdog.writer import Writer
 from tests.watchdog.plain_data import NOW, hit
 
@@ -19,7 +16,7 @@ LABELLED = {"labels": ["ci-matrix"]}
 
 
 def marker(key="abc", **facts):
-    return Marker(key=key, hits=(hit(name=key),), title=key, **facts)
+    return Marker(key=key, occurrences=(hit(name=key),), title=key, **facts)
 
 
 def issue(number=1, key="abc", **facts):
@@ -72,7 +69,10 @@ def test_whose_issue_it_is(facts, login, is_ours):
 
 def test_an_open_issues_hits_come_last():
     issues = loaded(issue(1, "aaa"), issue(2, "bbb", state="closed"))
-    assert [[each.job for each in issues.hits(only_open=only)] for only in (True, False)] == [["aaa"], ["bbb", "aaa"]]
+    assert [[each.job for each in issues.occurrences(only_open=only)] for only in (True, False)] == [
+        ["aaa"],
+        ["bbb", "aaa"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,9 @@ def test_a_comparison_is_made_once_and_not_for_what_is_over(comparison, closes, 
     ],
 )
 def test_an_issue_that_takes_a_new_cause_takes_its_title_unless_a_person_named_it(stored, title, is_renamed):
-    issues = loaded(Issue(number=1, title=title, body=str(Marker(key="abc", title=stored)), **BOT))
+    first_release = '<!-- ci-matrix {"key": "abc", "workflow": 1, "verdict": "hung", "at": 1798303311} -->'
+    body = str(Marker(key="abc", title=stored)) if stored else first_release
+    issues = loaded(Issue(number=1, title=title, body=body, **BOT))
     apply(issues, IssueChange(issues.tracked[0], marker("def"), False))
     assert issues.saved[1].get("title") == ("ci-matrix: def" if is_renamed else None)
 
@@ -140,6 +142,12 @@ def test_an_issue_is_retired_only_once_its_hits_have_arrived(state, is_written, 
     assert f"**Continued in** {pointer}," in issues.saved[1]["body"] if pointer else 1 not in issues.saved
 
 
+def test_a_retired_issue_does_not_point_to_itself():
+    issues = loaded(issue(1), issue(2))
+    apply(issues, IssueChange(issues.tracked[1], Marker(key="abc"), True, is_retired=True, moved_to=("abc",)))
+    assert "**Continued in** #1," in issues.saved[2]["body"]
+
+
 @pytest.mark.parametrize(
     ("facts", "told"),
     [
@@ -156,5 +164,5 @@ def test_without_issues_nothing_is_written_and_the_sweep_is_not_settled(facts, t
 
 @pytest.mark.parametrize(("outcome", "told"), [(None, ["too-many-issues"]), (Outcome.PASSED, [])])
 def test_the_shared_last_issue_is_told_of_while_it_is_open(outcome, told):
-    shared = Marker(key=OVERFLOW.key, hits=(hit(outcome=outcome),))
+    shared = Marker(key=OVERFLOW.key, occurrences=(hit(outcome=outcome),))
     assert apply(loaded(), IssueChange(None, shared, bool(outcome)))[1] == told

@@ -1,5 +1,21 @@
+import pytest
+
+from ci_matrix.core.formats import as_annotation
+from tests.support.cli import write_files
 from tests.support.github_state import ago
-from tests.watchdog.nights import LOST, OFF_THE_BUS, TIMEOUT, lost_a_device, mismatched, rules, states, timed_out
+from tests.watchdog.nights import (
+    LOST,
+    OFF_THE_BUS,
+    TIMEOUT,
+    ascend_drift,
+    gaudi_mismatch,
+    lost_a_device,
+    mismatched,
+    rules,
+    states,
+    timed_out,
+    with_preflight,
+)
 
 
 def runs(hub, count):
@@ -68,6 +84,39 @@ def test_one_image_against_one_host_version_is_one_issue(hub):
     mismatched(other, release="1.21.0")
     hub.sweep()
     assert titles(hub) == [f"mismatch: gaudi {release} does not fit driver 1.18.0" for release in ("1.20.0", "1.21.0")]
+
+
+def test_two_unlike_drifts_of_one_pool_are_two_issues_though_their_versions_are_not_numbers(hub):
+    for run, driver in zip(runs(hub, 3), ("24.1.rc3", "25.0.rc1", "24.1.rc3"), strict=True):
+        with_preflight(run, ascend_drift(driver), f"npu-{run['id']}")
+    hub.sweep()
+    assert sorted(issue["body"].count(" / tests`]") for issue in hub.issues) == [1, 2]
+
+
+def test_a_mismatch_is_one_issue_whether_a_record_an_annotation_or_a_runner_file_tells(hub, tmp_path):
+    recorded, annotated = runs(hub, 2)
+    with_preflight(recorded, gaudi_mismatch(), "gaudi-1")
+    text = as_annotation(gaudi_mismatch().on_runner("gaudi-2"), with_facts=True).split("::", 2)[2].replace("%0A", "\n")
+    note = {"annotation_level": "failure", "title": "ci-matrix: mismatch (gaudi-release)", "message": text}
+    annotated.job("tests", "failure", runner="gaudi-2", labels=["self-hosted", "hooked"], annotations=[note])
+    plain = hub.workflow("plain")
+    hub.files[plain["path"]] += "    container: vault.habana.ai/gaudi-docker/1.20.0/ubuntu22.04/habanalabs/pytorch:1\n"
+    write_files(tmp_path, {"runners/gaudi-3.yaml": "kind: gaudi\nlabels: [gaudi2]\nfirmware: 1.18.0\n"})
+    plain.run().job("tests", "failure", runner="gaudi-3")
+    hub.sweep()
+    assert [issue["body"].count(" / tests`]") for issue in hub.issues] == [3]
+
+
+@pytest.mark.parametrize(("pool", "issues"), [("gaudi2", 1), ("other", 2)])
+def test_mismatches_of_an_older_action_are_one_issue_for_each_rule_and_pool(hub, pool, issues):
+    first, second = runs(hub, 2)
+    with_preflight(first, gaudi_mismatch(), "gaudi-1", has_facts=False)
+    with_preflight(second, gaudi_mismatch(), "gaudi-2", has_facts=False, labels=["self-hosted", pool])
+    hub.sweep()
+    assert len(hub.issues) == issues
+    with_preflight(hub.workflow("updated").run(), gaudi_mismatch(), "gaudi-1")
+    hub.sweep()
+    assert states(hub) == ["open"] * issues
 
 
 def test_unlike_causes_in_one_matrix_get_an_issue_each(hub):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.watchdog import reading, statuses, sweep
+from ci_matrix.github import budget
 from tests.support import job_logs
 from tests.support.records import night
 from tests.watchdog.nights import TEST_FAILURE, TIMEOUT, asked_for, rules, states, timed_out, verdicts
@@ -114,8 +114,8 @@ def test_running_jobs_come_first(hub):
 
 
 def test_a_night_too_large_for_one_sweep_is_finished_by_the_next(hub, monkeypatch):
-    monkeypatch.setattr(sweep, "_MOST_REQUESTS", 70)
-    monkeypatch.setattr(reading, "_FOR_MORE_EVIDENCE", 30)
+    monkeypatch.setattr(budget, "SWEEP_LIMIT", 70)
+    monkeypatch.setattr(budget, "BAD_NIGHT", 30)
     for number in range(8):
         run = hub.workflow(f"w{number}").run()
         for name in "abcde":
@@ -125,7 +125,7 @@ def test_a_night_too_large_for_one_sweep_is_finished_by_the_next(hub, monkeypatc
 
 
 def test_older_runs_that_had_to_wait_are_read_by_the_next_sweep(hub, monkeypatch):
-    monkeypatch.setattr(reading, "_FOR_MORE_EVIDENCE", 30)
+    monkeypatch.setattr(budget, "BAD_NIGHT", 30)
     workflows = red_workflows(hub)
     for run in list(hub.runs.values()):
         run.job("soak", "skipped")
@@ -135,7 +135,7 @@ def test_older_runs_that_had_to_wait_are_read_by_the_next_sweep(hub, monkeypatch
 
 
 def test_marked_runs_that_go_on_are_read_in_turn_and_when_they_change(hub, monkeypatch):
-    monkeypatch.setattr(reading, "_FOR_MARKED_RUNS", 15)
+    monkeypatch.setattr(budget, "MARKED_RUNS", 15)
     jobs = [hub.workflow(f"w{number}").run().job("tests", "queued") for number in range(22)]
     hub.check_out()
     hub.sweep()
@@ -162,7 +162,7 @@ def test_a_matrix_that_has_timed_out_for_nights_is_read_once(hub):
 
 @pytest.mark.parametrize(("has_issues", "marked"), [(True, 10), (False, 16)])
 def test_on_a_costly_night_statuses_give_way_to_issues_and_runs_take_turns(hub, monkeypatch, has_issues, marked):
-    monkeypatch.setattr(statuses, "_COSTLY_SWEEP", 20)
+    monkeypatch.setattr(budget, "STATUSES", 20)
     hub.has_issues, mended = has_issues, hub.workflow("mended")
     timed_out(mended, 9)
     hub.sweep()
@@ -176,7 +176,7 @@ def test_on_a_costly_night_statuses_give_way_to_issues_and_runs_take_turns(hub, 
 
 
 def test_statuses_do_not_give_way_to_issues_that_were_refused(hub, monkeypatch):
-    monkeypatch.setattr(statuses, "_COSTLY_SWEEP", 0)
+    monkeypatch.setattr(budget, "STATUSES", 0)
     for number in range(11):
         timed_out(hub.workflow(f"w{number}"))
     hub.fail("POST .*/issues", 403)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from ci_matrix.watchdog.hits import Deed, Outcome
+from ci_matrix.watchdog.occurrences import Action, Outcome
 from ci_matrix.watchdog.recovery import Recovery, is_over
-from ci_matrix.watchdog.watched import Dropped
-from tests.watchdog.plain_data import NOW, before, case, hit, job, run, watched
+from ci_matrix.watchdog.watchlist import Dropped
+from tests.watchdog.plain_data import NOW, before, case, compared, hit, job, run, watched
 
 
 def outcome(of, *cases, **workflow):
@@ -21,7 +21,7 @@ def night(verdict, conclusion="failure", hours=3, runner="x", labels=("gpu",), *
     ("old", "later", "expected"),
     [
         (hit(), night("passed", "success"), "passed"),
-        (hit(), night("passed", "success", complete=False), None),
+        (hit(), night("passed", "success", is_complete=False), None),
         (hit(), night("passed", "success", hours=12), None),
         (hit(), night("passed", "success", hours=9), None),  # another job of the same name and run
         (hit(ended=None), night("passed", "success", hours=9), "passed"),  # itself, which was only slow
@@ -29,7 +29,7 @@ def night(verdict, conclusion="failure", hours=3, runner="x", labels=("gpu",), *
         (hit(outcome=Outcome.AGAIN), night("passed", "success"), "again"),
         (hit(), night("failed"), None),
         (hit(), night("hung"), None),
-        (hit(cause="hung:one"), night("hung", cause="two"), None),
+        (hit(rule="another"), night("hung"), None),
         (hit(), night("runner-fault"), None),
         (hit(), night("drift", "success"), "passed"),
         (hit(), night("drift"), None),
@@ -37,9 +37,11 @@ def night(verdict, conclusion="failure", hours=3, runner="x", labels=("gpu",), *
         (hit(), night("mismatch"), "other-cause"),
         (hit(), night("mismatch", None), None),
         (hit("runner-fault"), night("hung"), None),
-        (hit("mismatch", cause="mismatch:one"), night("mismatch", "success", cause="one"), None),
-        (hit("mismatch", cause="mismatch:one"), night("mismatch", cause="two"), "other-cause"),
-        (hit("mismatch"), night("mismatch", cause="two"), None),  # the first release kept no cause
+        (hit("mismatch", facts=compared("one")), night("mismatch", "success", facts=compared("one")), None),
+        (hit("mismatch", facts=compared("one")), night("mismatch", facts=compared("two")), "other-cause"),
+        (hit("mismatch"), night("mismatch", facts=compared("two")), None),  # an older action told no facts
+        (hit("mismatch", facts=compared("one")), night("mismatch"), None),
+        (hit("mismatch", rule="another"), night("mismatch", facts=compared("two")), "other-cause"),
         (hit("stuck-in-queue"), night("failed"), "started"),
         (hit("stuck-in-queue"), night("cancelled", "cancelled", runner=""), None),
     ],
@@ -78,7 +80,7 @@ def test_without_the_list_of_workflows_only_a_jobs_own_news_counts(old, expected
         ("hung", {}, night("unknown", "success", 9), "withdrawn"),
         ("hung", {"suspected": False}, night("passed", "success", 9), "passed"),
         ("hung", {"job_id": 0, "execution": "another"}, night("passed", "success"), "passed"),
-        ("hung", {}, night("passed", "success", 9, complete=False), None),
+        ("hung", {}, night("passed", "success", 9, is_complete=False), None),
         ("hung", {}, night("hung", "success", 9), None),
         ("hung", {}, night("failed", hours=9), "other-cause"),
         ("hung", {}, night("running", None, 9), None),
@@ -175,8 +177,8 @@ def test_whether_a_runner_is_back(old, later, is_back):
         ({"runner": ""}, True),
         ({"rule": "runner-lost"}, True),
         ({"outcome": Outcome.REMOVED}, True),
-        ({"hours": 24 * 8, "runner_is_back": True, "deeds": {Deed.QUARANTINE: ""}}, False),
-        ({"deeds": {Deed.QUARANTINE: "", Deed.RELEASE: ""}}, True),
+        ({"hours": 24 * 8, "runner_is_back": True, "actions": {Action.QUARANTINE: ""}}, False),
+        ({"actions": {Action.QUARANTINE: "", Action.RELEASE: ""}}, True),
     ],
 )
 def test_an_issue_waits_for_its_runner(facts, closes):

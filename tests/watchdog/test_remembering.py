@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_matrix.watchdog import reading
+from ci_matrix.github import budget
 from tests.support.github_server import RUNNER_TOKEN
 from tests.watchdog.nights import asked_for, lost_a_device, timed_out
 
@@ -54,7 +54,7 @@ def test_an_earlier_pass_on_the_same_commit_lifts_no_mark(hub):
 
 
 def test_once_an_issue_is_over_green_runs_are_not_read(hub, monkeypatch):
-    monkeypatch.setattr(reading, "_FOR_RUNS_THAT_LOOK_WELL", 0)  # as in a repository with no requests to spare
+    monkeypatch.setattr(budget, "QUIET_NIGHT", 0)  # as in a repository with no requests to spare
     workflow = hub.workflow()
     timed_out(workflow, 24 * 9)
     hub.sweep()

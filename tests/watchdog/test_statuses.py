@@ -1,12 +1,10 @@
 """Which commit statuses are written, over which."""
 
-from types import SimpleNamespace
-
 import pytest
 
-from ci_matrix.collect.failures import PartialFailures
-from ci_matrix.github.errors import RefusedError
-from ci_matrix.watchdog.hits import Deed
+from ci_matrix.github.budget import Budget
+from ci_matrix.github.errors import PartialFailures, RefusedError
+from ci_matrix.watchdog.occurrences import Action
 from ci_matrix.watchdog.statuses import Statuses
 from ci_matrix.watchdog.writer import Writer
 from tests.watchdog.plain_data import case, hit, job, run, watched
@@ -16,7 +14,7 @@ class Commit:
     """Stands for GitHub, with the statuses of one commit."""
 
     def __init__(self):
-        self.present, self.transport, self.is_readable = {}, SimpleNamespace(requests=0), True
+        self.present, self.budget, self.is_readable = {}, Budget(), True
 
     def statuses(self, sha):
         if not self.is_readable:
@@ -30,10 +28,10 @@ class Commit:
     def reader(self):
         return Statuses(self, Writer(PartialFailures(), dry_run=False))
 
-    def sweep(self, *cases, deeds=(), has_issues=True, was_marked=True, is_current=True):
-        self.written, deeds = [], dict.fromkeys(deeds, "")
-        marked = [each for each in cases if is_current and each.diagnosis.verdict in ("hung", "mismatch")]
-        hits = {each.job.execution: hit(deeds=deeds) for each in marked}
+    def sweep(self, *cases, actions=(), has_issues=True, was_marked=True, is_current=True):
+        self.written, actions = [], dict.fromkeys(actions, "")
+        marked = [each for each in cases if is_current and each.result.verdict in ("hung", "mismatch")]
+        hits = {each.job.execution: hit(actions=actions) for each in marked}
         self.reader().keep([watched(*cases)], hits, lambda each: was_marked, has_issues)
         return self.written
 
@@ -47,14 +45,14 @@ def night(verdict, hours=9, name="tests", its_run=None, **facts):
     ("cases", "facts", "written"),
     [
         ([night("hung")], {}, []),
-        ([night("hung")], {"deeds": [Deed.CANCEL]}, ["failure hung, cancel requested"]),
+        ([night("hung")], {"actions": [Action.CANCEL]}, ["failure hung, cancel requested"]),
         ([night("mismatch")], {}, ["failure mismatch"]),
         ([night("mismatch")], {"is_current": False}, []),
         ([night("hung", 3), night("hung")], {}, ["failure hung"]),
         ([night("hung"), night("passed", 30)], {}, []),
         ([night("passed", 3)], {}, ["success passed"]),
         ([night("passed", 3)], {"was_marked": False}, []),
-        ([night("passed", 3, complete=False)], {}, []),
+        ([night("passed", 3, is_complete=False)], {}, []),
         ([night("passed", 3, "never marked")], {}, []),
         ([night("failed", 3)], {}, []),
         ([night("running", 3)], {}, []),
@@ -79,21 +77,21 @@ def test_a_mark_that_was_lifted_stays_so(later):
 @pytest.mark.parametrize(("requests", "has_issues", "count"), [(289, True, 20), (290, True, 10), (290, False, 20)])
 def test_ten_of_a_run_and_on_a_costly_night_ten_in_all(requests, has_issues, count):
     commit, runs = Commit(), (run(), run())
-    commit.transport.requests = requests
+    commit.budget.spent = requests
     rows = [night("hung", name=f"{each.id} ({row})", its_run=each) for each in runs for row in range(11)]
     assert len(commit.sweep(*rows, has_issues=has_issues)) == count
 
 
 def test_a_status_remembers_what_was_done_about_its_own_job():
     commit, hung = Commit(), night("hung")
-    commit.sweep(hung, deeds=[Deed.CANCEL])
-    assert [commit.reader().deeds(watched(), each) for each in (hung, night("hung", 3))] == [{Deed.CANCEL: ""}, {}]
+    commit.sweep(hung, actions=[Action.CANCEL])
+    assert [commit.reader().actions(each.result) for each in (hung, night("hung", 3))] == [{Action.CANCEL: ""}, {}]
     commit.is_readable = False
-    assert (commit.reader().deeds(watched(), hung), commit.sweep(night("mismatch"))) == ({}, [])
+    assert (commit.reader().actions(hung.result), commit.sweep(night("mismatch"))) == ({}, [])
 
 
 def test_a_recovery_takes_no_marks_turn():
     commit = Commit()
     commit.sweep(night("hung"))
-    commit.transport.requests = 290
+    commit.budget.spent = 290
     assert len(commit.sweep(night("passed", 3), *(night("hung", name=name) for name in "abcdefghij"))) == 11

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import pytest
 
-from ci_matrix.collect.sampling import AlikeRows
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.model import Cause
-from ci_matrix.watchdog import ledger, reading
-from ci_matrix.watchdog.markers import read_marker
+from ci_matrix.diagnosis.sampling import AlikeRows
+from ci_matrix.github import budget
+from ci_matrix.watchdog import ledger
+from ci_matrix.watchdog.occurrences import read_marker
 from tests.support.cli import ci_matrix
 from tests.support.github_server import RUNNER_TOKEN
 from tests.support.github_state import ago
@@ -27,8 +28,8 @@ EITHER_SUSPICION = pytest.mark.parametrize("state", WHY)
 
 @pytest.fixture(autouse=True)
 def _no_requests_to_spare(monkeypatch):
-    monkeypatch.setattr(reading, "_FOR_RUNS_THAT_LOOK_WELL", 0)
-    monkeypatch.setattr(reading, "_FOR_MARKED_RUNS", 0)
+    monkeypatch.setattr(budget, "QUIET_NIGHT", 0)
+    monkeypatch.setattr(budget, "MARKED_RUNS", 0)
 
 
 @pytest.fixture
@@ -258,7 +259,7 @@ def test_an_earlier_releases_hit_reads_as_a_suspicion(hub, workflow, state):
     hub.sweep()
     (issue,) = hub.issues
     stored = json.loads(zlib.decompress(base64.b64decode(issue["body"].split()[3])))
-    del stored["title"], stored["hits"][0]["suspected"]
+    del stored["version"], stored["title"], stored["hits"][0]["suspected"]
     stored["hits"][0]["reason"] = {"queued": "no runner took the job", "in_progress": "it is still running"}[state]
     packed = base64.b64encode(zlib.compress(json.dumps(stored).encode())).decode()
     issue.update(title=issue["title"].removesuffix(" (suspected)"), body=f"<!-- ci-matrix 2 {packed} -->")
@@ -274,7 +275,7 @@ def test_an_earlier_releases_hit_reads_as_a_suspicion(hub, workflow, state):
 def test_a_red_run_behind_a_green_one_is_read_even_on_a_costly_night(hub, workflow, monkeypatch, has_issues):
     hub.has_issues, job = has_issues, workflow.run(hours_ago=9, sha="b" * 40).job("tests", "in_progress")
     hub.sweep()
-    monkeypatch.setattr(reading, "_FOR_MORE_EVIDENCE", 0)
+    monkeypatch.setattr(budget, "BAD_NIGHT", 0)
     job.become("success", minutes=175).run.job("lint", "failure", log=TEST_FAILURE)
     workflow.run(sha="c" * 40).job("lint", "failure", log=TEST_FAILURE).run.job()
     hub.sweep()
@@ -282,14 +283,14 @@ def test_a_red_run_behind_a_green_one_is_read_even_on_a_costly_night(hub, workfl
 
 
 def test_without_issues_a_run_that_goes_on_is_read_for_its_suspicion(hub, workflow, monkeypatch):
-    monkeypatch.setattr(reading, "_FOR_RUNS_THAT_LOOK_WELL", 100)
+    monkeypatch.setattr(budget, "QUIET_NIGHT", 100)
     hub.has_issues, run = False, workflow.run(hours_ago=1.9)
     for earlier in [each for each in hub.runs.values() if each is not run]:
         earlier.job("short", minutes=10)
     job = run.job("short", "in_progress")
     run.job("long", "in_progress")
     hub.sweep()
-    monkeypatch.setattr(reading, "_FOR_RUNS_THAT_LOOK_WELL", 0)
+    monkeypatch.setattr(budget, "QUIET_NIGHT", 0)
     job.become("success", minutes=110)
     hub.sweep()
     assert leads(hub) == ["failure hung, suspected", "success withdrawn"]
@@ -299,7 +300,7 @@ def test_an_issue_is_withdrawn_where_no_status_could_be_set(hub, workflow, monke
     job = workflow.run(hours_ago=9).job("tests", "in_progress")
     hub.fail("POST .*/statuses", 403)
     hub.sweep()
-    monkeypatch.setattr(reading, "_FOR_MORE_EVIDENCE", 0)
+    monkeypatch.setattr(budget, "BAD_NIGHT", 0)
     job.become("success", minutes=175)
     workflow.run().job()
     hub.sweep()
@@ -337,7 +338,7 @@ def test_a_withdrawn_run_of_an_issue_that_a_person_closed_is_left_in_peace(hub, 
 
 def test_rows_that_were_not_read_are_no_surer_than_their_samples():
     rows = [plain_data.job(f"tests ({row})") for row in range(12)]
-    alike, proven = AlikeRows(rows, "ending"), Cause(Verdict.HUNG, "job-timeout", "reason")
+    alike, proven = AlikeRows(rows), Cause(Verdict.HUNG, "job-timeout", "reason")
     for row, diagnosis in zip(rows, (proven, replace(proven, rule="overdue", suspected=True), proven), strict=False):
         alike.add(row, diagnosis)
     assert alike.inferred(rows[-1]).suspected

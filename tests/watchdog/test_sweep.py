@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ci_matrix.watchdog.markers import read_marker
+from ci_matrix.watchdog.occurrences import read_marker
 from tests.support import job_logs
 from tests.support.cli import ci_matrix, write_files
 from tests.support.github_state import ago, stamp, zipped
@@ -300,7 +300,9 @@ def test_hostile_text_stays_text(hub, tmp_path):
     for markdown in (hub.issues[0]["body"].partition("\n")[2], summary.read_text()):
         outside_code = "".join(markdown.split("`")[::2])
         assert not any(sign in outside_code for sign in ("@team", "evil.example", " <img", "#1"))
-    assert "ghp_a" not in hub.issues[0]["body"] + str(read_marker(hub.issues[0]["body"]).hits) + str(hub.statuses)
+    assert "ghp_a" not in hub.issues[0]["body"] + str(read_marker(hub.issues[0]["body"]).occurrences) + str(
+        hub.statuses
+    )
 
 
 def test_check_firmware_reads_the_last_preflight(hub, tmp_path):

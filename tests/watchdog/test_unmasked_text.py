@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from ci_matrix.agent.record import read_record
 from ci_matrix.cli import watchdog
-from ci_matrix.records.record import read_record
-from ci_matrix.watchdog.markers import read_marker, without_unmasked_text
+from ci_matrix.watchdog.occurrences import read_marker
+from ci_matrix.watchdog.older_releases import without_unmasked_text
 from tests.support import github_state
 from tests.support.cli import ci_matrix
 from tests.watchdog.nights import RELEASED, night_of_the_second_release
@@ -59,13 +60,13 @@ def test_a_closed_issue_is_not_written_until_it_is_reopened_without_it(hub, work
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_it_is_removed_from_an_issue_of_the_first_release_also_after_an_edit_in_a_browser(line_end):
-    body = json.loads((RELEASED.parent / "watchdog/first_release.json").read_text())["issues"][0]["body"]
+    body = json.loads((RELEASED / "7a4290c/issues.json").read_text())["issues"][0]["body"]
     quoting = body.replace("```text\n", "````text\nstep: echo PRIVATE\n```\nPRIVATE\n").replace(
         "server.\n```", "\n````"
     )
     cleaned = without_unmasked_text(quoting.replace("\n", line_end))
     assert "PRIVATE" not in cleaned and cleaned.endswith("until this happens again.")
-    assert read_marker(cleaned) == read_marker(body) and without_unmasked_text(body) == body
+    assert cleaned.splitlines()[0] == body.splitlines()[0] and without_unmasked_text(body) == body
 
 
 def test_no_reader_shows_it_from_an_old_record(hub, tmp_path):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from ci_matrix.collect.sampling import RowState
+from ci_matrix.diagnosis.sampling import RowState
 from ci_matrix.github.model import Job
-from ci_matrix.watchdog import rows_read
-from ci_matrix.watchdog.markers import read_marker
+from ci_matrix.watchdog import ledger
+from ci_matrix.watchdog.occurrences import read_marker
 from tests.watchdog.nights import OFF_THE_BUS, TEST_FAILURE, TIMEOUT, asked_for, rules, states, verdicts
 
 ROWS = 200
@@ -174,12 +174,12 @@ def test_a_row_that_was_taken_for_hung_is_cleared_and_the_issue_is_edited_once(h
     hub.before_reply = lambda request: writes.extend([request] * (request.verb == "PATCH"))
     report, _ = sweep_until_read(hub)
     assert [job["verdict"] for job in report["jobs"] if job["job_id"] == odd["id"]] == ["failed"]
-    standing = [hit for hit in read_marker(hub.issues[0]["body"]).hits if not hit.outcome]
+    standing = [hit for hit in read_marker(hub.issues[0]["body"]).occurrences if not hit.outcome]
     assert len(standing) == ROWS - 1 and not any(hit.is_inferred for hit in standing) and len(writes) == 1
 
 
 JOBS = [Job(id=number) for number in (7, 5, 6)]
-NOTE = rows_read.pack({5: RowState.NEWS, 7: RowState.AS_LISTED}, JOBS)
+NOTE = ledger.pack_rows({5: RowState.NEWS, 7: RowState.AS_LISTED}, JOBS)
 
 
 @pytest.mark.parametrize(
@@ -195,4 +195,4 @@ NOTE = rows_read.pack({5: RowState.NEWS, 7: RowState.AS_LISTED}, JOBS)
     ],
 )
 def test_a_note_counts_only_for_the_jobs_that_it_was_made_of(text, jobs, fits):
-    assert rows_read.unpack(text, jobs) == ({5: RowState.NEWS, 7: RowState.AS_LISTED} if fits else None)
+    assert ledger.unpack_rows(text, jobs) == ({5: RowState.NEWS, 7: RowState.AS_LISTED} if fits else None)

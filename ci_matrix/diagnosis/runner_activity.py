@@ -8,17 +8,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
-from functools import cache
 
-from ci_matrix.collect.archive import Archive
-from ci_matrix.collect.failures import PartialFailures
-from ci_matrix.collect.sources import Sources
 from ci_matrix.core.errors import BadInputError
-from ci_matrix.diagnosis.timing import QUEUE_LIMIT
+from ci_matrix.diagnosis.judge import QUEUE_LIMIT
+from ci_matrix.diagnosis.workflow_files import WorkflowFiles
 from ci_matrix.github.errors import GitHubError
 from ci_matrix.github.model import Job, RegisteredRunner, Run, RunnerGroup, label_set, pool_labels
+from ci_matrix.github.reader import RunReader
 from ci_matrix.github.runners import Runners
-from ci_matrix.project.model import Project
 
 _RUNS_SEARCHED = 40  # in one sweep, besides those whose jobs are listed anyway
 _SURELY_STUCK = timedelta(hours=12)
@@ -27,26 +24,25 @@ _SCALE_SET_RUNNER = re.compile(r"(?P<start>(?P<set>.+?)(?:-\w{5})?)-runner-\w{5}
 
 
 class RunnerActivity:
+    """What can be seen of the runners that queued jobs wait for."""
+
     def __init__(
         self,
-        archive: Archive,
-        failures: PartialFailures,
+        reader: RunReader,
+        files: WorkflowFiles,
         now: datetime,
-        *,
         hosted_workflows: Collection[int] = (),
-        project: Project | None = None,
         runners: Runners | None = None,
-        sources: Sources | None = None,
     ) -> None:
-        self._archive, self._failures, self._now = archive, failures, now
-        self._hosted_workflows, self._project = hosted_workflows, project
-        self._runners = runners or Runners(archive.github.name)
-        self._group_asked_for = cache((sources or Sources(archive.github, project, failures)).runner_group)
+        """The runs of `hosted_workflows` keep none of the team's runners busy, so they are not searched."""
+        self._reader, self._failures, self._files, self._now = reader, reader.failures, files, now
+        self._hosted_workflows = hosted_workflows
+        self._runners = runners or Runners(reader.github.name)
         self._since = now - timedelta(seconds=QUEUE_LIMIT)
         self._searches_left = _RUNS_SEARCHED
 
     def runners_for(self, run: Run, job: Job) -> list[RegisteredRunner] | None:
-        """Gives the runners that could take the job, online or not, or None where they cannot be seen."""
+        """Returns the runners that could take the job, online or not, or None where they cannot be seen."""
         in_reach = self._in_reach(run, job)
         if in_reach is None:
             return None
@@ -62,11 +58,11 @@ class RunnerActivity:
         return found
 
     def seen_at_work(self, run: Run, job: Job) -> datetime | None:
-        """Says when a runner that could take the job was lately at work, from the runners and jobs listed so far."""
+        """Returns when a runner that could take the job was lately at work, from the runners and jobs listed so far."""
         busy = (runner for runner in self._in_reach(run, job) or () if runner.busy)
         if any(runner.serves(job.labels) or _is_of_its_scale_set(runner, job) for runner in busy):
             return self._now
-        jobs = [other for other in self._archive.known_jobs() if other.began]
+        jobs = [other for other in self._reader.known_jobs() if other.began]
         lately = [other for other in jobs if (other.completed_at or self._now) > self._since]
         at_work = set(map(_runner_of, lately))
         able = {
@@ -75,16 +71,16 @@ class RunnerActivity:
         return max((other.completed_at or self._now for other in lately if _runner_of(other) in able), default=None)
 
     def search(self, run: Run, job: Job) -> datetime | None:
-        """Like `seen_at_work`, but it lists more jobs. Where it cannot see all that is going on, it gives now."""
+        """Returns `seen_at_work` after listing more jobs, or now where it cannot see all that is going on."""
         if served_at := self.seen_at_work(run, job):
             return served_at
-        self._archive.ask_for_queued_runs()
+        self._reader.list_runs(status="queued")  # a run reads so while some of its jobs execute
         for other in self._unlisted_runs(run):
             if self.seen_at_work(run, job):
                 break
             if self._searches_left > 0:
                 self._searches_left -= 1
-                self._archive.jobs(other)
+                self._reader.jobs(other)
             elif other.status == "in_progress" and self._now - (job.created_at or run.began) < _SURELY_STUCK:
                 cause, fix = "too many runs are going on to read them all", "look at the repository's runners"
                 self._failures.add("not-reached", f"tell whether {job.name} is stuck in the queue", cause, fix)
@@ -92,16 +88,16 @@ class RunnerActivity:
         return self.seen_at_work(run, job)
 
     def _in_reach(self, run: Run, job: Job) -> list[RegisteredRunner] | None:
-        """Gives the runners that are open to the job, whatever their labels, or None where that cannot be told."""
+        """Returns the runners that are open to the job, whatever their labels, or None where that cannot be told."""
         try:
             listed, groups = self._runners.all, self._runners.open_groups
-        except BadInputError:  # there is no token, and the job's diagnosis says so
+        except BadInputError:  # there is no token, and the job's cause says so
             return None
         except GitHubError as error:
             self._cannot_see(job, error)
             return None
         shared = [runner for runner in listed if runner.is_organisations]
-        asked = self._group_asked_for(run, job) if groups or shared else None
+        asked = self._files.runner_group(run, job) if groups or shared else None
         if not job.labels and not (asked and groups is not None):
             return None
         if groups is not None:
@@ -115,27 +111,27 @@ class RunnerActivity:
         self._failures.add("not-reached", f"tell which runners {job.name} may wait for", why.cause, why.fix)
 
     def _could_take(self, other: Job, run: Run, job: Job) -> bool:
-        """Whether the runner of `other` could take the job. A job lists only the labels that it asked for."""
-        tracked = self._project and self._project.runner_named(other.runner_name)
+        """Says whether the runner of `other` could take the job. A job lists only the labels that it asked for."""
+        tracked = self._files.project and self._files.project.runner_named(other.runner_name)
         if not pool_labels(job.labels) <= label_set([*other.labels, *(tracked.labels if tracked else ())]):
             return False
-        if other.runner_group_name and (asked := self._group_asked_for(run, job)):
+        if other.runner_group_name and (asked := self._files.runner_group(run, job)):
             return other.runner_group_name.lower() == asked
         return bool(job.labels) or not other.labels  # a job that asks for a group alone lists no label
 
     def _unlisted_runs(self, run: Run) -> list[Run]:
-        """Gives those that execute, and then the oldest of those that wait or have just ended: it has the long jobs."""
-        archive = self._archive
+        """Returns the runs to search: those that execute, then the oldest of the rest, which has the long jobs."""
         lately = [
             other
-            for other in archive.known_runs()
+            for other in self._reader.known_runs()
             if other.workflow_id not in self._hosted_workflows and (not other.finished or other.ended > self._since)
         ]
         lately.sort(key=lambda other: (other.status != "in_progress", other.created_at))
-        # The last good night names the job's runners, which may now be busy under other labels.
-        is_any_busy = any(other.status == "in_progress" or other.finished for other in lately)
-        good = [other for other in archive.known_runs(run.workflow_id) if other.conclusion == "success"]
-        return [other for other in (*good[:is_any_busy], *lately) if not archive.knows_jobs(other)]
+        if any(other.status == "in_progress" or other.finished for other in lately):
+            # The last good night names the job's runners, which may now be busy under other labels.
+            good = [other for other in self._reader.known_runs(run.workflow_id) if other.conclusion == "success"]
+            lately = [*good[:1], *lately]
+        return [other for other in lately if not self._reader.knows_jobs(other)]
 
 
 def _runner_of(job: Job) -> tuple[str, str]:
@@ -144,7 +140,7 @@ def _runner_of(job: Job) -> tuple[str, str]:
 
 
 def _is_open(group: RunnerGroup, asked: str | None, run: Run, job: Job) -> bool:
-    """Whether a group that the repository may use could be given this job."""
+    """Says whether a group that the repository may use could be given this job."""
     if asked not in (None, group.name.lower()):
         return False
     is_called = " / " in job.name  # then it is the called workflow that must be selected, which the run does not name
@@ -153,11 +149,11 @@ def _is_open(group: RunnerGroup, asked: str | None, run: Run, job: Job) -> bool:
 
 
 def _may_be_unlisted(job: Job, in_reach: Sequence[RegisteredRunner]) -> bool:
-    """Whether the job may be for a scale set, which may have no runner just now, or for GitHub's larger runners."""
+    """Says whether the job may be for a scale set, which may have no runner now, or for GitHub's larger runners."""
     return "self-hosted" not in label_set(job.labels) or any(not runner.labels for runner in in_reach)
 
 
 def _is_of_its_scale_set(runner: RegisteredRunner, job: Job) -> bool:
-    """A job asks for a scale set by its name, and the set's runners are named like `NAME-x7k2p-runner-9fj4d`."""
+    """Says whether a runner is named like `NAME-x7k2p-runner-9fj4d`, after a scale set that the job asks for."""
     name = _SCALE_SET_RUNNER.fullmatch(runner.name.lower())
     return not runner.labels and name is not None and not label_set(job.labels).isdisjoint(name.group("set", "start"))

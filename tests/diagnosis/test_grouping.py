@@ -1,25 +1,34 @@
-"""Which hits share an issue."""
+"""Which results share an issue, or a heading on the fleet page."""
 
 import pytest
 
-from ci_matrix.watchdog.causes import causes_of
-from tests.watchdog.plain_data import hit
+from ci_matrix.diagnosis.grouping import group_by_cause
+from tests.watchdog.plain_data import compared, hit
+
+
+def causes_of(hits, open_keys):
+    return group_by_cause([each.result for each in hits], open_keys)
 
 
 def stuck(*labels):
     return hit("stuck-in-queue", runner="", labels=labels)
 
 
-def fault(runner, *labels, cause="ecc", rule="ecc"):
-    return hit("runner-fault", runner=runner, labels=labels or ("gpu",), cause=cause, rule=rule)
+def fault(runner, *labels, rule="ecc"):
+    return hit("runner-fault", runner=runner, labels=labels or ("gpu",), rule=rule)
 
 
 def lost(runner, *labels):
-    return fault(runner, *labels, cause="lost", rule="runner-lost")
+    return fault(runner, *labels, rule="runner-lost")
 
 
-def mismatch(cause, *labels, verdict="mismatch", **facts):
-    return hit(verdict, cause=cause, labels=labels, **facts)
+def mismatch(version, *labels, verdict="mismatch", **more):
+    """With no version, it is told by a log's message or by an older action."""
+    return hit(verdict, facts=compared(version) if version else (), labels=labels, **more)
+
+
+def too_few_devices(*labels):
+    return hit("mismatch", facts=(("subject", "devices"), ("expected", "8"), ("actual", "4")), labels=labels)
 
 
 def schedules(verdict, count):
@@ -34,7 +43,7 @@ def schedules(verdict, count):
         ([stuck("gpu", "big"), fault("x", "gpu"), stuck("gpu", "small")], "abc"),
         ([stuck("gpu", "big"), stuck("big"), stuck("gpu"), stuck("tpu", "gpu")], "aabb"),
         ([fault("x"), lost("X"), fault("y")], "aab"),
-        ([fault("x"), fault("y", "gpu", "big"), fault("z"), fault("t", "tpu"), fault("u", cause="fan")], "aaabc"),
+        ([fault("x"), fault("y", "gpu", "big"), fault("z"), fault("t", "tpu"), fault("u", rule="fan")], "aaabc"),
         ([fault("x", "gpu", "a"), fault("y", "gpu", "b"), fault("z", "gpu", "c"), hit()], "abcd"),
         ([fault(""), fault("").changed(workflow=2)], "ab"),
         ([lost("x"), lost("y")], "ab"),
@@ -43,8 +52,17 @@ def schedules(verdict, count):
         ([stuck("gpu"), lost("x"), fault("y"), stuck("tpu")], "aabc"),
         ([stuck("gpu", "big"), lost("x", "gpu", "big"), fault("y", "gpu"), stuck("tpu")], "aabc"),
         ([mismatch("1.20", "gpu"), mismatch("1.20", "big", workflow=2), mismatch("1.21", "gpu")], "aab"),
-        ([mismatch("old", "gpu"), mismatch("old", "gpu", workflow=2), mismatch("old", "big")], "aab"),
+        ([mismatch(None, "gpu"), mismatch(None, "gpu", workflow=2), mismatch(None, "big")], "aab"),
         ([mismatch("1.20", verdict="drift", workflow=number) for number in range(2)], "aa"),
+        (
+            [mismatch(None, "gpu"), mismatch("1.20", "gpu"), mismatch(None, "big"), mismatch(None, "gpu", rule="x")],
+            "aabc",
+        ),
+        (
+            [mismatch("1.20", name="a"), mismatch("1.21", hours=3), mismatch(None, name="a"), mismatch(None, name="b")],
+            "abab",
+        ),
+        ([too_few_devices("gpu"), too_few_devices("gpu"), too_few_devices("big")], "aab"),
         ([hit(name="tests (a)"), hit(name="tests (b)"), hit(name="lint"), hit(workflow=2)], "aabc"),
         ([hit(name="shard_1"), hit(name="shard_12"), hit(name="mi300"), hit(name="mi325")], "aabc"),
         ([hit(workflow=number, runner=str(number)) for number in range(3)], "abc"),

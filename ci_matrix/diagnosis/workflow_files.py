@@ -1,4 +1,4 @@
-"""The watched repository's own files: from its checkout where there is one, which costs no request."""
+"""Reads a repository's workflow files, for what they say of a job: its software, its runner group and its guard."""
 
 from __future__ import annotations
 
@@ -9,51 +9,50 @@ from dataclasses import replace
 from functools import cache
 from pathlib import PurePosixPath
 
-from ci_matrix.collect.failures import PartialFailures
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.files import decode
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.fleet.wants import wants_of
-from ci_matrix.github.client import GitHub
 from ci_matrix.github.errors import RefusedError
 from ci_matrix.github.model import Job, Run
-from ci_matrix.project.fields import is_computed
+from ci_matrix.github.reader import RunReader
 from ci_matrix.project.model import Project, Runner
+from ci_matrix.project.workflow_syntax import is_computed
 from ci_matrix.project.yaml_nodes import Node, parse_yaml, read_yaml
 from ci_matrix.workflows.analyser import Analyser, FoundJob, Site
 from ci_matrix.workflows.expressions import is_known, split, substitute, to_text
+from ci_matrix.workflows.guarding import action_step, commands_naming_the_guard
 from ci_matrix.workflows.runners import Fleet
 from ci_matrix.workflows.scopes import DEEPEST_CALL
 
 _GROUP_OWNER = re.compile("^(?:org|organization|ent|enterprise)/")
+_ONLY_WARNS = re.compile(r"--on-hang[ =]warn")
 _MOST_FILES = 20  # of the scripts and actions that one workflow refers to, since each costs a request
 
 
-class Sources:
-    def __init__(self, github: GitHub, project: Project | None, failures: PartialFailures) -> None:
-        self._github, self._project, self._failures = github, project, failures
+class WorkflowFiles:
+    """The files of the repository that is read: from its checkout where that will do, since it costs no request."""
+
+    def __init__(self, reader: RunReader, project: Project | None) -> None:
+        """`project` is the checkout, if there is one that can be read."""
+        self.project = project
+        self.checked_out = cache(self._read_checkout)
+        self.runner_group = cache(self._read_runner_group)
+        self._reader, self._failures = reader, reader.failures
         self._text = cache(self._fetch)
         self._found = cache(self._analyse)
-        self.checked_out = cache(self._read_checkout)
 
-    def workflow(self, path: str, ref: str | None = None) -> Node | None:
-        """As GitHub has it, by default now; the checkout's where GitHub will not give it."""
-        text = self._text(ref or self._github.repository.default_branch, path)
-        with contextlib.suppress(BadInputError):
-            return parse_yaml(text, path) if text else self.checked_out(path)
-        return None
-
-    def workflow_at(self, path: str, commit: str) -> Node | None:
-        """Gives the workflow as it was at a commit, for which the checkout cannot stand in."""
-        text = self._text(commit, path)
+    def workflow(self, path: str, commit: str | None = None) -> Node | None:
+        """Returns a workflow as GitHub has it at a commit, or else on the default branch."""
+        text = self._text(commit or self._reader.default_branch, path)
         with contextlib.suppress(BadInputError):
             return parse_yaml(text, path) if text else None
         return None
 
     def text(self, path: str) -> str | None:
-        """Gives a file of the default branch, from the checkout if it is there."""
+        """Returns a file of the default branch, from the checkout if it is there."""
         checked_out = self.checked_out(path)
-        return checked_out.source.text if checked_out else self._text(self._github.repository.default_branch, path)
+        return checked_out.source.text if checked_out else self._text(self._reader.default_branch, path)
 
     def name_of(self, path: str) -> str:
         """Returns the name under which GitHub lists a workflow: the `name` in its file, or else its path."""
@@ -63,8 +62,8 @@ class Sources:
         return (file and file.text_at("name")) or path
 
     def misfit(self, run: Run, job: Job) -> Finding | None:
-        """The software that the job had in that run, against its runner's file."""
-        project = self._project
+        """Returns the mismatch between the software that the job had in that run and its runner's file, if any."""
+        project = self.project
         runner = project and project.runner_named(job.runner_name)
         if not project or not runner:
             return None
@@ -76,21 +75,26 @@ class Sources:
         # Where several rows or branches could be this job, all must fail to fit.
         return misfits[0] if misfits and all(misfits) else None
 
-    def written_as(self, run: Run, job: Job) -> Iterator[tuple[Node, Node]]:
-        """Gives each job of the run's files that may be this one, with its workflow."""
-        return self._jobs_named(job.name, run.path, run.head_sha, DEEPEST_CALL)
+    def is_guarded(self, run: Run, job: Job, *, is_older_action: bool) -> bool | None:
+        """Says whether the run's file guards the job. Where several in it could have this name, all must agree."""
+        answers = {is_guarded_in_file(*found, is_older_action=is_older_action) for found in self._written_as(run, job)}
+        return answers.pop() if len(answers) == 1 else None
 
-    def runner_group(self, run: Run, job: Job) -> str | None:
+    def _read_runner_group(self, run: Run, job: Job) -> str | None:
         """Returns the group that the job's `runs-on` asks for, in lower case, if its file surely names one."""
-        groups: set[str | None] = set()
-        with self._failures.attempt(f"read {run.path}", optional=True):
-            groups = {written.text_at("runs-on", "group") for _, written in self.written_as(run, job)}
+        groups = {written.text_at("runs-on", "group") for _, written in self._written_as(run, job)}
         group = groups.pop() if len(groups) == 1 else None
         return _GROUP_OWNER.sub("", group.lower()) if group and not is_computed(group) else None
 
+    def _written_as(self, run: Run, job: Job) -> list[tuple[Node, Node]]:
+        """Returns each job of the run's files that may be this one, after its workflow."""
+        with self._failures.attempt(f"read {run.path}", optional=True):
+            return list(self._jobs_named(job.name, run.path, run.head_sha, DEEPEST_CALL))
+        return []
+
     def _jobs_named(self, name: str, path: str, commit: str, depth: int) -> Iterator[tuple[Node, Node]]:
-        """Gives each job that GitHub could show under the name, with its workflow. It follows local calls."""
-        workflow = self.workflow_at(path, commit)
+        """Yields each job that GitHub could show under the name, with its workflow. It follows local calls."""
+        workflow = self.workflow(path, commit)
         if not workflow:
             return
         for job_id, (_, job) in workflow.entries_at("jobs").items():
@@ -104,7 +108,7 @@ class Sources:
                 yield workflow, job
 
     def _analyse(self, path: str, ref: str) -> list[FoundJob]:
-        workflow, project = self.workflow(path, ref), self._project
+        workflow, project = self.workflow(path, ref) or self.checked_out(path), self.project
         if not workflow or not project:
             return []
         allowance = iter(range(_MOST_FILES))
@@ -116,18 +120,37 @@ class Sources:
 
     def _fetch(self, ref: str, path: str) -> str | None:
         with contextlib.suppress(RefusedError, BadInputError):
-            return decode(self._github.file(path, ref), path)
+            return decode(self._reader.github.file(path, ref), path)
         return None
 
     def _read_checkout(self, path: str) -> Node | None:
-        if PurePosixPath(path).parent == PurePosixPath(".github/workflows") and self._project:
+        if PurePosixPath(path).parent == PurePosixPath(".github/workflows") and self.project:
             with contextlib.suppress(BadInputError):
-                return read_yaml(self._project.root / path, path)
+                return read_yaml(self.project.root / path, path)
         return None
 
 
+def is_guarded_in_file(workflow: Node, job: Node, *, is_older_action: bool) -> bool | None:
+    """Says whether the job's steps are under a guard that stops a hang, or None where its text does not tell.
+
+    An action whose record lacks `guarded` is older, and guards every step only where it is told to. A newer one does
+    so by default, so where its age is unknown, a missing `guard-steps` tells nothing.
+    """
+    action = action_step(job)
+    on_hang = (action and action.text_at("with", "on-hang")) or "stop"
+    guard_steps = (action and action.text_at("with", "guard-steps")) or ("named" if is_older_action else "")
+    named = commands_naming_the_guard(workflow, job)
+    if is_computed(on_hang):
+        return None
+    if on_hang == "warn":
+        return False
+    if guard_steps == "all" or not all(map(_ONLY_WARNS.search, named)):
+        return True
+    return False if action and guard_steps == "named" else None
+
+
 def _may_be_shown_as(own: str, shown: str) -> bool:
-    """GitHub fills a name's expressions in, or adds a row's values in brackets."""
+    """Says whether GitHub may show a name so. It fills expressions in, or adds a row's values in brackets."""
     first, *rest = (plain for plain, _ in split(own))
     if rest:
         return shown.startswith(first) and all(part in shown for part in rest)
@@ -143,7 +166,7 @@ def _misfits(site: Site, runner: Runner, project: Project) -> Iterator[Finding]:
 
 
 def _sites_named(found: FoundJob, name: str) -> Iterator[Site]:
-    """GitHub gives only a job's shown name: `NAME (VALUES)` for a row, after `CALLER / ` in a called workflow."""
+    """Yields the rows that GitHub may show under a name: `NAME (VALUES)`, after `CALLER / ` in a called workflow."""
     for site in found.sites:
         own = substitute(found.node.text_at("name") or found.id, {"matrix": site.row})
         values = [

@@ -1,0 +1,194 @@
+"""Compares a job's result with its earlier nights: what differs, what has moved, and which machine failures follow."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+from ci_matrix.core.findings import Finding, Level, Verdict
+from ci_matrix.diagnosis.changes import Difference, Shift, differences, headline, is_usual, metric_notes, shifts
+from ci_matrix.diagnosis.model import Cause, JobResult, without_row
+
+_NIGHTS_OF_ONE_CELL = 2
+_CELLS_OF_ONE_JOB = 3  # two broken rows of a matrix often land on one runner by chance
+
+
+@dataclass(frozen=True)
+class JobHistory:
+    """A job's result beside its earlier nights, as `explain` shows it. A saved log has none."""
+
+    result: JobResult
+    notes: Sequence[str] = ()  # what else was seen, and decides nothing
+    last_good: JobResult | None = None
+    changed: str | None = None  # the likeliest difference, beside what stood still
+    differences: Sequence[Difference] = ()
+    machine: str | None = None
+    shifts: Sequence[Shift] = ()  # metrics outside their usual spread
+    file: str | None = None  # the saved log
+
+    @classmethod
+    def of_log(cls, file: str, job: str | None, cause: Cause) -> JobHistory:
+        """Returns what is known of a job from its log alone. A log that is a file by itself names no job."""
+
+        def note(lead: str, seen: Cause) -> str:
+            return f"{lead} (line {seen.line}): {seen.reason}" if seen.line else f"{lead}: {seen.reason}"
+
+        notes = [note("also", each) for each in cause.also]
+        notes += [note("the job got over this", each) for each in cause.survived]
+        return cls(JobResult(job or file, cause), notes, file=file)
+
+    @property
+    def is_plain_pass(self) -> bool:
+        return self.result.verdict is Verdict.PASSED and not self.notes and not self.shifts
+
+    @property
+    def line(self) -> int | None:
+        """Returns the line that shows the cause, if it is in a saved log that a reader can open."""
+        return self.result.cause.line if self.file else None
+
+    @property
+    def commits_url(self) -> str | None:
+        """Returns the address of the commits since the last good run, if there are any."""
+        if not self.result.link or not self.last_good:
+            return None
+        old, new = self.last_good.commit, self.result.commit
+        if old == new or not all(commit.isascii() and commit.isalnum() for commit in (old, new)):
+            return None
+        return f"{self.result.link.partition('/actions/runs/')[0]}/compare/{old}...{new}"
+
+    def finding(self) -> Finding:
+        result = self.result
+        is_whole_file = result.name == self.file
+        finding = result.cause.finding(
+            "" if is_whole_file else result.name,
+            file=self.file,
+            line=self.line if is_whole_file else None,  # a line of a job's log is not a line of the zip
+            runner=result.record.runner,
+            image=result.record.image,
+        )
+        parts = (finding.message, *map(str, self.shifts), self.changed, self.machine)
+        return replace(finding, message="; ".join(part for part in parts if part))
+
+    def to_json(self) -> dict[str, Any]:
+        result, cause, good = self.result, self.result.cause, self.last_good
+        return {
+            "workflow": None if self.file else result.workflow,
+            "run_id": result.run_id,
+            "job_id": result.job_id,
+            "name": result.name,
+            "verdict": cause.verdict,
+            "suspected": cause.suspected,
+            "reason": cause.reason,
+            "fix": cause.fix,
+            "lines": cause.lines,
+            "line": self.line,
+            "rule": cause.rule,
+            "failed_tests": cause.tests,
+            "notes": self.notes,
+            "runner": result.record.runner,
+            "url": result.link,
+            "last_good": good and {"run_id": good.run_id, "url": good.link},
+            "differences": [asdict(difference) for difference in self.differences],
+            "machine": self.machine,
+            "shifts": [asdict(shift) for shift in self.shifts],
+        }
+
+
+def compare(result: JobResult, passes: Sequence[JobResult] = (), others: Sequence[JobResult] = ()) -> JobHistory:
+    """Compares a result with its cell's earlier `passes`, which are oldest first.
+
+    `others` are results of the same workflow, among which a pattern by machine may show.
+    """
+    earlier = [old.record for old in passes]
+    shifted = shifts(result.record, earlier)
+    # What moved a metric two nights ago is no difference from last night, so a pass is set against a usual night.
+    usual = (old for old in reversed(passes) if not result.passed or is_usual(old.record, shifted))
+    last_good = next(usual, passes[-1] if passes else None)
+    found = differences(last_good.record, result.record) if last_good else []
+    return JobHistory(
+        result,
+        notes=[*_warnings_of_preflight(result), *metric_notes(result.record, earlier)],
+        last_good=last_good,
+        changed=headline(last_good.record, result.record) if last_good and found else None,
+        differences=found,
+        machine=_failures_follow(result, others),
+        shifts=shifted,
+    )
+
+
+def compare_latest(asked: Iterable[JobResult], trusted: Iterable[JobResult]) -> list[JobHistory]:
+    """Compares the latest result of each cell that is asked about with the trusted ones. Both are oldest first."""
+    latest = {result.cell: result for result in asked}
+    by_cell: dict[str, list[JobResult]] = defaultdict(list)
+    by_workflow: dict[str, list[JobResult]] = defaultdict(list)
+    for known in {(each.cell, each.order): each for each in trusted}.values():
+        own = latest.get(known.cell)
+        result = own if own and own.order == known.order else known  # so that no night counts twice
+        by_cell[result.cell].append(result)
+        by_workflow[result.workflow].append(result)
+    histories = []
+    for result in latest.values():
+        passes = [old for old in by_cell[result.cell] if old.passed and old.order < result.order]
+        histories.append(compare(result, passes, by_workflow[result.workflow]))
+    return histories
+
+
+def _warnings_of_preflight(result: JobResult) -> list[str]:
+    """Returns what preflight let through, once the job has not passed, less what its cause quotes already."""
+    quoted = " ".join((result.cause.reason, *result.cause.lines))
+    return [
+        f"preflight warned: {finding.message}" + (f"; {finding.fix}" if finding.fix else "")
+        for finding in result.record.findings
+        if not result.passed and finding.level is not Level.NOTE and finding.message not in quoted
+    ]
+
+
+def _failures_follow(failure: JobResult, others: Sequence[JobResult]) -> str | None:
+    """Says so if the job keeps failing on this runner while it passes on others.
+
+    That sends someone to the lab, so one failure is never enough.
+    """
+    if not failure.went_wrong or not failure.runner:
+        return None
+    telling = (each for each in {failure, *others} if each.runner and (each.passed or each.went_wrong))
+    results = sorted(telling, key=lambda each: each.order)
+    streak, passes = _streak(failure, [each for each in results if each.cell == failure.cell])
+    if len(streak) >= _NIGHTS_OF_ONE_CELL and passes:
+        return _sentence(failure, f"its last {len(streak)} runs there went wrong", passes)
+    job = failure.workflow, without_row(failure.name)
+    streak, passes = _streak(failure, [each for each in results if (each.workflow, without_row(each.name)) == job])
+    cells = {each.cell for each in streak}
+    if len(cells) >= _CELLS_OF_ONE_JOB and len(passes) >= _CELLS_OF_ONE_JOB:
+        return _sentence(failure, f"{len(cells)} rows of the matrix went wrong there", passes)
+    return None
+
+
+def _streak(failure: JobResult, results: Sequence[JobResult]) -> tuple[list[JobResult], list[JobResult]]:
+    """Returns the runner's unbroken failures around this one, and the passes elsewhere that set them apart."""
+    there = [each for each in results if each.runner == failure.runner]
+    place = there.index(failure)
+    before = list(takewhile(lambda each: each.went_wrong, reversed(there[:place])))
+    streak = [*reversed(before), *takewhile(lambda each: each.went_wrong, there[place:])]
+    # A pass from before the failures counts only if it tested the same, and one from after them may be of a fix.
+    tested = {_tested(each) for each in streak if each.commit}
+    elsewhere = [
+        each
+        for each in results
+        if each.runner != failure.runner
+        and (streak[0].order <= each.order <= streak[-1].order or _tested(each) in tested)
+    ]
+    return streak, [] if any(each.went_wrong for each in elsewhere) else elsewhere
+
+
+def _tested(result: JobResult) -> tuple[str | None, ...]:
+    return result.commit, result.record.image, result.record.image_digest
+
+
+def _sentence(failure: JobResult, what: str, passes: Sequence[JobResult]) -> str:
+    from ci_matrix.workflows.runners import name_some  # it loads pydantic, which a log does not need
+
+    runners = name_some(sorted({each.runner for each in passes}))
+    return f"failures follow {failure.runner}: {what}, while {len(passes)} passed on {runners}"
