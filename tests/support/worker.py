@@ -18,7 +18,7 @@ import yaml
 
 from tests.support.act import Run, copy_action
 from tests.support.machines import install_tools
-from tests.support.tools import CHECKOUT, TOOLS
+from tests.support.tools import CHECKOUT, TOOLS, tool
 
 INSTALLED = TOOLS / "runner"
 USER = 1001  # the runner is not root, and its containers are
@@ -119,6 +119,7 @@ class Runner:
             "actions": {**self._actions(), **(actions or {})},
             "cancel_at": cancel_at,
             "limit": limit,
+            "real_node": tool("node"),
         }
         shared = self._share(project or {})
         done = subprocess.run(

@@ -16,7 +16,7 @@ import tarfile
 import time
 from pathlib import Path
 
-from tests.support.tools import TOOLS, run, tool
+from tests.support.tools import TOOLS, run
 from tests.support.worker import INSTALLED, USER, JobRun
 from tests.support.worker_service import Service, job_message
 
@@ -58,8 +58,8 @@ exec {client} "${{words[@]}}"
 """
 
 
-def main(runner, workflow, job, contexts, images, actions, cancel_at, limit):
-    _prepare(runner)
+def main(runner, workflow, job, contexts, images, actions, cancel_at, limit, real_node):
+    _prepare(runner, real_node)
     service = Service(actions)
     with _engine(runner, images) if images else contextlib.nullcontext():
         message = json.dumps(job_message(workflow, job, contexts, service.url))
@@ -85,7 +85,7 @@ def _conclusion(result):
     return _CONCLUSIONS.get(result["conclusion"], result["conclusion"])
 
 
-def _prepare(runner):
+def _prepare(runner, real_node):
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     for folder in ("/run", "/dev/shm"):  # where Docker's socket and state are
@@ -97,7 +97,7 @@ def _prepare(runner):
     own = [runner.folder / "_work", runner.folder / "_work/_stand-ins"]
     run("chown", USER, runner.folder, own[0])
     run("chown", "-R", USER, own[1], *(path for path in runner.folder.iterdir() if path != own[0]))
-    run("mount", "--bind", "-r", tool("node"), node)
+    run("mount", "--bind", "-r", real_node, node)
     run("mount", "--bind", "-r", INSTALLED / "lib/actions-runner/bin", runner.folder / "bin")
     for name, folder in runner.mounts.items():
         Path("/run", name).mkdir()
