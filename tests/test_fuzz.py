@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_matrix.collect.nightlies import Nightlies
+from ci_matrix.agent.record import read_record
 from ci_matrix.core.errors import BadInputError
-from ci_matrix.diagnosis.explain import explain_latest
-from ci_matrix.diagnosis.job_runs import from_records
+from ci_matrix.core.serialization import serialize
+from ci_matrix.diagnosis.history import compare_latest
+from ci_matrix.diagnosis.saved_records import results_of
 from ci_matrix.project.load import load_project
-from ci_matrix.records.record import read_record
-from ci_matrix.records.serialization import serialize
 from ci_matrix.report.html import fleet_page
+from ci_matrix.report.nights import Nightlies
 from tests.support.cli import CHECKOUT, ci_matrix, write_files
 from tests.support.parsers import PARSERS
 from tests.support.records import night
@@ -64,8 +64,8 @@ def test_a_parser_reads_its_own_sample(name):
 def test_any_record_that_is_read_can_be_explained_and_shown(data):
     plain = {"schema": 1, **serialize(night(1, "mismatch", metrics={"loss": 1.0}))}
     with contextlib.suppress(BadInputError):
-        runs = from_records([night(0), read_record(json.dumps(with_one_value_replaced(data, plain)).encode())])
-        assert all(each.to_json() for each in explain_latest(runs, runs))
+        runs = results_of([night(0), read_record(json.dumps(with_one_value_replaced(data, plain)).encode())])
+        assert all(each.to_json() for each in compare_latest(runs, runs))
         until = max(run.started for run in runs if run.started)
         assert fleet_page(Nightlies("", runs, until), load_project(CHECKOUT / "tests"), until).endswith("</html>")
 

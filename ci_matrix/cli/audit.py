@@ -1,4 +1,4 @@
-"""`ci-matrix audit`"""
+"""The `audit` command, which checks hand-written workflows."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from pathlib import Path
 
 import click
 
-from ci_matrix.audit.checks import Audit, audit
-from ci_matrix.audit.coverage import best_change, totals
-from ci_matrix.cli.inspection import inspect_all
 from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import count, error_findings, say, show_findings, with_progress
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.findings import Finding, Level, exit_code
+from ci_matrix.fleet.audit import Audit, audit
+from ci_matrix.fleet.registries import inspect_images
 from ci_matrix.project.load import load_project
-from ci_matrix.workflows.files import GITHUB_WORKFLOWS, LocalAnalyser, read_workflows
+from ci_matrix.workflows.analyser import LocalAnalyser
+from ci_matrix.workflows.repository import GITHUB_WORKFLOWS, read_workflows
 
 _SHOWN_OF_A_GROUP = 3
 
@@ -36,17 +36,15 @@ def command(paths: tuple[Path, ...], inspect: bool, output_format: str, strict: 
     project = load_project(Path(), workflows=False)
     problems: list[Problem] = []
     workflows = list(read_workflows(paths or filter(Path.is_dir, [GITHUB_WORKFLOWS]), problems))
+    if problems and not workflows:
+        raise BadInputError(*problems)
     if not workflows:
         cause = f"no workflow was found in {', '.join(map(str, paths or [GITHUB_WORKFLOWS]))}"
-        raise (
-            BadInputError(*problems)
-            if problems
-            else CannotTellError(Problem(cause, "give a repository, or its workflows' files"))
-        )
+        raise CannotTellError(Problem(cause, "give a repository, or its workflows' files"))
     analyser = LocalAnalyser(project)
     jobs = analyser.all_jobs(with_progress(workflows, len(workflows), "Auditing"))
-    images = (use.image for job in jobs for site in job.sites for use in site.uses)
-    result = audit(jobs, analyser.fleet, project.team_rules, inspect_all(images) if inspect else {})
+    images = (each.image for job in jobs for variant in job.variants for each in variant.requirements)
+    result = audit(jobs, analyser.fleet, project.team_rules, inspect_images(images, with_progress) if inspect else {})
     for problem in problems:
         say(str(problem), err=True)
     if output_format == "text":
@@ -55,14 +53,14 @@ def command(paths: tuple[Path, ...], inspect: bool, output_format: str, strict: 
     else:
         findings = [*error_findings(BadInputError(*problems)), *result.findings]
         listed = [job.to_json() for job in result.jobs]
-        show_findings(findings, output_format, accelerator_jobs=listed, **totals(result.jobs))
+        show_findings(findings, output_format, accelerator_jobs=listed, **result.totals)
     if output_format != "json":
         say(_closing_line(result, len(workflows)))
     sys.exit(BadInputError.exit_code if problems else exit_code(result.findings, strict=strict))
 
 
 def _show_group(group: list[Finding]) -> None:
-    """Gives the reason and the fix once, at the end. Of many like warnings, most are only pointed to."""
+    """Shows like findings, with the reason and the fix once, at the end. Most of many warnings are only pointed to."""
     shown = group if group[0].level is Level.ERROR or len(group) <= _SHOWN_OF_A_GROUP + 1 else group[:_SHOWN_OF_A_GROUP]
     show_findings([*(replace(each, evidence=None, fix="") for each in shown[:-1]), shown[-1]], "text")
     for file, others in groupby(group[len(shown) :], lambda finding: finding.file):
@@ -74,5 +72,5 @@ def _closing_line(result: Audit, workflows: int) -> str:
     line = f"{found}: {count(len(result.findings), 'finding')}"
     if not result.jobs:
         return f"{line}, as nothing was checked. If a job does use an accelerator, describe its runner in runners/."
-    covered = "{compared:,} compared with a runner, {guarded:,} guarded".format(**totals(result.jobs))
-    return f"{line}; {covered}. {best_change(result.jobs) or ''}".rstrip()
+    covered = "{compared:,} compared with a runner, {guarded:,} guarded".format(**result.totals)
+    return f"{line}; {covered}. {result.best_change or ''}".rstrip()

@@ -1,4 +1,4 @@
-"""`ci-matrix check-firmware`"""
+"""The `check-firmware` command, which checks runners against all that could be sent to them."""
 
 from __future__ import annotations
 
@@ -13,17 +13,24 @@ from ci_matrix.cli.output import show_findings, with_progress
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.files import write_all
 from ci_matrix.core.findings import Finding
-from ci_matrix.fleet.runner_check import Observation, check_runners, hand_written_wants, planned, wants_by_runner
-from ci_matrix.fleet.runner_files import updated_runners
+from ci_matrix.fleet.registries import inspect_requirements
+from ci_matrix.fleet.runner_check import (
+    Observation,
+    check_runners,
+    hand_written_requirements,
+    planned,
+    requirements_by_runner,
+    updated_runners,
+)
 from ci_matrix.fleet.upgrade import Upgrade
-from ci_matrix.fleet.wants import Want
-from ci_matrix.project.fields import choose_from
 from ci_matrix.project.load import RUNNERS, load_project
-from ci_matrix.project.model import Project, Runner
-from ci_matrix.project.workflow import unknown_alias
-from ci_matrix.render.files import hand_written
-from ci_matrix.vendors.model import Needs, Software
-from ci_matrix.workflows.files import LocalAnalyser
+from ci_matrix.project.model import Project, Runner, unknown_alias
+from ci_matrix.project.schema import choose_from
+from ci_matrix.render.output import hand_written
+from ci_matrix.vendors.model import Software
+from ci_matrix.workflows.analyser import LocalAnalyser
+from ci_matrix.workflows.repository import Place
+from ci_matrix.workflows.requirements import Requirement
 
 
 @click.command("check-firmware")
@@ -72,24 +79,22 @@ def command(
     if output and len(runners) > 1:
         raise click.UsageError("--from describes one machine; name one runner")
     asked = _asked(project, images, software)
-    wants = dict.fromkeys(runners, asked) if asked else wants_by_runner(project)
-    others = {} if asked else hand_written_wants(runners, LocalAnalyser(project).all_jobs(hand_written(project)))
+    requirements = dict.fromkeys(runners, asked) if asked else requirements_by_runner(project)
+    others = {} if asked else hand_written_requirements(runners, LocalAnalyser(project).all_jobs(hand_written(project)))
     notes: list[Finding] = []
     if inspect:
-        from ci_matrix.cli.inspection import inspected_wants
-
-        wants, notes = inspected_wants({runner: wants[runner] for runner in runners})
+        requirements, notes = inspect_requirements({each: requirements[each] for each in runners}, with_progress)
     observations = _observations(runners, probe, output, github, repo)
     if update:
         observations, contents, recorded = updated_runners(observations)
         write_all(contents)
-        for sent in filter(None, (wants, others)):
+        for sent in filter(None, (requirements, others)):
             sent.update({one.runner: sent[runner] for one, runner in zip(observations, runners, strict=True)})
         notes += recorded
     if upgrade:
         observations, left_out = planned(observations, upgrade)
         notes += left_out
-    checked = check_runners(observations, wants, others, project.team_rules)
+    checked = check_runners(observations, requirements, others, project.team_rules)
     findings = [*checked.findings, *notes]
     listed = [
         {"name": one.runner.name, "verdict": checked.verdicts[one.runner], "source": one.source, **vars(one.host)}
@@ -121,14 +126,20 @@ def _named(project: Project, names: Sequence[str]) -> list[Runner]:
     return list(dict.fromkeys(filter(None, found.values())))
 
 
-def _asked(project: Project, names: Sequence[str], software: Software | None) -> tuple[Want, ...]:
+def _asked(project: Project, names: Sequence[str], software: Software | None) -> tuple[Requirement, ...]:
+    """Returns what `--image` and `--software` ask to have checked."""
     for name in names:
         if problem := unknown_alias(name, project.images.by_alias):
             raise BadInputError(problem)
     images = [project.images.resolve(name) for name in names]
-    if images:
-        return tuple(Want(Needs(software or image.software), image.reference, image.node) for image in images)
-    return (Want(Needs(software), None),) if software else ()
+    if not images:
+        return (Requirement(software),) if software else ()
+    return tuple(
+        Requirement(
+            software or image.software, image=image.reference, place=Place.at(image.node) if image.node else None
+        )
+        for image in images
+    )
 
 
 def _observations(
@@ -136,7 +147,7 @@ def _observations(
 ) -> list[Observation]:
     if not (probe or output or github):
         return [Observation(runner) for runner in runners]
-    from ci_matrix.collect import observations
+    from ci_matrix.diagnosis import observations
 
     if output:
         return [observations.from_output(runners[0], output)]

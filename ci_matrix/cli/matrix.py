@@ -1,4 +1,4 @@
-"""`ci-matrix matrix`"""
+"""The `matrix` command, which shows which job can run on which runner."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import say, show_findings, show_table
 from ci_matrix.core.findings import exit_code
 from ci_matrix.fleet.cells import Cell
-from ci_matrix.fleet.findings import routing_findings
-from ci_matrix.fleet.routing import Plan, Route, make_plan
+from ci_matrix.fleet.routing import Plan, Route, make_plan, routing_findings
 from ci_matrix.project.load import require_project
 from ci_matrix.workflows.expressions import is_known
 from ci_matrix.workflows.runners import name_some
@@ -52,12 +51,12 @@ def _show_cells(plan: Plan) -> None:
 
 
 def _software(cell: Cell) -> str:
-    found = (want.needs.software for wants in cell.wants.values() for want in wants)
+    found = (each.software for own in cell.requirements.values() for each in own)
     return ", ".join(dict.fromkeys(map(str, filter(None, found))))
 
 
 def _runners(route: Route) -> str:
-    """Those with one verdict share a line."""
+    """Returns a route's runners, with a line for each verdict."""
     groups = route.runners_by_verdict()
     return "\n".join(f"{verdict}: {name_some(group)}" for verdict, group in groups.items()) or "unknown"
 

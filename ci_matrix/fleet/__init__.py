@@ -1,1 +1,1 @@
-"""Cells, routing and checks of runners, as pure functions."""
+"""Judges what jobs require against the runners: routing, audit, checks of runners, upgrades and registries."""

@@ -1,4 +1,4 @@
-"""A cell is a target with one row of its job's matrix: one thing to run, in one kind of place."""
+"""Expands the jobs of workflows/ into cells, each of which is one thing to run in one kind of place."""
 
 from __future__ import annotations
 
@@ -9,19 +9,17 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from ci_matrix.core.errors import BadInputError, Problem
-from ci_matrix.fleet.wants import Want, wants_of
-from ci_matrix.project.fields import is_computed, parse_count
-from ci_matrix.project.model import AcceleratorJob, Image, Images, Project, Target, Workflow
-from ci_matrix.project.workflow import alias_problem
+from ci_matrix.project.model import AcceleratorJob, Image, Images, Project, Target, Workflow, unknown_alias
+from ci_matrix.project.schema import parse_count
+from ci_matrix.project.workflow_syntax import is_computed
 from ci_matrix.project.yaml_nodes import Node
-from ci_matrix.vendors.model import Needs
 from ci_matrix.vendors.registry import parse_software
-from ci_matrix.workflows.analyser import Analyser, Site
+from ci_matrix.workflows.analyser import Analyser, JobVariant, source_analyser
 from ci_matrix.workflows.expressions import is_known, substitute, value_of
-from ci_matrix.workflows.files import source_analyser
-from ci_matrix.workflows.job_software import image_name
-from ci_matrix.workflows.matrix_rows import Row, describe, matrix_rows
+from ci_matrix.workflows.repository import Place
+from ci_matrix.workflows.requirements import Requirement, image_name
 from ci_matrix.workflows.runners import Fleet, Selector
+from ci_matrix.workflows.scopes import Row, describe, matrix_rows
 
 T = TypeVar("T")
 
@@ -30,35 +28,39 @@ _MAX_JOB_ID = 100
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """A target with one row of its job's matrix."""
+
     workflow: Workflow
     job: AcceleratorJob
     target: Target
     name: str  # the target's
     row: Row
     image: Image | None  # its reference may still hold an expression
-    needs: Needs
+    needs: Requirement  # what the target itself asks for
     runs_on: Selector | None  # None where only the run can tell
     candidates: Selector | None
-    sites: tuple[Site, ...] = ()  # the ways in which its row can run
+    variants: tuple[JobVariant, ...] = ()  # the ways in which its row can run
 
     @property
     def selector(self) -> Selector | None:
-        """The runners to check, before routing narrows them."""
+        """Returns the runners to check, before routing narrows them."""
         return self.runs_on or self.candidates
 
     @cached_property
-    def wants(self) -> dict[Selector | None, tuple[Want, ...]]:
-        """All that the cell runs, by where it can land. A computed `runs-on` has an entry for each of its branches."""
-        declared = Want(self.needs, self.image.reference if self.image else None, self.place)
-        wants: dict[Selector | None, dict[Want, None]] = {}
-        for site in self.sites:
-            own = _with_declared(wants_of(site), declared) if site.is_accelerator else ()
-            wants.setdefault(self.selector or site.selector, {}).update(dict.fromkeys(own))
-        return {selector: tuple(own) for selector, own in wants.items()} or {self.selector: (declared,)}
+    def requirements(self) -> dict[Selector | None, tuple[Requirement, ...]]:
+        """Returns all that the cell runs, by where it can land. A computed `runs-on` has an entry for each branch."""
+        found: dict[Selector | None, dict[Requirement, None]] = {}
+        for variant in self.variants:
+            own = _with_declared(variant.requirements, self.needs) if variant.is_accelerator else ()
+            found.setdefault(self.selector or variant.selector, {}).update(dict.fromkeys(own))
+        return {selector: tuple(own) for selector, own in found.items()} or {self.selector: (self.needs,)}
+
+    sites = property(lambda self: self.variants)  # MOVED
+    wants = property(lambda self: self.requirements)  # MOVED
 
     @property
     def job_id(self) -> str:
-        """The rendered job's id."""
+        """Returns the rendered job's id."""
         return f"{self.job.id}--{self.name.replace('.', '-')}" if self.job.is_split else self.job.id
 
     @property
@@ -67,11 +69,12 @@ class Cell:
 
     @property
     def place(self) -> Node:
-        """Where findings point: the line that chose the image."""
-        return image_node(self.job, self.target) or self.target.written.get("software") or self.target.node
+        """Returns where findings point: the line that chose the image."""
+        return _place_of(self.job, self.target)
 
 
 def cells_of(project: Project, fleet: Fleet | None = None) -> list[Cell]:
+    """Returns the cells of all the project's workflows."""
     cells: list[Cell] = []
     problems: list[Problem] = []
     analyser = source_analyser(project, fleet or Fleet(project.runners))
@@ -99,36 +102,42 @@ def runs_on_node(job: AcceleratorJob, target: Target) -> Node | None:
     return target.written["runs-on"] if target.keys.runs_on else job.node.get("runs-on")
 
 
+def _place_of(job: AcceleratorJob, target: Target) -> Node:
+    return image_node(job, target) or target.written.get("software") or target.node
+
+
 def _job_cells(workflow: Workflow, job: AcceleratorJob, images: Images, analyser: Analyser) -> Iterator[Cell]:
     rows = matrix_rows(job.node)  # of any job, so that a matrix past GitHub's limit is refused
     for number, target in enumerate(job.targets, 1):
         cells = [_cell(workflow, job, target, row, images) for row in rows]
         name = target.keys.name or _default_name(cells) or f"target-{number}"
-        sites = analyser.sites(workflow.node, job.id, target)
-        if target.keys.image or target.keys.software or not any(site.is_accelerator for site in sites):
-            sites = [replace(site, is_accelerator=True) for site in sites]  # the block says so
-        by_row: dict[str, list[Site]] = {}
-        for site in sites:
-            by_row.setdefault(describe(site.row), []).append(site)
+        variants = analyser.variants(workflow.node, job.id, target)
+        if target.keys.image or target.keys.software or not any(variant.is_accelerator for variant in variants):
+            variants = [replace(variant, is_accelerator=True) for variant in variants]  # the block says so
+        by_row: dict[str, list[JobVariant]] = {}
+        for variant in variants:
+            by_row.setdefault(describe(variant.row), []).append(variant)
         for cell in cells:
-            own = by_row.get(describe(cell.row), []) if is_known(cell.row) else _possible(sites, cell.row)
-            yield replace(cell, name=name, sites=tuple(dict.fromkeys(own)))
+            own = by_row.get(describe(cell.row), []) if is_known(cell.row) else _possible(variants, cell.row)
+            yield replace(cell, name=name, variants=tuple(dict.fromkeys(own)))
 
 
-def _possible(sites: list[Site], row: Row) -> list[Site]:
-    """Those that a row can become, once the run has filled in its unknown values."""
+def _possible(variants: list[JobVariant], row: Row) -> list[JobVariant]:
+    """Returns those that a row can become, once the run has filled in its unknown values."""
     known = {name: value for name, value in row.items() if is_known(value)}
-    return [site for site in sites if all(site.row.get(name) == value for name, value in known.items())]
+    return [variant for variant in variants if all(variant.row.get(name) == value for name, value in known.items())]
 
 
-def _with_declared(found: tuple[Want, ...], declared: Want) -> tuple[Want, ...]:
-    """What the target itself asks for comes first, and takes the place of the same thing found in the job."""
+def _with_declared(found: tuple[Requirement, ...], declared: Requirement) -> tuple[Requirement, ...]:
+    """Returns what the target itself asks for, and then what else was found in the job."""
     if found and is_computed(declared.image or ""):  # the analyser has followed it, and any `software`, to each branch
-        declared = replace(declared, needs=replace(declared.needs, software=None), image=None)
-    if found and declared.needs == Needs(declared.needs.software) and not declared.has_release:
+        declared = replace(declared, software=None, image=None)
+    asks_for_more = declared.devices or declared.model is not None or declared.driver or declared.firmware
+    if found and not asks_for_more and not declared.has_release:
         return found
-    same = (declared.image, declared.needs.software)
-    others = tuple(want for want in found if want.wheel or (want.image, want.needs.software) != same)
+    others = [
+        each for each in found if each.wheel or (each.image, each.software) != (declared.image, declared.software)
+    ]
     return (replace(declared, may_be_untold=bool(others) and not declared.has_release), *others)
 
 
@@ -146,12 +155,14 @@ def _cell(workflow: Workflow, job: AcceleratorJob, target: Target, row: Row, ima
         return Selector.from_value(value_of(node, contexts)) if node else None
 
     image = _image(job, target, contexts, images)
-    needs = Needs(
+    needs = Requirement(
         software=resolved("software", parse_software) or (image.software if image else None),
         devices=resolved("devices", parse_count),
         model=resolved("model", str),
         driver=keys.requires.driver if keys.requires else (),
         firmware=keys.requires.firmware if keys.requires else (),
+        image=image.reference if image else None,
+        place=Place.at(_place_of(job, target)),
     )
     runs_on, candidates = selector(runs_on_node(job, target)), selector(target.written.get("candidates"))
     return Cell(workflow, job, target, "", row, image, needs, runs_on, candidates)
@@ -162,7 +173,7 @@ def _image(job: AcceleratorJob, target: Target, contexts: dict[str, Any], images
     if not node or not node.text:
         return None
     name = image_name(node, contexts)
-    if name and target.keys.image and (problem := alias_problem(name, node, images.by_alias)):
+    if name and target.keys.image and (problem := unknown_alias(name, images.by_alias, node)):
         raise BadInputError(problem)
     return images.resolve(name) if name else None
 

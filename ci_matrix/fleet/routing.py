@@ -1,4 +1,4 @@
-"""Sends each cell only where it can run.
+"""Sends each cell only where it can run, and says what it did or why it could not.
 
 `runs-on` is an AND of labels with no NOT, so the only way to keep a job off a runner is to ask for a label
 that the runner lacks.
@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cache, cached_property
 
 from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.fleet.cells import Cell, cells_of
-from ci_matrix.fleet.wants import Want
-from ci_matrix.project.model import Project, Runner
+from ci_matrix.project.model import Project, Runner, Target
 from ci_matrix.vendors.model import Host, TeamRule
-from ci_matrix.workflows.runners import Fleet, Selector
+from ci_matrix.workflows.requirements import Requirement
+from ci_matrix.workflows.runners import Fleet, Selector, name_some
 
-RunnersByFinding = Mapping[tuple[Want, Finding], Sequence[Runner]]
+RunnersByFinding = Mapping[tuple[Requirement, Finding], Sequence[Runner]]
+
+MOST_FINDINGS = 10  # of one job's software on its runners; `check-firmware --all` has the rest
 
 
 class RouteKind(Enum):
@@ -33,6 +35,8 @@ class RouteKind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Route:
+    """Where some requirements can go, among the runners of one `runs-on`."""
+
     outcome: RouteKind
     runs_on: Selector | None = None  # with the added label
     label: str | None = None
@@ -47,7 +51,7 @@ class Route:
         return self.outcome in (RouteKind.NONE_FITS, RouteKind.INSEPARABLE)
 
     def runners_by_verdict(self) -> dict[str, list[Runner]]:
-        """Every runner that matches, under its worst verdict or under `maintenance`."""
+        """Returns every runner that matches, under its worst verdict or under `maintenance`."""
         verdicts: dict[Runner, list[Verdict]] = {runner: [] for runner in (*self.reached, *self.avoided)}
         for (_, finding), runners in {**self.doubts, **self.misfits}.items():
             for runner in runners:
@@ -67,13 +71,15 @@ class Route:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """The routes of all the project's cells."""
+
     project: Project
     fleet: Fleet
     branches: Mapping[Cell, Mapping[Selector | None, Route]]  # a computed `runs-on` can have several
 
     @cached_property
     def routes(self) -> Mapping[Cell, Route]:
-        """Each cell's worst. One branch of a computed `runs-on` is not where the cell runs, so it has no `runs_on`."""
+        """Returns each cell's worst route. That of one branch of a computed `runs-on` has no `runs_on`."""
         routes = {}
         for cell, branches in self.branches.items():
             verdict = worst(route.verdict for route in branches.values())
@@ -87,32 +93,33 @@ class Plan:
 
 
 def make_plan(project: Project) -> Plan:
+    """Routes every cell of the project."""
     router = Router(Fleet(project.runners), project.team_rules)
     branches = {}
     for cell in cells_of(project, router.fleet):
         # A called workflow chooses its own runners, and an expression cannot safely be added to.
         can_add_label = cell.runs_on is not None and not cell.job.calls_workflow
-        branches[cell] = {each: router.route(each, wants, can_add_label) for each, wants in cell.wants.items()}
+        branches[cell] = {where: router.route(where, own, can_add_label) for where, own in cell.requirements.items()}
     return Plan(project, router.fleet, branches)
 
 
 class Router:
-    """Remembers its answers: a large fleet has few kinds of host, and many jobs ask for the same."""
+    """Finds routes, and remembers them: a large fleet has few kinds of host, and many jobs ask for the same."""
 
     def __init__(self, fleet: Fleet, team_rules: Sequence[TeamRule]) -> None:
         self.fleet = fleet
         self.route = cache(self._route)
-        self._judge = cache(lambda want, host: want.judge(host, team_rules))
+        self._judge = cache(lambda requirement, host: requirement.judge(host, team_rules))
 
-    def _route(self, selector: Selector | None, wants: tuple[Want, ...], can_add_label: bool) -> Route:
-        if not wants:  # a row or a branch that uses no accelerator
+    def _route(self, selector: Selector | None, requirements: tuple[Requirement, ...], can_add_label: bool) -> Route:
+        if not requirements:  # a row or a branch that uses no accelerator
             return Route(RouteKind.ROUTED, selector)
         if selector is None:
             return Route(RouteKind.COMPUTED)
         matching = self.fleet.matching(selector)
         if not matching:
             return Route(RouteKind.UNTRACKED, selector)
-        misfits = self.findings_on(matching, wants, Verdict.MISMATCH)
+        misfits = self.findings_on(matching, requirements, Verdict.MISMATCH)
         unfit = {runner for runners in misfits.values() for runner in runners}
         fitting = tuple(runner for runner in matching if runner not in unfit)
         if not fitting:
@@ -120,9 +127,11 @@ class Router:
         working = tuple(runner for runner in fitting if not runner.maintenance)
         label = None
         if can_add_label and len(working) < len(matching):
-            label = self._choose_label(wants, working, set(matching) - set(working))
+            label = self._choose_label(requirements, working, set(matching) - set(working))
             if unfit and not label:  # a runner in maintenance is only to be avoided where that can be done
-                label = self._choose_label(wants, working, unfit) or self._choose_label(wants, fitting, unfit)
+                label = self._choose_label(requirements, working, unfit) or self._choose_label(
+                    requirements, fitting, unfit
+                )
         if unfit and not label:
             avoided = tuple(runner for runner in matching if runner in unfit)
             return Route(RouteKind.INSEPARABLE, selector, None, working or fitting, avoided, misfits=misfits)
@@ -135,19 +144,22 @@ class Router:
             label,
             reached,
             avoided=tuple(r for r in matching if r not in kept and (r in unfit or r.maintenance)),
-            doubts=self.findings_on(reached, wants, Verdict.WARN, Verdict.UNKNOWN),
+            doubts=self.findings_on(reached, requirements, Verdict.WARN, Verdict.UNKNOWN),
             misfits=misfits,
             in_maintenance=tuple(runner for runner in reached if runner.maintenance),
         )
 
-    def _choose_label(self, wants: Sequence[Want], wanted: Sequence[Runner], unwanted: set[Runner]) -> str | None:
-        """Of the labels that no unwanted runner has: the one that keeps most runners, then most sure ones."""
+    def _choose_label(
+        self, requirements: Sequence[Requirement], wanted: Sequence[Runner], unwanted: set[Runner]
+    ) -> str | None:
+        """Returns, of the labels that no unwanted runner has, the one that keeps most runners, then most sure ones."""
         barred = {label.lower() for runner in unwanted for label in runner.labels}
         kept: Counter[str] = Counter()
         sure: Counter[str] = Counter()
         spelling: dict[str, str] = {}
         for runner in wanted:
-            is_sure = all(each.verdict is Verdict.OK for want in wants for each in self._judge(want, runner.host))
+            findings = (finding for each in requirements for finding in self._judge(each, runner.host))
+            is_sure = all(finding.verdict is Verdict.OK for finding in findings)
             for key, label in {label.lower(): label for label in runner.labels}.items():
                 if key not in barred:
                     spelling.setdefault(key, label)
@@ -155,14 +167,149 @@ class Router:
                     sure[key] += is_sure
         return spelling[min(kept, key=lambda key: (-kept[key], -sure[key], key))] if kept else None
 
-    def findings_on(self, runners: Sequence[Runner], wants: Sequence[Want], *verdicts: Verdict) -> RunnersByFinding:
-        """The findings with one of these verdicts. Like runners share each."""
+    def findings_on(
+        self, runners: Sequence[Runner], requirements: Sequence[Requirement], *verdicts: Verdict
+    ) -> RunnersByFinding:
+        """Returns the findings with one of these verdicts. Like runners share each."""
         by_host: dict[Host, list[Runner]] = {}
         for runner in runners:
             by_host.setdefault(runner.host, []).append(runner)
-        found: dict[tuple[Want, Finding], list[Runner]] = {}
-        for want, (host, alike) in itertools.product(wants, by_host.items()):
-            for finding in self._judge(want, host):
+        found: dict[tuple[Requirement, Finding], list[Runner]] = {}
+        for requirement, (host, alike) in itertools.product(requirements, by_host.items()):
+            for finding in self._judge(requirement, host):
                 if finding.verdict in verdicts:
-                    found.setdefault((want, finding), []).extend(alike)
+                    found.setdefault((requirement, finding), []).extend(alike)
         return found
+
+
+# What routing says. Like runners and like cells share a finding.
+
+
+def routing_findings(plan: Plan) -> list[Finding]:
+    """Returns what there is to say of each route."""
+    alike: dict[tuple[Target, Selector | None, Route], list[Cell]] = {}
+    for cell, branches in plan.branches.items():
+        for selector, route in branches.items():
+            alike.setdefault((cell.target, selector, route), []).append(cell)
+    groups = (_RouteFindings(cells, selector, route, plan.fleet) for (_, selector, route), cells in alike.items())
+    return list(dict.fromkeys(finding for group in groups for finding in group.findings()))
+
+
+def untracked_runner(subject: str, selector: Selector, fleet: Fleet) -> Finding:
+    message = f"{subject} runs on {selector}, which matches no tracked runner"
+    if fleet.runners and (labels := fleet.unknown_labels(selector)):
+        message += f" (none has the label {', '.join(labels)})"
+    fix = "describe the runner in runners/NAME.yaml, with all of its labels and its group"
+    return Finding.of("untracked-runner", Verdict.UNKNOWN, message, fix)
+
+
+def in_maintenance(subject: str, runners: Sequence[Runner]) -> Finding:
+    message = f"{subject} can still land on {name_some(runners)}, in maintenance ({runners[0].maintenance})"
+    fix = "take the runner offline on GitHub, or give a working runner a label that it lacks"
+    return Finding.of("maintenance", Verdict.WARN, message, fix, runner=runners[0].name)
+
+
+class _RouteFindings:
+    """The findings of the cells of one target that share a route."""
+
+    def __init__(self, cells: Sequence[Cell], selector: Selector | None, route: Route, fleet: Fleet) -> None:
+        self.cell, self.selector, self.route, self.fleet = cells[0], selector, route, fleet
+        self.title = self.cell.title if len(cells) == 1 else f"{self.cell.job_id} ({len(cells)} rows)"
+
+    def findings(self) -> Iterator[Finding]:
+        route = self.route
+        if route.outcome is RouteKind.COMPUTED:
+            yield self._computed()
+        elif route.outcome is RouteKind.UNTRACKED:
+            yield self._untracked()
+        elif route.outcome is RouteKind.NONE_FITS:
+            yield from self._judged(route.misfits, f"{self.title} has no runner that fits. On")
+        elif route.outcome is RouteKind.INSEPARABLE:
+            yield self._inseparable()
+        if route.label:
+            yield self._routed()
+        yield from self._judged(route.doubts, f"{self.title} on")
+        for requirement in self.cell.requirements[self.selector]:
+            if (unpinned := requirement.unpinned) and not requirement.silences(unpinned):
+                yield self._placed(replace(unpinned, message=f"{self.title}: {unpinned.message}"), requirement)
+        if route.in_maintenance:
+            finding = in_maintenance(self.title, route.in_maintenance)
+            yield self._placed(replace(finding, message=f"{finding.message}, where preflight will stop it"))
+
+    def _computed(self) -> Finding:
+        if self.cell.job.calls_workflow:
+            message = f"{self.title} calls a workflow that chooses its own runners, so nothing is checked"
+        else:
+            message = f"{self.title} has a runs-on that is computed at run time, so only preflight checks it"
+        fix = "add `candidates:` with the labels of the runners that it can land on"
+        return self._placed(Finding.of("computed-runs-on", Verdict.UNKNOWN, message, fix))
+
+    def _untracked(self) -> Finding:
+        assert self.selector
+        finding = untracked_runner(self.title, self.selector, self.fleet)
+        comfort = "" if self.cell.job.calls_workflow else "; preflight still checks the machine"
+        return self._placed(replace(finding, message=finding.message + comfort))
+
+    def _inseparable(self) -> Finding:
+        route = self.route
+        (requirement, misfit), unfit = next(iter(route.misfits.items()))
+        message = (
+            f"{self.title} fits {name_some(route.reached)} but could land on {name_some(route.avoided)}, "
+            f"and nothing keeps it off. On {name_some(unfit)}: {self._about(requirement, misfit)}"
+        )
+        if self.cell.runs_on and not self.cell.job.calls_workflow:
+            where = route.reached[0].file if len(route.reached) == 1 else "their runner files"
+            fix = f"add the label {self._new_label()} to {name_some(route.reached)}, on GitHub and in {where}"
+        else:
+            fix = "send the job only to runners that fit, and list their labels in `candidates:`"
+        fix += f"; or, on {name_some(unfit)}, {misfit.fix}"
+        finding = Finding.of("no-separating-label", Verdict.MISMATCH, message, fix, evidence=misfit.evidence)
+        return self._placed(replace(finding, runner=unfit[0].name), requirement)
+
+    def _new_label(self) -> str:
+        """Returns a name that says what the fitting runners have in common."""
+        hosts = [runner.host for runner in self.route.reached]
+        series = [(host.driver or "").split(".")[:2] for host in hosts]
+        common = next(series[0][:n] for n in (2, 1, 0) if all(s[:n] == series[0][:n] for s in series))
+        label = f"{hosts[0].kind}-{'.'.join(common)}"
+        is_shared = any(
+            label in map(str.lower, runner.labels) or (runner.host.driver or "").split(".")[: len(common)] == common
+            for runner in self.route.avoided
+        )
+        if not is_shared:
+            return label
+        taken = {label.lower() for runner in self.route.avoided for label in runner.labels}
+        label = f"fits-{self.cell.name}"
+        while label.lower() in taken:
+            label += "-too"
+        return label
+
+    def _routed(self) -> Finding:
+        route = self.route
+        reasons = [self._about(requirement, misfit) for requirement, misfit in route.misfits]
+        reasons += [f"in maintenance: {r.maintenance}" for r in route.avoided if r.maintenance]
+        message = (
+            f"{self.title} gets the label {route.label}, which keeps it on {name_some(route.reached)} "
+            f"and off {name_some(route.avoided)}"
+        )
+        return self._placed(
+            Finding.of("routed", Verdict.OK, message, evidence=reasons[0], runner=route.avoided[0].name)
+        )
+
+    def _judged(self, found: RunnersByFinding, lead: str) -> Iterator[Finding]:
+        by_runner = ((one, finding, runners) for (one, finding), runners in found.items() if finding != one.unpinned)
+        for requirement, finding, runners in itertools.islice(by_runner, MOST_FINDINGS):
+            message = f"{lead} {name_some(runners)}: {self._about(requirement, finding)}"
+            yield self._placed(replace(finding, message=message, runner=runners[0].name), requirement)
+
+    def _about(self, requirement: Requirement, finding: Finding) -> str:
+        """Returns a finding's message with what it is about, unless that is the target's own image."""
+        is_own = not requirement.title or (requirement.image == self.cell.needs.image and not requirement.wheel)
+        return finding.message if is_own else f"{finding.message} ({requirement.title})"
+
+    def _placed(self, finding: Finding, requirement: Requirement | None = None) -> Finding:
+        # Routes are shared, so an equal requirement may be another job's, which has its own line.
+        own = next((each for each in self.cell.requirements[self.selector] if each == requirement), None)
+        place = (own and own.place) or self.cell.place
+        image = (requirement or self.cell.needs).image
+        return replace(finding, file=place.source.name, line=place.line, image=image)

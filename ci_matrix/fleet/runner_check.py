@@ -1,23 +1,27 @@
-"""Checks runners against all the software that could be sent to them, before routing keeps any away."""
+"""Checks runners against all the software that could be sent to them, and records their live versions."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ci_matrix.core.errors import CannotTellError, Problem
+from ci_matrix.core.escape import one_line
 from ci_matrix.core.findings import Finding, Level, Verdict, exit_code, level_of, worst
 from ci_matrix.fleet.cells import Cell, cells_of
 from ci_matrix.fleet.upgrade import Upgrade, advice_for_all, effects
-from ci_matrix.fleet.wants import Want, wants_of
 from ci_matrix.project.model import Project, Runner
-from ci_matrix.vendors.fit import find_drift, is_cut_short, note_slices
+from ci_matrix.project.yaml_edit import apply_splices, saved_like, scalar, set_values
+from ci_matrix.vendors.fit import find_drift, is_cut_short, is_vague, note_slices, same_model, same_version
 from ci_matrix.vendors.model import Host, TeamRule
 from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.workflows.analyser import FoundJob
+from ci_matrix.workflows.repository import Place
+from ci_matrix.workflows.requirements import Requirement
 from ci_matrix.workflows.runners import Fleet, Selector, name_some
 
-WantsByRunner = dict[Runner, tuple[Want, ...]]
+RequirementsByRunner = dict[Runner, tuple[Requirement, ...]]
 
 _FEWEST_GROUPED = 4  # like runners share a finding from here on
 
@@ -40,7 +44,7 @@ class Observation:
 
     @property
     def present_host(self) -> Host:
-        """Live versions are never mixed with recorded ones, which may be stale."""
+        """Returns the host as it is now. Live versions are never mixed with recorded ones, which may be stale."""
         recorded = self.runner.host
         if not self.live or self.live.kind != recorded.kind:
             return self.live or recorded
@@ -59,60 +63,64 @@ class Observation:
 
 @dataclass(frozen=True)
 class Checked:
+    """The result of checking some runners."""
+
     findings: list[Finding]
     verdicts: dict[Runner, Verdict]
     could_tell: bool
 
     def exit_code(self, notes: Sequence[Finding], *, strict: bool) -> int:
-        """An error wins over "could not tell", which wins over a warning."""
+        """Returns the command's exit code. An error wins over "could not tell", which wins over a warning."""
         findings = [*self.findings, *notes]
         if self.could_tell:
             return exit_code(findings, strict=strict)
         return exit_code(findings) or CannotTellError.exit_code
 
 
-def wants_by_runner(project: Project) -> WantsByRunner:
-    """Gives what the targets in workflows/ could send to each runner."""
+def requirements_by_runner(project: Project) -> RequirementsByRunner:
+    """Returns what the targets in workflows/ could send to each runner."""
     sent = (
-        (selector, _placed_at_alias(want, cell))
+        (selector, _placed_at_alias(requirement, cell))
         for cell in cells_of(project)
-        for selector, wants in cell.wants.items()
-        for want in wants
+        for selector, requirements in cell.requirements.items()
+        for requirement in requirements
     )
     return _by_runner(project.runners, sent)
 
 
-def hand_written_wants(runners: Sequence[Runner], jobs: Iterable[FoundJob]) -> WantsByRunner:
-    return _by_runner(runners, ((s.selector, want) for job in jobs for s in job.sites for want in wants_of(s)))
+def hand_written_requirements(runners: Sequence[Runner], jobs: Iterable[FoundJob]) -> RequirementsByRunner:
+    """Returns what the jobs of hand-written workflows could send to each runner."""
+    variants = (variant for job in jobs for variant in job.variants)
+    return _by_runner(runners, ((variant.selector, each) for variant in variants for each in variant.requirements))
 
 
-def _placed_at_alias(want: Want, cell: Cell) -> Want:
-    """An image that has an alias is bumped where the alias is defined."""
-    image = cell.image
-    return replace(want, place=image.node) if image and image.node and want.image == image.reference else want
+def _placed_at_alias(requirement: Requirement, cell: Cell) -> Requirement:
+    """Points an image that has an alias to where the alias is defined, since that is where it is bumped."""
+    if cell.image and cell.image.node and requirement.image == cell.image.reference:
+        return replace(requirement, place=Place.at(cell.image.node))
+    return requirement
 
 
-def _by_runner(runners: Sequence[Runner], sent: Iterable[tuple[Selector | None, Want]]) -> WantsByRunner:
-    """Like runners share one tuple. Devices and model are left out: those are routing's to judge."""
-    by_selector: dict[Selector, dict[Want, None]] = {}
-    for selector, want in sent:
+def _by_runner(runners: Sequence[Runner], sent: Iterable[tuple[Selector | None, Requirement]]) -> RequirementsByRunner:
+    """Returns each runner's requirements, less devices and model, which routing judges. Like runners share a tuple."""
+    by_selector: dict[Selector, dict[Requirement, None]] = {}
+    for selector, requirement in sent:
         if selector:
-            needs = replace(want.needs, devices=None, model=None)
-            by_selector.setdefault(selector, {}).setdefault(replace(want, needs=needs))
+            by_selector.setdefault(selector, {}).setdefault(replace(requirement, devices=None, model=None))
     fleet = Fleet(runners)
     selectors: dict[Runner, list[Selector]] = {runner: [] for runner in runners}
     for selector in by_selector:
         for runner in fleet.matching(selector):
             selectors[runner].append(selector)
     shared = {
-        own: tuple({want: None for selector in own for want in by_selector[selector]})
+        own: tuple({requirement: None for selector in own for requirement in by_selector[selector]})
         for own in set(map(tuple, selectors.values()))
     }
     return {runner: shared[tuple(own)] for runner, own in selectors.items()}
 
 
 def planned(observations: Sequence[Observation], upgrade: Upgrade) -> tuple[list[Observation], list[Finding]]:
-    """Gives the runners that the upgrade is meant for, as if they had it, and a note of the others."""
+    """Returns the runners that the upgrade is meant for, as if they had it, and a note of the others."""
     kinds = upgrade.kinds_meant([one.host for one in observations])
     others = [one.runner for one in observations if one.host.kind not in kinds]
     message = f"{name_some(others)}: not checked, since {upgrade} is taken to be for {' and '.join(sorted(kinds))}"
@@ -121,45 +129,51 @@ def planned(observations: Sequence[Observation], upgrade: Upgrade) -> tuple[list
 
 
 def check_runners(
-    observations: Sequence[Observation], wants: WantsByRunner, others: WantsByRunner, team_rules: Sequence[TeamRule]
+    observations: Sequence[Observation],
+    requirements: RequirementsByRunner,
+    others: RequirementsByRunner,
+    team_rules: Sequence[TeamRule],
 ) -> Checked:
-    """`others` are what hand-written workflows send. `audit` judges those, and here they count only for upgrades."""
+    """Judges each runner against what it could be sent.
+
+    `others` are what hand-written workflows send. `audit` judges those, and here they count only for upgrades.
+    """
     alike: dict[object, list[Observation]] = {}
     for one in observations:
-        key = (one.runner.host, one.source, one.live, one.problems, one.failure, id(wants[one.runner]))
+        key = (one.runner.host, one.source, one.live, one.problems, one.failure, id(requirements[one.runner]))
         alike.setdefault((key, id(others.get(one.runner))), []).append(one)
-    said: dict[tuple[Want | None, object, Finding], list[Runner]] = {}  # like wants may be written in two places
+    said: dict[tuple[Requirement | None, object, Finding], list[Runner]] = {}  # by place too
     verdicts: dict[Runner, Verdict] = {}
     for group in alike.values():
         runners = [one.runner for one in group]
-        judgements = list(_judgements(group[0], wants[runners[0]], others.get(runners[0], ()), team_rules))
+        judgements = list(_judgements(group[0], requirements[runners[0]], others.get(runners[0], ()), team_rules))
         verdicts |= dict.fromkeys(runners, worst(judgement.verdict for _, judgement in judgements))
-        for want, judgement in judgements:
-            said.setdefault((want, want and want.place, judgement), []).extend(runners)
+        for requirement, judgement in judgements:
+            said.setdefault((requirement, requirement and requirement.place, judgement), []).extend(runners)
     findings = [
-        _finding(want, judgement, some)
-        for (want, _, judgement), runners in said.items()
+        _finding(requirement, judgement, some)
+        for (requirement, _, judgement), runners in said.items()
         for some in ([runners] if len(runners) >= _FEWEST_GROUPED else [[runner] for runner in runners])
     ]
     # A runner that no image is sent to, and that nobody has looked at, leaves nothing to compare.
-    asked = [one for one in observations if wants[one.runner] or one.live or one.failure]
+    asked = [one for one in observations if requirements[one.runner] or one.live or one.failure]
     asked += [one for one in observations if one.upgrade and others.get(one.runner)]
     return Checked(findings, verdicts, bool(asked) and all(one.has_versions for one in asked))
 
 
 def _judgements(
-    one: Observation, own: Sequence[Want], others: Sequence[Want], team_rules: Sequence[TeamRule]
-) -> Iterator[tuple[Want | None, Finding]]:
+    one: Observation, own: Sequence[Requirement], others: Sequence[Requirement], team_rules: Sequence[TeamRule]
+) -> Iterator[tuple[Requirement | None, Finding]]:
     if one.failure:
         yield None, Finding.of("unreachable", Verdict.UNKNOWN, one.failure.cause, fix=one.failure.fix)
         return
     drift = find_drift(one.runner.host, one.live) if one.live else []
     yield from ((None, judgement) for judgement in (*one.problems, *drift, *note_slices(one.host)))
     host, everything = one.host, list(dict.fromkeys([*own, *others]))
-    wants = everything if one.upgrade else own
+    requirements = everything if one.upgrade else own
     if one.upgrade:
         yield None, Finding.of("versions", Verdict.OK, f"judged as if it had {one.upgrade.on(one.present_host)}")
-        yield from effects(one.upgrade, one.present_host, wants, team_rules)
+        yield from effects(one.upgrade, one.present_host, requirements, team_rules)
     elif one.has_versions:
         versions = f"driver {host.driver or 'unknown'}, firmware {host.firmware or 'unknown'}"
         caveat = "" if one.live else "; the machine was not asked"
@@ -173,18 +187,20 @@ def _judgements(
         reason = f"{one.source} gives no driver or firmware version"
         fix = f"{how_to_get_versions(host.kind)}, or ask the machine with --probe; --update records them"
         yield None, Finding.of("no-versions", Verdict.UNKNOWN, reason, fix=fix)
-    if not wants:
+    if not requirements:
         reason = "no target in workflows/ matches its labels, so no image was checked"
         fix = "name one with --image or --software; `ci-matrix audit` checks those of hand-written workflows"
         yield None, Finding.of("no-image", Verdict.OK if one.live else Verdict.UNKNOWN, reason, fix)
-    judged = [(want, judgement) for want in wants for judgement in want.judge(host, team_rules)]
+    judged = [
+        (requirement, judgement) for requirement in requirements for judgement in requirement.judge(host, team_rules)
+    ]
     is_advised = not one.upgrade and any(_is_about_versions(judgement) for _, judgement in judged)
     advice = advice_for_all(host, everything, team_rules) if is_advised else ""
-    for want, judgement in judged:
+    for requirement, judgement in judged:
         if advice and _is_about_versions(judgement):
-            yield want, replace(judgement, fix=f"{judgement.fix}; {advice}")
+            yield requirement, replace(judgement, fix=f"{judgement.fix}; {advice}")
         elif one.has_versions or judgement.verdict is not Verdict.UNKNOWN:
-            yield want, judgement
+            yield requirement, judgement
 
 
 def how_to_get_versions(kind: str) -> str:
@@ -197,9 +213,72 @@ def _is_about_versions(judgement: Finding) -> bool:
     return judgement.verdict is Verdict.MISMATCH and judgement.rule != "other-vendor"
 
 
-def _finding(want: Want | None, judgement: Finding, runners: Sequence[Runner]) -> Finding:
-    first, image = runners[0], want.image if want else None
-    place = want and want.place
+def _finding(requirement: Requirement | None, judgement: Finding, runners: Sequence[Runner]) -> Finding:
+    first, image = runners[0], requirement.image if requirement else None
+    place = requirement and requirement.place
     file, line = (place.source.name, place.line) if place else (first.file, first.line_of("driver"))
-    message = f"{name_some(runners)}: {judgement.message}" + (f" ({want.title})" if want and want.title else "")
+    about = f" ({requirement.title})" if requirement and requirement.title else ""
+    message = f"{name_some(runners)}: {judgement.message}{about}"
     return replace(judgement, message=message, file=file, line=line, runner=first.name, image=image)
+
+
+# Recording live versions in runner files, for `--update`
+
+
+def updated_runners(observations: list[Observation]) -> tuple[list[Observation], dict[Path, bytes], list[Finding]]:
+    """Returns the observations as they stand after the update, the files to write, and what was recorded."""
+    contents, after, findings = {}, [], []
+    for one in observations:
+        runner, live = one.runner, one.live
+        if live and (one.is_faulty or live.kind != runner.host.kind):
+            message = "nothing was recorded, since the machine is faulty or of another kind"
+            findings.append(_update_finding(runner, Verdict.WARN, message))
+        elif live and (facts := _facts_to_record(runner.host, live)):
+            contents[Path(runner.file)] = saved_like(Path(runner.file), _updated_text(runner, facts))
+            recorded = ", ".join(f"{name} {fact}" for name, fact in facts.items())
+            findings.append(_update_finding(runner, Verdict.OK, f"recorded {recorded}"))
+            if "driver" in facts and runner.host.firmware and not live.firmware:
+                message = f"its firmware is still recorded as {runner.host.firmware}, as {one.source} does not give it"
+                fix = "if that has changed too, use --probe, or edit the file"
+                findings.append(_update_finding(runner, Verdict.WARN, message, fix))
+            runner = replace(runner, host=replace(runner.host, **{name: getattr(live, name) for name in facts}))
+        after.append(replace(one, runner=runner))
+    return after, contents, findings
+
+
+def _update_finding(runner: Runner, verdict: Verdict, message: str, fix: str = "") -> Finding:
+    return Finding.of("update", verdict, message, fix).on_runner(runner.name, file=runner.file, line=1)
+
+
+def _facts_to_record(recorded: Host, live: Host) -> dict[str, str]:
+    """Returns what is new or has changed. Fewer devices are a fault, which a person must accept by hand."""
+    facts = {}
+    if live.model and _says_more(live.kind, live.model, recorded.model):
+        facts["model"] = one_line(live.model).replace("${{", "")[:200]
+    if live.devices and (recorded.devices or 0) < live.devices < 10**6:
+        facts["devices"] = str(live.devices)
+    for field in ("driver", "firmware"):
+        old, new = getattr(recorded, field), getattr(live, field)
+        is_more_exact = old and new and new.startswith(f"{old}.")
+        if new and (not old or is_more_exact or not same_version(live.kind, field, old, new)):
+            facts[field] = new
+    return facts
+
+
+def _says_more(kind: str, model: str, recorded: str | None) -> bool:
+    """Says whether a live model is worth recording. One that is cut short tells the family, until a whole one comes."""
+    if is_vague(model) and not is_cut_short(model):
+        return False
+    is_completed = bool(recorded and is_cut_short(recorded)) and not is_cut_short(model)
+    return not recorded or is_completed or same_model(kind, recorded, model) is False
+
+
+def _updated_text(runner: Runner, facts: dict[str, str]) -> str:
+    """Returns the runner's file with these facts, and the rest of it as it is."""
+    in_flow = runner.node.style == "flow"
+    values = {}
+    for name, text in facts.items():
+        old = runner.node.get(name)
+        is_bare_number = name == "devices" and not (old and old.style in ("'", '"'))
+        values[name] = text if is_bare_number else scalar(text, in_flow=in_flow, like=old)
+    return apply_splices(runner.node.source.text, set_values(runner.node, values))

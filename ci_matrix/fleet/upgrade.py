@@ -1,4 +1,4 @@
-"""Plans an upgrade of runners: what a version would change, and which one would serve all their images. Pure."""
+"""Plans an upgrade of runners: what a version would change, and which one would serve all their images."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.core.versions import numbers
-from ci_matrix.fleet.wants import Want
 from ci_matrix.vendors.model import Host, TeamRule
 from ci_matrix.vendors.registry import VENDORS
+from ci_matrix.workflows.requirements import Requirement
 from ci_matrix.workflows.runners import name_some
 
 
@@ -33,7 +33,7 @@ class Upgrade:
         return {field: version for field, version in vars(self).items() if version is not None}
 
     def on(self, host: Host) -> Upgrade:
-        """Where a host's driver and firmware have one number, they are installed as one release, and move together."""
+        """Returns it as a host would get it. A driver and firmware that have one number move together."""
         rules = VENDORS[host.kind].rules
         driver, firmware = rules.comparable("driver", host.driver), rules.comparable("firmware", host.firmware)
         if driver and driver == firmware:
@@ -45,7 +45,7 @@ class Upgrade:
         return replace(host, driver=whole.driver or host.driver, firmware=whole.firmware or host.firmware)
 
     def kinds_meant(self, hosts: Sequence[Host]) -> set[str]:
-        """In a mixed fleet a version is for one vendor: that whose own versions are nearest to it."""
+        """Returns the vendor that it is for: in a mixed fleet, that whose own versions are nearest to it."""
         distances: dict[str, float] = {}
         problems = []
         for kind in dict.fromkeys(host.kind for host in hosts):
@@ -74,39 +74,40 @@ class Upgrade:
 
 
 def effects(
-    upgrade: Upgrade, host: Host, wants: Sequence[Want], team_rules: Sequence[TeamRule]
-) -> Iterator[tuple[Want | None, Finding]]:
+    upgrade: Upgrade, host: Host, requirements: Sequence[Requirement], team_rules: Sequence[TeamRule]
+) -> Iterator[tuple[Requirement | None, Finding]]:
     """Says what the upgrade would unblock and break. It unblocks nothing of which it cannot then be told."""
     upgraded, version, is_neutral = upgrade.applied_to(host), upgrade.on(host), True
-    for want in wants:
-        before, after = (_verdict(want, each, team_rules) for each in (host, upgraded))
-        what = want.needs.software or "what it runs"
+    for requirement in requirements:
+        before, after = (_verdict(requirement, each, team_rules) for each in (host, upgraded))
+        what = requirement.software or "what it runs"
         if before is Verdict.MISMATCH and after in (Verdict.OK, Verdict.WARN):
             caveat = ", with a warning" if after is Verdict.WARN else ""
-            yield want, Finding.of("upgrade-unblocks", Verdict.OK, f"{version} would unblock {what}{caveat}")
+            yield requirement, Finding.of("upgrade-unblocks", Verdict.OK, f"{version} would unblock {what}{caveat}")
         elif before is not Verdict.MISMATCH and after is Verdict.MISMATCH:
             fix = "move that job to another runner or release first, or choose another version"
-            yield want, Finding.of("upgrade-breaks", Verdict.MISMATCH, f"{version} would break {what}", fix)
+            yield requirement, Finding.of("upgrade-breaks", Verdict.MISMATCH, f"{version} would break {what}", fix)
         elif before is Verdict.OK and after is not Verdict.OK:
             fix = "try it on one runner first"
-            yield want, Finding.of("upgrade-breaks", Verdict.WARN, f"{version} may break {what}", fix)
+            yield requirement, Finding.of("upgrade-breaks", Verdict.WARN, f"{version} may break {what}", fix)
         elif before is Verdict.WARN and after is Verdict.OK:
-            yield want, Finding.of("upgrade-unblocks", Verdict.OK, f"{version} would end the doubt about {what}")
+            yield requirement, Finding.of("upgrade-unblocks", Verdict.OK, f"{version} would end the doubt about {what}")
         else:
             continue
         is_neutral = False
-    if wants and is_neutral:
+    if requirements and is_neutral:
         yield None, Finding.of("upgrade-neutral", Verdict.OK, f"{version} is not known to unblock or break anything")
 
 
-def advice_for_all(host: Host, wants: Sequence[Want], team_rules: Sequence[TeamRule]) -> str:
+def advice_for_all(host: Host, requirements: Sequence[Requirement], team_rules: Sequence[TeamRule]) -> str:
     """Names the lowest version that serves all that a host is sent, or says that none does.
 
-    Gives nothing where a mismatch's own fix says all, as for a single image.
+    Returns nothing where a mismatch's own fix says all, as for a single image.
     """
-    own = list({want.needs: want for want in wants if _depends_on_version(want, host)}.values())
+    versioned = (each for each in requirements if _depends_on_version(each, host))
+    own = list({(each.software, each.driver, each.firmware): each for each in versioned}.values())
     candidates = _candidates(host, own, team_rules) if len(own) > 1 else []
-    verdicts = {each: [_verdict(want, each.applied_to(host), team_rules) for want in own] for each in candidates}
+    verdicts = {each: [_verdict(one, each.applied_to(host), team_rules) for one in own] for each in candidates}
     if not verdicts:
         return ""
     everything = f"everything that it is sent ({_listed(own)})"
@@ -114,40 +115,41 @@ def advice_for_all(host: Host, wants: Sequence[Want], team_rules: Sequence[TeamR
     if not possible:
         return f"no one version serves {everything}, so these need separate runners"
     best = max(possible, key=lambda each: verdicts[each].count(Verdict.OK))
-    if doubted := [want for want, verdict in zip(own, verdicts[best], strict=True) if verdict is not Verdict.OK]:
+    if doubted := [one for one, verdict in zip(own, verdicts[best], strict=True) if verdict is not Verdict.OK]:
         nearest = f"{best.on(host)} is nearest, with {_listed(doubted)} in doubt"
         return f"no one version is known to serve {everything}: {nearest}"
     return f"{best.on(host)} would serve {everything}"
 
 
-def _depends_on_version(want: Want, host: Host) -> bool:
-    software = want.needs.software
+def _depends_on_version(requirement: Requirement, host: Host) -> bool:
+    software = requirement.software
     if software and software.kind != host.kind:
         return False
-    return bool((software and software.release) or want.needs.driver or want.needs.firmware)
+    return bool((software and software.release) or requirement.driver or requirement.firmware)
 
 
-def _candidates(host: Host, wants: Sequence[Want], team_rules: Sequence[TeamRule]) -> list[Upgrade]:
-    """The versions that the vendor's data, the targets or the team's rules name, lowest first."""
+def _candidates(host: Host, requirements: Sequence[Requirement], team_rules: Sequence[TeamRule]) -> list[Upgrade]:
+    """Returns the versions that the vendor's data, the targets or the team's rules name, lowest first."""
     vendor = VENDORS[host.kind]
-    bounds = [bound for want in wants for bound in want.needs.driver]
+    bounds = [bound for requirement in requirements for bound in requirement.driver]
     bounds += [bound for rule in team_rules if rule.software.kind == host.kind for bound in rule.host]
     named = dict.fromkeys([*vendor.known_drivers, *(bound.version.removesuffix(".*") for bound in bounds)])
     drivers = sorted((each for each in named if vendor.rules.comparable("driver", each)), key=numbers)
-    firmwares = [None, *dict.fromkeys(bound.version.removesuffix(".*") for w in wants for bound in w.needs.firmware)]
+    pinned = (bound.version.removesuffix(".*") for one in requirements for bound in one.firmware)
+    firmwares = [None, *dict.fromkeys(pinned)]
     alone = [Upgrade(driver, firmware) for firmware in firmwares for driver in drivers]
     # Firmware that is numbered like the drivers may have to catch up with them.
     is_numbered_alike = set(_major(host.firmware or "")) & {major for each in drivers for major in _major(each)}
     return alone + [Upgrade(driver, driver) for driver in drivers if is_numbered_alike]
 
 
-def _verdict(want: Want, host: Host, team_rules: Sequence[TeamRule]) -> Verdict:
-    return worst(finding.verdict for finding in want.judge(host, team_rules))
+def _verdict(requirement: Requirement, host: Host, team_rules: Sequence[TeamRule]) -> Verdict:
+    return worst(finding.verdict for finding in requirement.judge(host, team_rules))
 
 
 def _major(version: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"^\D?(\d{1,9})(?:\.|$)", version)]
 
 
-def _listed(wants: Sequence[Want]) -> str:
-    return name_some(list(dict.fromkeys(str(want.needs.software or "a pinned version") for want in wants)), most=5)
+def _listed(requirements: Sequence[Requirement]) -> str:
+    return name_some(list(dict.fromkeys(str(one.software or "a pinned version") for one in requirements)), most=5)

@@ -1,1 +1,1 @@
-"""The one analyser, which turns a workflow into its jobs, runners, software and steps."""
+"""Reads a workflow and its scripts, to find its accelerator jobs, where each can run and what it requires."""

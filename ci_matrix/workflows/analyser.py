@@ -1,4 +1,4 @@
-"""The one reading of a workflow: its accelerator jobs, where each can run, and with which software."""
+"""Finds a workflow's accelerator jobs: where each can run, and what it requires there. Every command asks this."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ import contextlib
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
-from ci_matrix.project.model import Images, Target
-from ci_matrix.project.steps import steps_of
+from ci_matrix.project.model import Images, Project, Target
+from ci_matrix.project.workflow_syntax import steps_of
 from ci_matrix.project.yaml_nodes import Node
-from ci_matrix.software.installer_files import ReadFile
 from ci_matrix.vendors.registry import VENDORS, kind_hinted
-from ci_matrix.workflows.branches import branches, doubt_of
-from ci_matrix.workflows.expressions import Contexts, Partial, substitute, value_of
-from ci_matrix.workflows.job_software import JobSoftware, SoftwareUse, in_doubt
-from ci_matrix.workflows.matrix_rows import Row
-from ci_matrix.workflows.repository import Repository
+from ci_matrix.workflows.expressions import Contexts, Partial, branches, doubt_of, substitute, value_of
+from ci_matrix.workflows.repository import GITHUB_WORKFLOWS, Repository, repository_on_disk
+from ci_matrix.workflows.requirements import Requirement, RowReader
 from ci_matrix.workflows.runners import Fleet, Selector
-from ci_matrix.workflows.scopes import DEEPEST_CALL, RUNNER_OF, Scope, Scopes, is_skipped, rows_within_limit
+from ci_matrix.workflows.scopes import DEEPEST_CALL, RUNNER_OF, Row, Scope, Scopes, is_skipped, rows_within_limit
+from ci_matrix.workflows.scripts.calls import ReadFile
 
 log = logging.getLogger(__name__)
 
@@ -38,24 +37,35 @@ _HINTING_INPUT = re.compile(r"runner|runs[-_]on|labels?$|(?:gpu[-_]arch|node|ins
 
 
 @dataclass(frozen=True)
-class Site:
+class JobVariant:
     """One way in which a job can run: a row of its matrix, in one branch of its expressions."""
 
     selector: Selector | None  # None where only the run can tell
-    uses: tuple[SoftwareUse, ...]
+    requirements: tuple[Requirement, ...]
     kind: str | None  # the vendor, where anything points to one
     is_accelerator: bool
     row: Row = field(compare=False)
 
-    def in_doubt(self, doubt: str | None) -> Site:
-        return replace(self, uses=tuple(in_doubt(self.uses, doubt))) if doubt else self
+    def in_doubt(self, doubt: str | None) -> JobVariant:
+        return replace(self, requirements=tuple(each.in_doubt(doubt) for each in self.requirements))
+
+    uses = property(lambda self: self.requirements)  # MOVED
+
+
+Site = JobVariant  # MOVED
 
 
 @dataclass(frozen=True)
 class FoundJob:
+    """A job that uses an accelerator."""
+
     workflow: Node
     id: str
-    sites: tuple[Site, ...]  # only those on an accelerator
+    variants: tuple[JobVariant, ...]  # only those on an accelerator
+
+    @property
+    def sites(self) -> tuple[JobVariant, ...]:  # MOVED
+        return self.variants
 
     @property
     def key(self) -> Node:
@@ -70,159 +80,216 @@ class FoundJob:
         return "uses" in self.node.entries
 
 
+class LocalAnalyser:
+    """Analyses hand-written workflows, each within its own repository."""
+
+    def __init__(self, project: Project) -> None:
+        self.fleet = Fleet(project.runners)
+        self._repository = cache(lambda root: repository_on_disk(Path(root), root, {}))
+        self._analyser = cache(lambda root: Analyser(self.fleet, project.images, self._repository(root)))
+
+    def jobs(self, workflow: Node) -> list[FoundJob]:
+        return self._analyser(_root_of(workflow)).jobs(workflow)
+
+    def all_jobs(self, workflows: Iterable[Node]) -> list[FoundJob]:
+        """Returns the jobs of all these workflows. Each comes once, however many of them call it."""
+        found: dict[tuple[str, str], FoundJob] = {}
+        adopted = (self._repository(_root_of(workflow)).adopt(workflow) for workflow in workflows)
+        for job in (job for workflow in adopted for job in self.jobs(workflow)):
+            first = found.get(key := (job.workflow.source.name, job.id), job)
+            more = tuple(variant for variant in job.variants if first is not job and variant not in first.variants)
+            found[key] = FoundJob(first.workflow, job.id, first.variants + more)
+        return list(found.values())
+
+
+def _root_of(workflow: Node) -> str:
+    return workflow.source.name.rpartition(".github/")[0]
+
+
+def source_analyser(project: Project, fleet: Fleet) -> Analyser:
+    """Returns an analyser for the files of workflows/. Each stands for the file that render makes of it."""
+    sources = {f"{GITHUB_WORKFLOWS}/{Path(each.file).name}": each.node for each in project.workflows}
+    return Analyser(fleet, project.images, repository_on_disk(project.root, "", sources))
+
+
 class Analyser:
-    """Serves the workflows of one repository."""
+    """Analyses the workflows of one repository."""
 
     def __init__(self, fleet: Fleet, images: Images, repository: Repository | ReadFile) -> None:
         self._fleet, self._images = fleet, images
         self._repository = repository if isinstance(repository, Repository) else Repository(repository)
         self._scopes = Scopes(self._repository)
-        self._found: dict[tuple[Scope, str], list[Site]] = {}
+        self._found: dict[tuple[Scope, str], list[JobVariant]] = {}
 
     def jobs(self, workflow: Node) -> list[FoundJob]:
-        """The workflow's accelerator jobs, with those of the local workflows that it calls."""
-        sites: dict[tuple[Node, str], list[Site]] = {}
+        """Returns the workflow's accelerator jobs, with those of the local workflows that it calls."""
+        variants: dict[tuple[Node, str], list[JobVariant]] = {}
         scopes = list(self._scopes.of(workflow))
         for scope in scopes:  # it grows by the workflows that are called
             for name, job in scope.jobs.items():
                 if called := self._repository.called_by(job):
                     scopes += [each for each in self._scopes.calls(scope, job, called) if each not in scopes]
                 else:
-                    own = (site for site in self._job_sites(scope, name) if site.is_accelerator)
-                    sites.setdefault((scope.workflow, name), []).extend(own)
-        return [FoundJob(*key, tuple(found)) for key, found in sites.items() if found]
+                    own = (variant for variant in self._job_variants(scope, name) if variant.is_accelerator)
+                    variants.setdefault((scope.workflow, name), []).extend(own)
+        return [FoundJob(*key, tuple(found)) for key, found in variants.items() if found]
 
-    def sites(self, workflow: Node, name: str, target: Target) -> list[Site]:
-        """Every way in which one target of a job can run, on an accelerator or not."""
+    def variants(self, workflow: Node, name: str, target: Target) -> list[JobVariant]:
+        """Returns every way in which one target of a job can run, on an accelerator or not."""
         if self._repository.called_by(workflow.entries_at("jobs")[name][1]):
             return []  # its jobs are read where they are written
-        return [site for scope in self._scopes.of(workflow) for site in self._read_job(scope, name, target)]
+        return [variant for scope in self._scopes.of(workflow) for variant in self._read_job(scope, name, target)]
 
     def uses_own_runners(self, workflow: Node, depth: int = 0) -> bool:
-        """Whether any job may run elsewhere than on GitHub's standard runners. It reads no script."""
+        """Says whether any job may run elsewhere than on GitHub's standard runners. It reads no script."""
         for _, job in workflow.entries_at("jobs").values():
             called, runs_on = self._repository.called_by(job), job.get("runs-on")
             if called and depth < DEEPEST_CALL and self.uses_own_runners(called, depth + 1):
                 return True
             for contexts in ({"matrix": row} for row in rows_within_limit(job, {"inputs": Partial()})):
-                selector = Selector.from_value(value_of(runs_on, contexts)) if runs_on else None
-                if not (selector and selector.is_hosted) if runs_on else _names_accelerator(_words(job, contexts)):
+                if runs_on:
+                    selector = Selector.from_value(value_of(runs_on, contexts))
+                    if not selector or not selector.is_hosted:
+                        return True
+                elif _names_accelerator(_words(job, contexts)):
                     return True
         return False
 
-    def _job_sites(self, scope: Scope, name: str) -> list[Site]:
+    def _job_variants(self, scope: Scope, name: str) -> list[JobVariant]:
         if (scope, name) not in self._found:
             self._found[scope, name] = []  # jobs may take each other's runner in a circle
             self._found[scope, name] = list(self._read_job(scope, name, None))
         return self._found[scope, name]
 
-    def _read_job(self, scope: Scope, name: str, target: Target | None) -> Iterator[Site]:
+    def _read_job(self, scope: Scope, name: str, target: Target | None) -> Iterator[JobVariant]:
         job = scope.jobs[name]
         for contexts in self._scopes.rows(scope, job):
             found = branches(partial(self._read_branch, scope, job, target), contexts)
-            sites = [site.in_doubt(doubt_of(assumed, contexts)) for each, assumed in found.items() for site in each]
+            variants = [one.in_doubt(doubt_of(assumed, contexts)) for own, assumed in found.items() for one in own]
             # A branch that skips an install, as on a cache hit, runs what another branch has installed.
-            with_software = {site.selector for site in sites if site.uses}
-            for site in (site for site in sites if site.uses or site.selector not in with_software):
-                if site.is_accelerator:
-                    log.debug("%s: %s on %s runs %s", scope.workflow.source.name, name, site.selector, site.uses)
-                yield site
+            with_software = {variant.selector for variant in variants if variant.requirements}
+            for variant in variants:
+                if variant.requirements or variant.selector not in with_software:
+                    if variant.is_accelerator:
+                        file = scope.workflow.source.name
+                        log.debug("%s: %s on %s runs %s", file, name, variant.selector, variant.requirements)
+                    yield variant
 
     def _read_branch(
         self, scope: Scope, job: Node, target: Target | None, contexts: Contexts
-    ) -> tuple[tuple[Site, ...], list[str]]:
-        """Also gives the texts that could not be filled in."""
+    ) -> tuple[tuple[JobVariant, ...], list[str]]:
+        """Returns the variants of one branch of a row, and the texts that could not be filled in."""
         if is_skipped(scope, job, contexts):
             return (), []
         node = target.written["runs-on"] if target and target.keys.runs_on else _runs_on(job, contexts)
         selectors = self._selectors(scope, node, contexts)
         unresolved = [each.text for each in node.walk() if each.text] if node and None in selectors else []
-        if all(
-            selector and (selector.is_hosted or (not target and self._is_cpu(selector, job))) for selector in selectors
-        ):
-            return tuple(Site(selector, (), None, False, contexts["matrix"]) for selector in selectors), []
+        if all(each and (each.is_hosted or (not target and self._is_cpu(each, job))) for each in selectors):
+            return tuple(JobVariant(selector, (), None, False, contexts["matrix"]) for selector in selectors), []
         if len(selectors) == 1 and selectors[0]:
             contexts = {**contexts, "runner": Partial(os=selectors[0].system)}
-        software = JobSoftware(self._scopes, scope, job, contexts, self._images, target)
-        is_off = job.text_at("if") in ("false", "${{ false }}")
-        uses = tuple(in_doubt(software.uses(), "the job's `if:` keeps it from running" if is_off else None))
+        reader = RowReader(self._scopes, scope, job, contexts, self._images, target)
+        found = reader.requirements()
+        if job.text_at("if") in ("false", "${{ false }}"):
+            found = [each.in_doubt("the job's `if:` keeps it from running") for each in found]
         title = " ".join([job.text_at("name") or "", *(name for name, each in scope.jobs.items() if each is job)])
-        sites = tuple(self._site(job, title, contexts, selector, uses, software.options) for selector in selectors)
-        return sites, [*unresolved, *software.unresolved]
+        variants = tuple(self._variant(job, title, contexts, each, found, reader.options) for each in selectors)
+        return variants, [*unresolved, *reader.unresolved]
 
     def _is_cpu(self, selector: Selector, job: Node) -> bool:
-        """Whether the labels say so, and nothing says otherwise. Such a job's scripts are not worth reading."""
+        """Says whether the labels name a CPU, and nothing says otherwise. Such a job's scripts need no reading."""
         if not _CPU.search(str(selector)) or _names_accelerator(str(selector)) or self._fleet.matching(selector):
             return False
         text = "\n".join(node.text for node in job.walk() if node.text)
         return "uses" not in job.entries and not (kind_hinted("options", text) or kind_hinted("command", text))
 
     def _selectors(self, scope: Scope, node: Node | None, contexts: Contexts) -> list[Selector | None]:
-        """A job that asks for an earlier job's runner by name can land wherever that job can."""
+        """Returns where a job can land. One that asks for an earlier job's runner by name lands where that job can."""
         selector = Selector.from_value(_as_labels(value_of(node, contexts))) if node else None
         earlier = [label for label in (selector.labels if selector else ()) if RUNNER_OF in label]
         if not earlier:
             return [selector]
         name = earlier[0].removeprefix(RUNNER_OF)
-        sites = self._job_sites(scope, name) if name in scope.jobs else []
-        return list(dict.fromkeys(site.selector for site in sites)) or [None]
+        variants = self._job_variants(scope, name) if name in scope.jobs else []
+        return list(dict.fromkeys(variant.selector for variant in variants)) or [None]
 
-    def _site(
+    def _variant(
         self,
         job: Node,
         title: str,
         contexts: Contexts,
         selector: Selector | None,
-        uses: tuple[SoftwareUse, ...],
+        found: Sequence[Requirement],
         options: str,
-    ) -> Site:
+    ) -> JobVariant:
+        """Decides whether the job is on an accelerator here, and which of its requirements count."""
         labels = f"{selector or _words(job, contexts)} {_words(job, contexts) if 'uses' in job.entries else ''}"
         scripts = "\n".join(re.sub(r"(?m)(?<!\S)#.*", "", s.text_at("run") or "") for s in steps_of(job))
         kind = kind_hinted("label", labels) or kind_hinted("options", options) or kind_hinted("command", scripts)
         if not kind and not _NO_ACCELERATOR.search(labels):  # there, a vendor's software may only be compiling
-            kind = next((use.software.kind for use in uses if use.software and _is_chosen(use)), None)
+            kind = next((each.software.kind for each in found if each.software and _is_chosen(each)), None)
         if not selector and "uses" not in job.entries and not _NO_ACCELERATOR.search(f"{labels} {title}"):
             labels += f" {title} {' '.join(job.entries_at('env'))}"  # nothing else can tell what the runner is
         tracked = {runner.host.kind for runner in self._fleet.matching(selector)} if selector else set()
         is_tracked = bool(tracked and selector and not selector.is_general)
         is_accelerator = bool(kind) or is_tracked or _names_accelerator(labels)
-        kinds = tracked or set(filter(None, [kind]))
         if selector and selector.system != "Linux":  # there, PyPI's torch is a build for the CPU
-            uses = tuple(use for use in uses if not (use.wheel and use.wheel.is_default_build))
-        kept = tuple(filter(None, (_on_vendors(use, kinds) for use in uses)))
-        return Site(selector, kept, kind or min(tracked, default=None), is_accelerator, contexts["matrix"])
+            found = [each for each in found if not (each.wheel and each.wheel.is_default_build)]
+        kept = _on_vendors(found, tracked or ({kind} if kind else set()))
+        return JobVariant(
+            selector, _finished(kept), kind or min(tracked, default=None), is_accelerator, contexts["matrix"]
+        )
 
 
-def _is_chosen(use: SoftwareUse) -> bool:
-    """Whether someone picked this software for an accelerator. A vendor's image may have a variant for the CPU."""
-    if use.wheel:
-        return not use.wheel.is_default_build
-    return not use.doubt and not _CPU.search((use.image or "").rpartition("/")[2])
+def _is_chosen(one: Requirement) -> bool:
+    """Says whether someone picked this software for an accelerator. A vendor's image may have a variant for the CPU."""
+    if one.wheel:
+        return not one.wheel.is_default_build
+    return not one.doubt and not _CPU.search((one.image or "").rpartition("/")[2])
 
 
-def _on_vendors(use: SoftwareUse, kinds: set[str]) -> SoftwareUse | None:
-    """PyPI's torch is made for CUDA, but other vendors' machines often have their own, or add a plug-in to it."""
-    is_torch = bool(use.software and use.software.is_torch_wheel and use.software.kind not in kinds)
-    if is_torch and kinds and not any(VENDORS[kind].rules.has_torch_build for kind in kinds):
-        return None  # a plug-in drives the device, so torch's own build tells nothing to compare
-    if not (use.wheel and use.wheel.is_default_build and use.software and kinds) or use.software.kind in kinds:
-        return use
-    doubt = "the machine may have its vendor's build already, or add a plug-in to this one"
-    return replace(use, doubt=doubt) if use.has_release else None
+def _on_vendors(found: Sequence[Requirement], kinds: set[str]) -> list[Requirement]:
+    """Returns those that count on these vendors' machines, which may not run the torch that was made for another."""
+    kept = []
+    for one in found:
+        if not kinds or not one.software or one.software.kind in kinds:
+            kept.append(one)
+        elif one.software.is_torch_wheel and not any(VENDORS[kind].rules.has_torch_build for kind in kinds):
+            continue  # a plug-in drives the device, so torch's own build tells nothing to compare
+        elif not (one.wheel and one.wheel.is_default_build):
+            kept.append(one)
+        elif one.has_release:
+            kept.append(
+                replace(one, doubt="the machine may have its vendor's build already, or add a plug-in to this one")
+            )
+    return kept
+
+
+def _finished(found: Sequence[Requirement]) -> tuple[Requirement, ...]:
+    """Notes where a comment can silence each, and that an image's release need not be known beside a wheel's."""
+    is_told = any(one.wheel and (one.has_release or one.wheel.is_unpinned) for one in found)
+    return tuple(
+        replace(
+            one,
+            may_be_untold=is_told and not (one.wheel or one.has_release),
+            silenced_at=one.place if one.place and one.place.has_comment else None,
+        )
+        for one in found
+    )
 
 
 def _runs_on(job: Node, contexts: Contexts) -> Node | None:
-    """For a remote workflow, the input that names its runner. Of several, it is the one for an accelerator."""
+    """Returns the job's `runs-on`, or the input that names a remote workflow's runner for an accelerator."""
     if "uses" not in job.entries:
         return job.get("runs-on")
-    inputs = [node for name, (_, node) in job.entries_at("with").items() if _RUNNER_INPUT.fullmatch(name)]
+    inputs = [node for name, node in job.values_at("with").items() if _RUNNER_INPUT.fullmatch(name)]
     if len(inputs) > 1:
         inputs = [node for node in inputs if _names_accelerator(substitute(node.text or "", contexts))]
     return inputs[0] if len(inputs) == 1 else None
 
 
 def _as_labels(value: Any) -> Any:
-    """An input can only be text, so callers pass a list of labels as JSON."""
+    """Reads a list of labels that is written as JSON, as callers pass one, since an input can only be text."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{", '"'):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -230,8 +297,8 @@ def _as_labels(value: Any) -> Any:
 
 
 def _words(job: Node, contexts: Contexts) -> str:
-    """All that is typed about the job's runner, for where the labels themselves cannot be told."""
-    inputs = [node for name, (_, node) in job.entries_at("with").items() if _HINTING_INPUT.search(name)]
+    """Returns all that is typed about the job's runner, for where the labels themselves cannot be told."""
+    inputs = [node for name, node in job.values_at("with").items() if _HINTING_INPUT.search(name)]
     nodes = [each for owner in filter(None, [job.get("runs-on"), *inputs]) for each in owner.walk()]
     return " ".join(substitute(node.text, contexts) for node in nodes if node.text)
 

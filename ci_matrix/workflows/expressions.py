@@ -1,28 +1,38 @@
-"""GitHub's `${{ }}` expressions, evaluated as far as what is known before a run allows."""
+"""Evaluates GitHub's `${{ }}` expressions as far as can be told before a run, and branches on the rest.
+
+One assumption holds for the whole job, so a `runs-on` and an image that test the same input are never crossed.
+"""
 
 from __future__ import annotations
 
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ci_matrix.core.versions import COMPARISONS
+from ci_matrix.project.workflow_syntax import is_computed, replace_expressions, split_expressions
 from ci_matrix.project.yaml_nodes import Node
 
+split = split_expressions  # MOVED
+
 Contexts = Mapping[str, Any]
+Assumptions = Mapping[str, Any]
+T = TypeVar("T", bound=Hashable)
 
 UNKNOWN: Any = object()
 # No expression can name these two contexts: what a branch assumes, and the values that each subject can have.
 ASSUMED, CHOICES = "?assumed", "?choices"
 
+_MOST_READINGS = 100  # of one job's row; what is still open then stays unresolved
+_TOLD_BY_THE_RUNNER = re.compile(r"\b(?:steps|runner|env)\.(?!.*cache-hit)")
+_STATUS = {"always": "true", "success": "true", "failure": "false", "cancelled": "false"}  # while all is well
 _MAX_DEPTH = 50  # GitHub's own limit
 _NUMBER = r"[-+]?(?:0x[0-9a-fA-F]{1,16}|0o[0-7]{1,20}|(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
 _TOKEN = re.compile(rf"'(?:[^']|'')*'|[A-Za-z_][\w-]*|{_NUMBER}|&&|\|\||[=!<>]=|\S")
-_BODY = re.compile(r"(?:[^'}]|'[^']*'|\}(?!\}))*")
 _KEYWORDS = {"true": True, "false": False, "null": None}
 _PRECEDENCE = {"||": 1, "&&": 2, "==": 3, "!=": 3, "<": 4, "<=": 4, ">": 4, ">=": 4}
 
@@ -47,66 +57,58 @@ class Question(NamedTuple):
     answers: Sequence[Any]
 
 
-def split(text: str) -> Iterator[tuple[str, str | None]]:
-    """Pairs of plain text and the expression that follows it, without its braces."""
-    position = 0
-    while (start := text.find("${{", position)) >= 0:
-        body = _BODY.match(text, start + 3)
-        if not body or not text.startswith("}}", body.end()):
-            break
-        yield text[position:start], body[0]
-        position = body.end() + 2
-    yield text[position:], None
-
-
 def sole_expression(text: str) -> str | None:
-    """The inside of a text that is one `${{ }}` and nothing else."""
-    parts = list(split(text.strip()))
+    """Returns the inside of a text that is one `${{ }}` and nothing else."""
+    parts = list(split_expressions(text.strip()))
     return parts[0][1] if len(parts) == 2 and not parts[0][0] and not parts[1][0] else None
 
 
 def substitute(text: str, contexts: Contexts) -> str:
     """Fills in each expression that can be told, and leaves the others as typed."""
-    pieces = []
-    for plain, expression in split(text):
-        pieces.append(plain)
-        if expression is not None:
-            value = _Parser(expression, contexts).result()
-            pieces.append(value.text or "${{" + expression + "}}" if isinstance(value, Open) else to_text(value))
-    return "".join(pieces)
+
+    def filled(expression: str) -> str:
+        value = _Parser(expression, contexts).result()
+        return value.text or "${{" + expression + "}}" if isinstance(value, Open) else to_text(value)
+
+    return replace_expressions(text, filled)
 
 
 def value_of(node: Node, contexts: Contexts) -> Any:
-    """A node's value as GitHub reads it, where `12.10` is the number 12.1. What cannot be told is UNKNOWN."""
+    """Returns a node's value as GitHub reads it, where `12.10` is the number 12.1. What is open is UNKNOWN."""
     if node.shape == "list":
-        values = [(item, value_of(item, contexts)) for item in node.items]
-        # An expression that gives a list is spliced into the list around it.
-        return [x for item, v in values for x in (v if isinstance(v, list) and item.text else [v])]
+        values: list[Any] = []
+        for item in node.items:
+            value = value_of(item, contexts)
+            is_spliced = isinstance(value, list) and item.text  # an expression that gives a list
+            values += value if is_spliced else [value]
+        return values
     if node.shape == "map":
         return {name: value_of(value, contexts) for name, (_, value) in node.entries.items()}
     text = node.text
-    if text is None or "${{" not in text:
+    if text is None or not is_computed(text):
         return text if text is None or node.style else _typed(text)
     if (expression := sole_expression(text)) is not None:
         return evaluate(expression, contexts)
     text = substitute(text, contexts)
-    return UNKNOWN if "${{" in text else text
+    return UNKNOWN if is_computed(text) else text
 
 
 def evaluate(expression: str, contexts: Contexts) -> Any:
+    """Returns the value of an expression without its braces, or UNKNOWN."""
     value = _Parser(expression, contexts).result()
     return UNKNOWN if isinstance(value, Open) else value
 
 
 def questions(text: str, contexts: Contexts) -> Iterator[Question]:
-    """Those that keep the expressions in a text from having values, in the order in which a run would meet them."""
-    for _, expression in split(text):
+    """Yields what keeps a text's expressions from having values, in the order in which a run would meet it."""
+    for _, expression in split_expressions(text):
         parser = _Parser(expression or "", contexts)
         if expression and isinstance(parser.result(), Open):
             yield from parser.questions
 
 
 def is_known(value: Any) -> bool:
+    """Says whether a value is known, with all that is in it."""
     if isinstance(value, dict):
         return not isinstance(value, Partial) and all(map(is_known, value.values()))
     return all(map(is_known, value)) if isinstance(value, list) else not _is_open(value)
@@ -117,6 +119,7 @@ def _is_open(value: Any) -> bool:
 
 
 def to_text(value: Any) -> str:
+    """Returns a value as GitHub writes it into a text."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
@@ -127,10 +130,78 @@ def to_text(value: Any) -> str:
 
 
 def literal(value: str | float | None) -> str:
-    """The expression for a value."""
+    """Returns the expression for a value."""
     if isinstance(value, str):
         return "'" + value.replace("'", "''") + "'"
     return "null" if value is None else to_text(value)
+
+
+# Branches: every way in which a job's expressions can come out
+
+
+def branches(read: Callable[[Contexts], tuple[T, Iterable[str]]], contexts: Contexts) -> dict[T, Assumptions]:
+    """Returns each result that `read` can give, with the assumptions that it depends on.
+
+    `read` also returns the texts that matter to it and that it could not fill in.
+    """
+    budget = _MOST_READINGS
+
+    def explore(assumed: Assumptions) -> dict[T, Assumptions]:
+        nonlocal budget
+        scope = _assuming(contexts, assumed)
+        result, unresolved = read(scope)
+        question = next((each for text in unresolved if "${{" in text for each in questions(text, scope)), None)
+        if not question or len(question.answers) > budget:
+            return {result: {}}
+        budget -= len(question.answers)
+        outcomes = [explore({**assumed, question.subject: answer}) for answer in question.answers]
+        found: dict[T, Assumptions] = {}
+        for answer, outcome in zip(question.answers, outcomes, strict=True):
+            for each, needed in outcome.items():
+                depends = any(each not in other for other in outcomes)
+                found.setdefault(each, {question.subject: answer, **needed} if depends else needed)
+        return found
+
+    return explore({})
+
+
+def text_branches(texts: Iterable[str], contexts: Contexts) -> list[Contexts]:
+    """Returns the contexts, with their assumptions, for each way in which these texts can be filled in."""
+    undecided = [text for text in texts if any(questions(text, contexts))]
+    found = branches(lambda each: (tuple(substitute(text, each) for text in undecided), undecided), contexts)
+    return [_assuming(contexts, assumed) for assumed in found.values()]
+
+
+def _assuming(contexts: Contexts, assumed: Assumptions) -> Contexts:
+    return {**contexts, ASSUMED: {**contexts.get(ASSUMED, {}), **assumed}}
+
+
+def doubt_of(assumptions: Assumptions, contexts: Contexts) -> str | None:
+    """Returns why a branch may not be taken. Two assumptions may exclude each other, unless both are defaults."""
+    every, choices = {**contexts.get(ASSUMED, {}), **assumptions}, contexts.get(CHOICES, {})
+    if on_runner := next(filter(_TOLD_BY_THE_RUNNER.search, assumptions), None):
+        return f"it depends on {on_runner}, which may differ from one runner to the next"
+    if len(every) < 2 or all(name in choices and value == choices[name][0] for name, value in every.items()):
+        return None
+    return f"it takes values of {' and '.join(list(every)[:4])} that may never come together"
+
+
+def condition_of(owner: Node) -> str | None:
+    """Returns the `if:` of a job or step, as an expression that gives true or false."""
+    text = (owner.text_at("if") or "").strip()
+    bare = re.sub(rf"\b({'|'.join(_STATUS)})\(\)", lambda call: _STATUS[call[1]], sole_expression(text) or text)
+    return f"${{{{ !!({bare}) }}}}" if text else None
+
+
+def holds(condition: str | None, contexts: Contexts) -> bool | None:
+    """Says whether an `if:` holds. None is what only the run can tell."""
+    if condition is None:
+        return True
+    results = list(branches(lambda scope: (evaluate(condition[3:-2], scope), [condition]), contexts))
+    return results[0] if len(results) == 1 and results[0] is not UNKNOWN else None
+
+
+# Values and functions
 
 
 def _typed(text: str) -> Any:
@@ -207,7 +278,7 @@ def _tokens(expression: str) -> tuple[str, ...]:
 
 
 class _Parser:
-    """Evaluates while it parses. `tokens` is a stack."""
+    """Evaluates one expression while it parses it. `tokens` is a stack."""
 
     def __init__(self, expression: str, contexts: Contexts) -> None:
         self._typed = _tokens(expression)
@@ -255,7 +326,7 @@ class _Parser:
         return self._named(value, start)
 
     def _named(self, value: Any, start: int) -> Any:
-        """What is unknown is named by its own text, so that one assumption holds wherever that text stands."""
+        """Names an unknown value by its own text, so that one assumption holds wherever that text stands."""
         is_unfilled = isinstance(value, str) and "${{" in value and self._typed[start - 1][0] != "'"
         if value is not UNKNOWN and not is_unfilled:
             return value

@@ -1,4 +1,4 @@
-"""Which of a job's steps run under the guard. `audit` and `render` share this one judgement."""
+"""Tells which of a job's steps run under the guard. `audit` and `render` share this one judgement."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ci_matrix.agent.steps import IN_PARALLEL
-from ci_matrix.project.fields import is_computed
-from ci_matrix.project.steps import can_have_scripts, steps_in_groups, steps_of
+from ci_matrix.project.workflow_syntax import can_have_scripts, is_computed, steps_in_groups, steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.runners import Selector
 
@@ -23,7 +22,10 @@ _ADDS_ENVIRONMENT = re.compile(r"/setup-(?:miniconda|conda|micromamba|miniforge|
 
 
 def action_step(job: Node) -> Node | None:
-    """The step that uses ci-matrix's action, under whatever name the team keeps it."""
+    """Returns the step that seems to use ci-matrix's action, under whatever name the team keeps it.
+
+    A like name is enough here, where a wrong guess only spares a warning or a cancel. Render wants proof.
+    """
     for step in steps_of(job):
         is_named = re.search(r"ci[-_]matrix[^/]*/?$", (step.text_at("uses") or "").partition("@")[0], re.IGNORECASE)
         if step.get("with", "guard-steps") or (is_named and step.text_at("with", "finish") != "true"):
@@ -32,7 +34,7 @@ def action_step(job: Node) -> Node | None:
 
 
 def is_guarded(workflow: Node, job: Node) -> bool:
-    """Whether any of the job's steps runs under the guard. A hook on the runner cannot be seen from here."""
+    """Says whether any of the job's steps runs under the guard. A hook on the runner cannot be seen from here."""
     return _guards_all(action_step(job)) or bool(commands_naming_the_guard(workflow, job))
 
 
@@ -44,7 +46,7 @@ def commands_naming_the_guard(workflow: Node, job: Node) -> list[str]:
 
 
 def unguarded_steps(workflow: Node, job: Node) -> Iterator[tuple[Node, str]]:
-    """The steps that `guard-steps: all` is meant to cover and does not, each with the cause."""
+    """Yields the steps that `guard-steps: all` is meant to cover and does not, each with the cause."""
     action, steps = action_step(job), steps_of(job)
     if not action or not _guards_all(action):
         return
@@ -71,7 +73,7 @@ def _guards_all(action: Node | None) -> bool:
 
 
 def runs_on_windows(workflow: Node, job: Node, selectors: Iterable[Selector | None]) -> bool:
-    """Where the labels do not tell, a shell that only Windows has does, or else the file's name."""
+    """Says whether a job is on Windows: by its labels, or else its file's name, or by a shell that only Windows has."""
     places = (str(selector) if selector else workflow.source.name.rpartition("/")[2] for selector in selectors)
     steps = (step for step in steps_of(job) if "run" in step.entries and "if" not in step.entries)
     shells = (shell_of(workflow, job, step) for step in steps)
@@ -79,13 +81,13 @@ def runs_on_windows(workflow: Node, job: Node, selectors: Iterable[Selector | No
 
 
 def shell_of(workflow: Node, job: Node, step: Node) -> str:
-    """The step's `shell:`, or else the default of its job or workflow. Empty where the runner chooses."""
+    """Returns the step's `shell:`, or else its job's or workflow's default. It is empty where the runner chooses."""
     defaults = (owner.text_at("defaults", "run", "shell") for owner in (job, workflow))
     return (step.text_at("shell") or next(filter(None, defaults), "")).strip()
 
 
 def missed_by_wrapper(workflow: Node, job: Node, step: Node, *, in_container: bool) -> str | None:
-    """Why `guard-steps: all`, which stands in for `bash` and `sh`, would not reach this `run:` step."""
+    """Returns why `guard-steps: all`, which stands in for `bash` and `sh`, would not reach this `run:` step."""
     shell = shell_of(workflow, job, step)
     if shell.startswith(f"{WRAPPED_PREFIX} "):
         return None

@@ -1,4 +1,4 @@
-"""Which tracked runners GitHub could give a job to."""
+"""Tells which tracked runners GitHub could give a job to."""
 
 from __future__ import annotations
 
@@ -8,13 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ci_matrix.core.labels import DEFAULT_LABELS, is_github_hosted
 from ci_matrix.project.model import Runner
 from ci_matrix.workflows.expressions import is_known, to_text
-
-_HOSTED = re.compile(
-    r"(?:ubuntu|windows|macos)-(?:latest|slim|[\d.]+)(?:-(?:arm|intel|x?large|vs\d+|\d+-?cores?))?", re.IGNORECASE
-)
-_DEFAULT_LABELS = ("self-hosted", "linux", "x64")
 
 
 @dataclass(frozen=True)
@@ -26,7 +22,7 @@ class Selector:
 
     @classmethod
     def from_value(cls, value: Any) -> Selector | None:
-        """From any form that `runs-on` takes; None where only the run can tell."""
+        """Reads any form that `runs-on` takes. Returns None where only the run can tell."""
         if not is_known(value):
             return None
         labels, group = (value.get("labels"), value.get("group")) if isinstance(value, dict) else (value, None)
@@ -35,21 +31,22 @@ class Selector:
 
     @property
     def is_hosted(self) -> bool:
-        """Whether it names one of GitHub's standard runners, which have no accelerator."""
-        return not self.group and all(map(_HOSTED.fullmatch, self.labels))
+        """Says whether it names one of GitHub's standard runners, which have no accelerator."""
+        return not self.group and is_github_hosted(self.labels)
 
     @property
     def is_general(self) -> bool:
-        """Whether it has only labels that every self-hosted runner gets."""
-        return not self.group and all(label.lower() in _DEFAULT_LABELS for label in self.labels)
+        """Says whether it has only labels that every self-hosted runner gets."""
+        return not self.group and all(label.lower() in DEFAULT_LABELS for label in self.labels)
 
     @property
     def system(self) -> str:
-        """As in `runner.os`."""
+        """Returns the operating system that the labels name, as `runner.os` spells it."""
         words = re.findall("[a-z]+", str(self).lower())
         return "Windows" if {"windows", "win"} & set(words) else "macOS" if {"macos", "mac"} & set(words) else "Linux"
 
     def to_value(self) -> Any:
+        """Returns it as the value of a `runs-on`."""
         if self.group:
             return {"group": self.group, "labels": list(self.labels)} if self.labels else {"group": self.group}
         return list(self.labels)
@@ -60,6 +57,8 @@ class Selector:
 
 
 class Fleet:
+    """The tracked runners, indexed by label and group."""
+
     def __init__(self, runners: Sequence[Runner]) -> None:
         self.runners = tuple(runners)
         self._index: dict[tuple[str, str], set[int]] = defaultdict(set)
@@ -83,5 +82,6 @@ def _keys(labels: Iterable[str], group: str | None) -> list[tuple[str, str]]:
 
 
 def name_some(runners: Sequence[Runner | str], most: int = 3) -> str:
+    """Returns a list like `a, b, c and 4 more`."""
     names = [runner if isinstance(runner, str) else runner.name for runner in runners[:most]]
     return ", ".join(names) + (f" and {len(runners) - most:,} more" if len(runners) > most else "")

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
-from ci_matrix.core.errors import BadInputError
-from ci_matrix.project.steps import steps_of
-from ci_matrix.project.yaml_nodes import Node, parse_yaml
-from ci_matrix.software.docker_commands import DockerBuild
-from ci_matrix.software.installs import Install
-from ci_matrix.software.scripts import WORKSPACE, Container, ScriptReader
-from ci_matrix.workflows.branches import condition_of, holds, input_defaults
-from ci_matrix.workflows.expressions import Contexts, Partial, substitute, to_text
+from ci_matrix.project.workflow_syntax import steps_of
+from ci_matrix.project.yaml_nodes import Node
+from ci_matrix.workflows.expressions import UNKNOWN, Contexts, Partial, condition_of, holds, substitute
 from ci_matrix.workflows.guarding import shell_of
 from ci_matrix.workflows.repository import Repository
+from ci_matrix.workflows.scripts.reader import WORKSPACE, ScriptReader
+from ci_matrix.workflows.scripts.shell import Printed
 
 _SCRIPT_INPUT = re.compile(r"(?:.*[-_])?(?:script|command|cmd|run)s?")
 _CONDA_ACTION = re.compile("/setup-(?:miniconda|micromamba)@")
@@ -28,8 +24,18 @@ _OTHER_LANGUAGE = re.compile("python|node|perl|ruby|julia|Rscript")
 _DEEPEST_ACTION, _MOST_STEPS = 4, 2000
 
 
+@dataclass(frozen=True)
+class _Surroundings:
+    """What a step gets from the job, or from the step that uses its action."""
+
+    contexts: Contexts
+    variables: Mapping[str, str] = field(default_factory=dict)  # beside the job's
+    conditions: tuple[str, ...] = ()  # those that only the run can decide
+    depth: int = 0  # of actions within actions
+
+
 class JobSteps:
-    """What one row of a job does. Each container and install comes with the node of the job that led to it."""
+    """What the steps of one row of a job do. `scripts` has their containers, builds and installs."""
 
     def __init__(
         self,
@@ -42,141 +48,135 @@ class JobSteps:
         reads_dockerfiles: bool = True,
     ) -> None:
         self._workflow, self._job, self._repository = workflow, job, repository
-        self.scripts = ScriptReader(repository.text, _plain_yaml)
-        self.scripts.checkouts, self.scripts.reads_dockerfiles = _checkouts(job, contexts), reads_dockerfiles
-        self.written_at: dict[int, Node] = {}  # by the id of a Container or an Install
+        self.scripts = ScriptReader(repository.text, _checkouts(job, contexts))
+        self.scripts.reads_dockerfiles = reads_dockerfiles
         self._steps_read = 0
-        self.contexts: dict[str, Any] = {**contexts, "github": Partial(contexts.get("github", {}), workspace=WORKSPACE)}
         self.environment: dict[str, str] = {}
+        github = Partial(contexts.get("github", {}), workspace=WORKSPACE)
+        self._own = _Surroundings({**contexts, "github": github, "steps": Partial()})
         for owner in (workflow, job.get("container"), job):
-            self.environment |= _filled(owner, "env", self._scope(self.contexts, {}))
+            self.environment |= _filled(owner, "env", self._visible(self._own))
         self.environment |= variables or {}
-        self.contexts["steps"] = Partial()
         if "uses" in job.entries:  # the inputs of a remote workflow may hold the script that it runs
-            self._script_inputs(job, self._scope(self.contexts, {}), ())
+            self._script_inputs(job, self._own)
         for step in steps_of(job):
-            self._step(step, self.contexts, {}, (), 0)
-            self._note(step.get("run") or step.get("uses") or step)
+            self.scripts.step = step.get("run") or step.get("uses") or step
+            self._step(step, self._own)
 
     def fill(self, text: str) -> str:
-        """As after the last step."""
-        return substitute(text, self._scope(self.contexts, {}))
+        """Fills in a text's expressions as after the last step."""
+        return substitute(text, self._visible(self._own))
 
-    def _scope(self, contexts: Contexts, variables: Mapping[str, str]) -> Contexts:
-        return {**contexts, "env": Partial(self.environment | dict(variables))}
+    def _visible(self, around: _Surroundings) -> Contexts:
+        """Returns all that a step's expressions can see."""
+        return {**around.contexts, "env": Partial({**self.environment, **around.variables})}
 
-    def _step(
-        self, step: Node, contexts: Contexts, inherited: Mapping[str, str], conditions: Sequence[str], depth: int
-    ) -> None:
-        script = step.text_at("run")
+    def _step(self, step: Node, outer: _Surroundings) -> None:
         self._steps_read += 1
-        is_plain = script and "${{" not in script and not self.scripts.is_worth_reading(script)
-        if is_plain or self._steps_read > _MOST_STEPS:
+        if self._steps_read > _MOST_STEPS:
             return
-        variables = {**inherited, **_filled(step, "env", self._scope(contexts, inherited))}
-        scope, condition = self._scope(contexts, variables), condition_of(step)
-        runs = holds(condition, scope)
-        conditions = [*conditions, condition] if condition and runs is None else conditions
+        around = replace(outer, variables={**outer.variables, **_filled(step, "env", self._visible(outer))})
+        condition = condition_of(step)
+        runs = holds(condition, self._visible(around))
         if runs is False:
             return
+        if condition and runs is None:
+            around = replace(around, conditions=(*around.conditions, condition))
         outputs: dict[str, str] = {}
-        if script:
-            outputs = self._script(step, substitute(script, scope), scope, conditions, depth)
-        elif (action := self._repository.action_of(step)) and depth < _DEEPEST_ACTION:
-            outputs = self._action(step, *action, scope, variables, conditions, depth)
-        elif "docker/build-push-action" in (step.text_at("uses") or ""):
-            self.scripts.build(_build_of(_filled(step, "with", scope)))
-        elif (step.text_at("uses") or "").startswith("docker://"):
-            self.scripts.read(f"docker run '{step.text_at('uses')}'".replace("docker://", ""), {}, "", conditions)
-        elif file := _CONDA_ACTION.search(step.text_at("uses") or "") and step.text_at("with", "environment-file"):
-            self.scripts.read(f"conda env create -f '{substitute(file, scope)}'", scope["env"], "", conditions)
+        if script := step.text_at("run"):
+            outputs = self._script(step, script, around)
+        elif (action := self._repository.action_of(step)) and around.depth < _DEEPEST_ACTION:
+            outputs = self._action(step, *action, around)
+        elif words := _as_command(step, self._visible(around)):
+            self._read(words, around)
         elif "github-script" not in (step.text_at("uses") or ""):
-            self._script_inputs(step, scope, conditions)
+            self._script_inputs(step, around)
         if name := step.text_at("id"):
-            contexts["steps"][name] = Partial(outputs=Partial(outputs))
+            outer.contexts["steps"][name] = Partial(outputs=Partial(outputs))
 
-    def _script(
-        self, step: Node, script: str, scope: Contexts, conditions: Sequence[str], depth: int
-    ) -> dict[str, str]:
+    def _script(self, step: Node, script: str, around: _Surroundings) -> dict[str, str]:
+        """Reads a `run:` step, and returns its outputs."""
         if _OTHER_LANGUAGE.search(shell_of(self._workflow, self._job, step)):
             return {}
-        owners = () if depth else (self._job, self._workflow)
+        owners = () if around.depth else (self._job, self._workflow)
         defaults = (owner.text_at("defaults", "run", "working-directory") for owner in owners)
-        folder = step.text_at("working-directory") or next(filter(None, defaults), "")
-        variables = {name: substitute(text, scope) for name, text in _RUNNERS_VARIABLES.items()} | scope["env"]
-        self.scripts.read(script, variables, substitute(folder, scope), conditions)
+        folder = step.text_at("working-directory") or next((each for each in defaults if each), "")
+        visible = self._visible(around)
+        self._read(substitute(script, visible), around, substitute(folder, visible))
         appended, self.scripts.appended = self.scripts.appended, {}
         self.environment |= _assignments(appended.get("GITHUB_ENV", ()))
         outputs = _assignments(appended.get("GITHUB_OUTPUT", ()))
         return {name: value for name, value in outputs.items() if "$" not in value}
 
-    def _script_inputs(self, owner: Node, scope: Contexts, conditions: Sequence[str]) -> None:
-        for name, (_, node) in owner.entries_at("with").items():
+    def _script_inputs(self, owner: Node, around: _Surroundings) -> None:
+        for name, node in owner.values_at("with").items():
             if _SCRIPT_INPUT.fullmatch(name) and node.text:
-                self.scripts.read(substitute(node.text, scope), scope["env"], "", conditions)
-                self._note(node)
+                if not around.depth:
+                    self.scripts.step = node
+                self._read(substitute(node.text, self._visible(around)), around)
 
-    def _action(
-        self,
-        step: Node,
-        folder: str,
-        action: Node,
-        scope: Contexts,
-        variables: Mapping[str, str],
-        conditions: Sequence[str],
-        depth: int,
-    ) -> dict[str, str]:
-        defaults = input_defaults(action.get("inputs"))
-        inputs = {
-            name: v if v is not None and not isinstance(v, int | float) else to_text(v) for name, v in defaults.items()
-        }
-        inputs |= {name: text for name in inputs if (text := action.text_at("inputs", name, "default"))}
+    def _read(self, script: str | list[str], around: _Surroundings, folder: str = "") -> None:
+        visible = self._visible(around)
+        variables = {name: substitute(text, visible) for name, text in _RUNNERS_VARIABLES.items()} | visible["env"]
+        self.scripts.read(script, variables, folder, around.conditions)
+
+    def _action(self, step: Node, folder: str, action: Node, around: _Surroundings) -> dict[str, str]:
+        """Reads the steps of a local composite action, and returns its outputs."""
+        inputs: dict[str, Any] = {}
+        for name, keys in action.values_at("inputs").items():
+            must_be_given = keys.text_at("required") == "true" and not keys.get("default")
+            inputs[name] = UNKNOWN if must_be_given else keys.text_at("default") or ""
+        inputs |= _filled(step, "with", self._visible(around))
         path = posixpath.join(WORKSPACE, folder)
-        contexts = {
-            **scope,
-            "inputs": inputs | _filled(step, "with", scope),
-            "steps": Partial(),
-            "github": Partial(scope["github"], action_path=path),
-        }
+        github = Partial(around.contexts["github"], action_path=path)
+        contexts = {**around.contexts, "inputs": inputs, "steps": Partial(), "github": github}
+        inside = _Surroundings(
+            contexts, {**around.variables, "GITHUB_ACTION_PATH": path}, around.conditions, around.depth + 1
+        )
         for inner in action.items_at("runs", "steps"):
-            self._step(inner, contexts, {**variables, "GITHUB_ACTION_PATH": path}, conditions, depth + 1)
-        values = {name: keys.text_at("value") or "$" for name, (_, keys) in action.entries_at("outputs").items()}
-        return {name: text for name, value in values.items() if "$" not in (text := substitute(value, contexts))}
-
-    def _note(self, node: Node) -> None:
-        containers = self.scripts.containers
-        found: list[Container | Install] = [*containers, *self.scripts.installs]
-        for each in (*found, *(install for container in containers for install in container.installs)):
-            self.written_at.setdefault(id(each), node)
+            self._step(inner, inside)
+        values = {name: keys.text_at("value") or "$" for name, keys in action.values_at("outputs").items()}
+        outputs = {name: substitute(value, self._visible(inside)) for name, value in values.items()}
+        return {name: text for name, text in outputs.items() if "$" not in text}
 
 
-@lru_cache(maxsize=16)
-def _plain_yaml(text: str) -> Any:
-    with contextlib.suppress(BadInputError):  # it is for the file's own tool to say what is wrong with it
-        return parse_yaml(text, "").plain() if text else None
-    return None
+def _as_command(step: Node, contexts: Contexts) -> list[str]:
+    """Returns the command that does what a remote action does, for the few that build, start or install software."""
+    uses = step.text_at("uses") or ""
+    if uses.startswith("docker://"):
+        return ["docker", "run", uses.removeprefix("docker://")]
+    inputs = _filled(step, "with", contexts)
+    if _CONDA_ACTION.search(uses) and inputs.get("environment-file"):
+        return ["conda", "env", "create", "--file", inputs["environment-file"]]
+    if "docker/build-push-action" not in uses:
+        return []
+    options = [f"--tag={tag.strip()}" for tag in re.split("[,\n]", inputs.get("tags", "").strip())]
+    options += [f"--build-arg={line.strip()}" for line in inputs.get("build-args", "").splitlines()]
+    options += [f"--{name}={inputs[name]}" for name in ("file", "target") if name in inputs]
+    return ["docker", "build", *options, inputs.get("context") or "."]
 
 
 def _filled(owner: Node | None, key: str, contexts: Contexts) -> dict[str, str]:
-    entries = owner.entries_at(key) if owner else {}
-    return {name: substitute(node.text or "", contexts)[:5000] for name, (_, node) in entries.items()}
+    nodes = owner.values_at(key) if owner else {}
+    return {name: substitute(node.text or "", contexts)[:5000] for name, node in nodes.items()}
 
 
-def _assignments(appended: Sequence[tuple[str, bool]]) -> dict[str, str]:
-    """What lines written to `$GITHUB_ENV` or `$GITHUB_OUTPUT` set. A line that may not be written sets an unknown."""
+def _assignments(appended: Sequence[Printed]) -> dict[str, str]:
+    """Returns what the lines of `$GITHUB_ENV` or `$GITHUB_OUTPUT` set. One that may be missing sets an unknown."""
     values = {}
-    lines = iter([(line, is_certain) for text, is_certain in appended for line in text.splitlines()])
-    for line, is_certain in lines:
+    texts = (("$" if each.text is None else each.text, not each.conditions) for each in appended)
+    lines = iter([(line, is_sure) for text, is_sure in texts for line in text.splitlines()])
+    for line, is_sure in lines:
         if match := re.fullmatch(r"([\w-]{1,100})(=|<<)(.*)", line):
             name, sign, value = match.groups()
-            block = list(takewhile(lambda pair: pair[0] != match[3], lines)) if sign == "<<" else [(value, is_certain)]
-            is_known = is_certain and all(sure for _, sure in block)
+            block = list(takewhile(lambda pair: pair[0] != match[3], lines)) if sign == "<<" else [(value, is_sure)]
+            is_known = is_sure and all(sure for _, sure in block)
             values[name] = "\n".join(text for text, _ in block) if is_known else f"${{{{ env.{name} }}}}"
     return values
 
 
 def _checkouts(job: Node, contexts: Contexts) -> dict[str, str]:
-    """Where the job puts this repository. The files of another repository cannot be read."""
+    """Returns where the job puts this repository, `.`, and others, `..`, whose files cannot be read."""
     steps = [step for step in steps_of(job) if (step.text_at("uses") or "").startswith("actions/checkout@")]
     places = {WORKSPACE: "."}
     for step in steps:
@@ -184,14 +184,3 @@ def _checkouts(job: Node, contexts: Contexts) -> dict[str, str]:
         is_own = re.search(r"^$|github\.(?:repository|event)", step.text_at("with", "repository") or "")
         places[posixpath.normpath(posixpath.join(WORKSPACE, path))] = "." if is_own else ".."
     return places
-
-
-def _build_of(inputs: Mapping[str, str]) -> DockerBuild:
-    context = inputs.get("context") or "."
-    return DockerBuild(
-        tags=tuple(tag.strip() for tag in re.split("[,\n]", inputs.get("tags", "").strip())),
-        context=context,
-        file=inputs.get("file") or f"{context}/Dockerfile",
-        arguments=dict(line.strip().partition("=")[::2] for line in inputs.get("build-args", "").split("\n")),
-        target=inputs.get("target"),
-    )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ci_matrix.project.yaml_nodes import parse_yaml
 from ci_matrix.workflows.expressions import UNKNOWN, evaluate, value_of
-from ci_matrix.workflows.matrix_rows import matrix_rows
+from ci_matrix.workflows.scopes import matrix_rows
 from tests.support.cli import ci_matrix
 from tests.support.machines import GAUDI_IMAGE
 from tests.support.projects import project, rendered_jobs, runner, simple_job

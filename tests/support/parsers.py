@@ -9,20 +9,20 @@ from ci_matrix.agent.guard.progress import Progress
 from ci_matrix.agent.guard.stacks import parse_faulthandler
 from ci_matrix.agent.profiling.compile_logs import diff_passes
 from ci_matrix.agent.profiling.metrics import Metrics
+from ci_matrix.agent.profiling.settings import read_settings
+from ci_matrix.agent.record import dump_record, read_record
 from ci_matrix.agent.redact import Redactor
-from ci_matrix.agent.run_settings import read_settings
 from ci_matrix.core.durations import parse_duration
 from ci_matrix.core.errors import BadInputError
-from ci_matrix.diagnosis.logs import judge_log
-from ci_matrix.importing.job_list import read_job_list
+from ci_matrix.diagnosis.logs.first_cause import judge_log
+from ci_matrix.project.dockerfile import base_image
 from ci_matrix.project.yaml_nodes import parse_yaml
-from ci_matrix.records.record import dump_record, read_record
-from ci_matrix.software.dockerfile import base_image
-from ci_matrix.software.scripts import ScriptReader
-from ci_matrix.vendors.cuda.require import judge_requirements
+from ci_matrix.render.importing import read_job_list
+from ci_matrix.vendors.cuda.compatibility import judge_requirements
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import parse_output, parse_software, software_of_image
 from ci_matrix.workflows.expressions import substitute
+from ci_matrix.workflows.scripts.reader import ScriptReader
 from tests.support.machines import GAUDI_IMAGE, amd_static, hl_list, hl_table, nvidia_csv
 from tests.support.records import night
 

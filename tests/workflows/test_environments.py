@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.audit.test_wheels import INDEX, NEW, OLD, audited, job, verdict
+from tests.workflows.test_wheels import INDEX, NEW, OLD, audited, job, verdict
 
 IMAGE = "nvidia/cuda:13.0.1-devel-ubuntu22.04"
 FITTING = "nvidia/cuda:12.8.0-runtime-ubuntu22.04"

@@ -12,13 +12,13 @@ A, B = "nvidia/cuda:12.4.1-base", "nvidia/cuda:13.0.0-base"
 STEPS = "\nsteps: [{run: pytest}]"
 
 
-def sites(text, files=None):
+def variants(text, files=None):
     """Each as its runner, then its software, with a question mark after what is in doubt."""
     jobs = Analyser(Fleet([]), Images({}), (files or {}).get).jobs(parse_yaml(text, ".github/workflows/a.yml"))
     shown = (
-        " ".join([str(site.selector), *(f"{use.software}{'?' * bool(use.doubt)}" for use in site.uses)])
+        " ".join([str(variant.selector), *(f"{use.software}{'?' * bool(use.doubt)}" for use in variant.requirements)])
         for job in jobs[-1:]
-        for site in job.sites
+        for variant in job.variants
     )
     return sorted(set(shown))
 
@@ -75,12 +75,12 @@ def dispatch(inputs, trigger="workflow_dispatch"):
     ids=range(13),
 )
 def test_every_branch_is_followed(on, job, expected):
-    assert sites(workflow(job + STEPS, on)) == expected
+    assert variants(workflow(job + STEPS, on)) == expected
 
 
 @pytest.mark.parametrize("flags", ["${GPU_FLAG:-}", "$GPU_FLAG", '"${MOUNTS[@]}"', "${X:+--gpus all}", "$(cat flags)"])
 def test_a_variable_of_options_is_not_an_image(flags):
-    assert sites(workflow(f"runs-on: gpu\nsteps:\n  - run: docker run --gpus 1 {flags} {A} pytest")) == [
+    assert variants(workflow(f"runs-on: gpu\nsteps:\n  - run: docker run --gpus 1 {flags} {A} pytest")) == [
         "[gpu] cuda 12.4.1"
     ]
 
@@ -100,7 +100,7 @@ def test_a_variable_of_options_is_not_an_image(flags):
     ids=range(5),
 )
 def test_a_remote_workflow_is_read_from_its_inputs(inputs, expected):
-    assert sites(workflow(f"uses: acme/infra/.github/workflows/job.yml@v1\nwith: {inputs}")) == [expected]
+    assert variants(workflow(f"uses: acme/infra/.github/workflows/job.yml@v1\nwith: {inputs}")) == [expected]
 
 
 def test_outputs_lead_to_an_earlier_jobs_runner_matrix_and_image():
@@ -120,7 +120,7 @@ def test_outputs_lead_to_an_earlier_jobs_runner_matrix_and_image():
             strategy: {{matrix: {{image: "${{{{ fromJSON(needs.first.outputs.images) }}}}"}}}}
             steps: [{{run: "docker run --gpus all ${{{{ matrix.image }}}}"}}]
     """
-    assert sites(text, {"Dockerfile": f"FROM {A}"}) == ["[gpu-pool] cuda 12.4.1", "[gpu-pool] cuda 13.0.0"]
+    assert variants(text, {"Dockerfile": f"FROM {A}"}) == ["[gpu-pool] cuda 12.4.1", "[gpu-pool] cuda 13.0.0"]
 
 
 def test_workflows_and_jobs_that_refer_to_each_other_come_to_an_end():
@@ -131,7 +131,7 @@ def test_workflows_and_jobs_that_refer_to_each_other_come_to_an_end():
           a: {needs: b, runs-on: "${{ needs.b.outputs.on }}", outputs: {on: "${{ runner.name }}"}}
           b: {needs: a, runs-on: [gpu, "${{ needs.a.outputs.on }}"], outputs: {on: "${{ runner.name }}"}}
     """
-    assert sites(text, {".github/workflows/a.yml": text}) == ["None"]
+    assert variants(text, {".github/workflows/a.yml": text}) == ["None"]
 
 
 @pytest.mark.parametrize(
@@ -148,4 +148,4 @@ def test_workflows_and_jobs_that_refer_to_each_other_come_to_an_end():
     ids=range(7),
 )
 def test_which_jobs_use_an_accelerator_where_the_labels_name_none(job, expected):
-    assert sites(workflow(job + STEPS)) == expected
+    assert variants(workflow(job + STEPS)) == expected

@@ -1,1 +1,0 @@
-"""Checks the accelerator jobs of hand-written workflows."""
