@@ -17,7 +17,8 @@ from ci_matrix.render.prerequisites import RUNNER_NOTE, access_note
 from ci_matrix.render.stubs import installed_action, runner_stubs, settings_stub, stub_path
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import VENDORS
-from ci_matrix.workflows.files import GITHUB_WORKFLOWS, LocalAnalyser, read_workflows
+from ci_matrix.workflows.analyser import LocalAnalyser
+from ci_matrix.workflows.repository import GITHUB_WORKFLOWS, read_workflows
 
 _FILES_NAMED = 3
 

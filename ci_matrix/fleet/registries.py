@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.fleet.wants import Want
 from ci_matrix.project.model import Runner
 from ci_matrix.project.yaml_edit import scalar
 from ci_matrix.vendors.model import Software
 from ci_matrix.vendors.registry import software_of_config
 from ci_matrix.vendors.tool_output import dig, objects
+from ci_matrix.workflows.requirements import Requirement
 
 if TYPE_CHECKING:
     import requests
@@ -52,7 +52,7 @@ _REFUSALS = {
 }
 
 _ShowProgress = Callable[[Iterable["Inspection"], int, str], Iterable["Inspection"]]
-_ByRunner = dict[Runner, tuple[Want, ...]]
+_ByRunner = dict[Runner, tuple[Requirement, ...]]
 
 
 class _RegistryError(Exception):
@@ -71,9 +71,9 @@ class Inspection:
     def software(self) -> Software | None:
         return software_of_config(self.settings)
 
-    def applied_to(self, want: Want) -> Want:
+    def applied_to(self, requirement: Requirement) -> Requirement:
         """Returns a requirement with what is in its image, which wins over what the image's name says."""
-        return want.as_inspected(self.software, self.settings)
+        return requirement.as_inspected(self.software, self.settings)
 
     def judgement(self, known: Software | None) -> Finding | None:
         """Returns a finding if the inspection failed, tells no release, or tells more than was `known`."""

@@ -18,6 +18,7 @@ from ci_matrix.core.errors import BadInputError, InvalidValueError, Problem
 from ci_matrix.core.files import read_text
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.limits import LIMITS
+from ci_matrix.project.dockerfile import software_of_dockerfile
 from ci_matrix.project.model import AcceleratorJob, Image, Images, Project, Runner, Target, Workflow, unknown_alias
 from ci_matrix.project.schema import (
     STEP_KEYS,
@@ -32,7 +33,6 @@ from ci_matrix.project.schema import (
 )
 from ci_matrix.project.workflow_syntax import can_have_scripts, is_group, step_minutes_problem, steps_of, triggers_of
 from ci_matrix.project.yaml_nodes import MAX_BYTES, Node, parse_yaml, read_yaml
-from ci_matrix.software.dockerfile import software_of_dockerfile
 from ci_matrix.vendors.model import Host, Software, TeamRule
 from ci_matrix.vendors.registry import parse_software, software_of_image
 

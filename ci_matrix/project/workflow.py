@@ -1,6 +1,2 @@
-from typing import Any
-
 from ci_matrix.project.model import unknown_alias as unknown_alias  # MOVED
 from ci_matrix.project.workflow_syntax import triggers_of as triggers_of  # MOVED
-
-alias_problem: Any = lambda name, node, aliases: unknown_alias(name, aliases, node)  # noqa: E731  # MOVED

@@ -11,8 +11,7 @@ from pathlib import Path
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import write_all
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.fleet.findings import routing_findings
-from ci_matrix.fleet.routing import make_plan
+from ci_matrix.fleet.routing import make_plan, routing_findings
 from ci_matrix.project.load import yaml_files
 from ci_matrix.project.model import Project
 from ci_matrix.render.actions import (

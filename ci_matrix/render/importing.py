@@ -27,8 +27,7 @@ from ci_matrix.project.yaml_nodes import MAX_BYTES, MAX_DEPTH, Node, parse_yaml
 from ci_matrix.render.actions import UPLOAD, pin_of
 from ci_matrix.render.output import is_rendered
 from ci_matrix.render.yaml_text import Entries, Placed, write
-from ci_matrix.workflows.analyser import FoundJob
-from ci_matrix.workflows.files import LocalAnalyser
+from ci_matrix.workflows.analyser import FoundJob, LocalAnalyser
 from ci_matrix.workflows.runners import Fleet, Selector
 
 if sys.version_info >= (3, 11):
@@ -127,7 +126,7 @@ def _add_block(job: FoundJob) -> list[Splice]:
     No image, release or runner is copied into the block. Render reads them from the job, and so sees a bump.
     """
     node = job.node
-    starts_images = any(use.image for site in job.sites for use in site.uses)
+    starts_images = any(each.image for variant in job.variants for each in variant.requirements)
     is_on_the_host = not (job.calls_workflow or "container" in node.entries)
     block = "{container: false}" if starts_images and is_on_the_host else "{}"
     key, value = node.entries.get("runs-on") or node.entries["uses"]

@@ -12,7 +12,7 @@ from ci_matrix.core.files import read_bytes
 from ci_matrix.project.load import SETTINGS_FILE, WORKFLOWS, yaml_files
 from ci_matrix.project.model import Project, Workflow
 from ci_matrix.project.yaml_nodes import Node
-from ci_matrix.workflows.files import GITHUB_WORKFLOWS, read_workflows
+from ci_matrix.workflows.repository import GITHUB_WORKFLOWS, read_workflows
 
 WATCHDOG_FILE = "ci-matrix-watchdog.yml"
 

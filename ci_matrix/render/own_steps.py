@@ -238,11 +238,11 @@ def _started_software(cell: Cell) -> Software | None:
     Preflight stops a job on it, so it must be the same in every run: one release, which no input can change.
     """
     releases: set[Software | None] = set()
-    for site in cell.sites:
-        started = [use for use in site.uses if not use.wheel]
-        if not started or any(use.doubt or not (use.image and use.has_release) for use in started):
+    for variant in cell.variants:
+        started = [each for each in variant.requirements if not each.wheel]
+        if not started or any(each.doubt or not (each.image and each.has_release) for each in started):
             return None
-        releases.update(use.software for use in started)
+        releases.update(each.software for each in started)
     env = cell.workflow.node.get("env")
     if len(releases) != 1 or _reads_inputs(cell.job.node) or (env and _reads_inputs(env)):
         return None

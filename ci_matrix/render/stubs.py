@@ -86,9 +86,9 @@ def _untracked_selectors(jobs: Sequence[FoundJob], fleet: Fleet) -> dict[Selecto
     A runner that serves [a, b] also serves [a], so the longer stands for both.
     """
     kinds: dict[Selector, list[str]] = {}
-    for site in (site for job in jobs for site in job.sites):
-        if site.selector and not fleet.matching(site.selector) and "," not in "".join(site.selector.labels):
-            kinds.setdefault(site.selector, []).extend([site.kind] if site.kind else [])
+    for variant in (variant for job in jobs for variant in job.variants):
+        if variant.selector and not fleet.matching(variant.selector) and "," not in "".join(variant.selector.labels):
+            kinds.setdefault(variant.selector, []).extend([variant.kind] if variant.kind else [])
     kept: dict[Selector, str | None] = {}
     for selector in sorted(kinds, key=lambda selector: -len(selector.labels)):
         kind = Counter(kinds[selector]).most_common(1)[0][0] if kinds[selector] else None

@@ -129,7 +129,8 @@ class _Renderer:
             put(tree, "container", container, before=("services", "env", "defaults", "steps"))
         self._add_env(tree, cells)
         del tree["accelerator"]
-        if runs_on_windows(cell.workflow.node, job.node, [selector for each in cells for selector in each.wants]):
+        selectors = [selector for each in cells for selector in each.requirements]
+        if runs_on_windows(cell.workflow.node, job.node, selectors):
             message = f"{cell.job_id} runs on Windows, so it is routed, but gets neither preflight nor the guard"
             fix = "limit its steps with timeout-minutes"
             self.findings.append(cell.target.node.finding("unguarded-job", Verdict.WARN, message, fix))

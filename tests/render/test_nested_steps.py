@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
-from tests.audit.test_wheels import NEW, audited, verdict
 from tests.support.cli import ci_matrix
 from tests.support.projects import WITH_THE_COPY, project, rendered_jobs, rules_of_render, simple_job
 from tests.support.tools import github_parser
+from tests.workflows.test_wheels import NEW, audited, verdict
 
 RENDERED = ".github/workflows/nightly.yml"
 GROUP = """
