@@ -8,7 +8,7 @@ import click
 
 from ci_matrix.cli.options import directory_option
 from ci_matrix.cli.output import say
-from ci_matrix.collect.saved_records import read_saved
+from ci_matrix.diagnosis.saved_records import read_saved
 from ci_matrix.profiling.exports import BACK_ENDS, choose_back_ends, export_of, send_all
 
 
