@@ -10,11 +10,9 @@ from ci_matrix.github.errors import QuotaError
 
 # A sweep does what can wait only while it stays under so many requests. docs/benchmarks.md has its targets.
 QUIET_NIGHT = 24  # for runs that look well, and workflows whose file may be gone
-MARKED_RUNS = 44  # for marked runs that are still going on
+MARKED_RUNS = 44  # for marked runs that are still going on; it is lower than the next, or they would starve the rows
 ROWS_LEFT_OVER = 50  # for the rows of a large run that earlier sweeps did not reach
 ROWS_OF_A_NEW_RUN = 200  # for the rows of a large run, beyond its samples
-COMPARISONS = 220
-CHEAP_SWEEP = 20
 BAD_NIGHT = 250  # for older runs, more samples, and comparisons with the last good run
 STATUSES = 290  # for more than ten statuses, of jobs that an issue lists anyway
 SWEEP_LIMIT = 450  # for anything: two sweeps an hour leave some of the quota to the repository's other workflows

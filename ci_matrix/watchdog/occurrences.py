@@ -99,10 +99,8 @@ class Occurrence(_Stored):
     sure: bool = False
     suspected: bool = False
 
-    # Its history
-    actions: dict[Action, str] = Field(
-        default={}, validation_alias="deeds", serialization_alias="deeds"
-    )  # with any detail
+    # Its history. Each action has any detail that the issue should tell.
+    actions: dict[Action, str] = Field(default={}, validation_alias="deeds", serialization_alias="deeds")
     outcome: Outcome | None = None
     runner_is_back: bool = False  # a job has passed on its runner since
 

@@ -125,7 +125,7 @@ def _completed(occurrence: Occurrence, stored: dict[str, Any]) -> Occurrence:
     if occurrence.verdict in COMPARED:
         return occurrence.changed(facts=facts_in(occurrence.reason))
     key = str(stored.get("cause", ""))
-    if key != occurrence.cause.key:
+    if key and key != occurrence.cause.key:
         occurrence = occurrence.changed(detail=key.partition(":")[2])
     if "suspected" not in stored and occurrence.rule == "overdue":
         reason = by_the_clock(occurrence.reason, has_ended=bool(occurrence.ended))

@@ -44,7 +44,7 @@ class ScheduleCheck:
             starts = self._scheduled_starts(watched)
             is_punctual = watched.workflow.state == "active" and _looks_punctual(starts, self._now)
             # GitHub goes on listing workflows whose file is gone, and those of other branches.
-            may_be_gone = bool(watched.stored) and self._reader.budget.spent < budget.CHEAP_SWEEP
+            may_be_gone = bool(watched.stored) and self._reader.budget.spent < budget.QUIET_NIGHT
             is_needed = bool(starts or watched.stored) if has_checkout else may_be_gone or not is_punctual
             if watched.file or is_needed:
                 with self._failures.attempt(f"check the schedule of {watched.name}"):

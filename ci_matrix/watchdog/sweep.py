@@ -180,7 +180,7 @@ class Sweep:
     def _comparison(self, results: dict[str, JobResult], occurrence: Occurrence) -> str:
         """Returns an issue's section on what changed since the job's last good run, if requests can be spared."""
         reader, result = self._reader, results.get(occurrence.execution)
-        can_spare = reader.budget.remaining > _QUOTA_FOR_COMPARISONS and reader.budget.spent < budget.COMPARISONS
+        can_spare = reader.budget.remaining > _QUOTA_FOR_COMPARISONS and reader.budget.spent < budget.BAD_NIGHT
         if result and result.stored_records and can_spare:
             run = next(run for run in reader.known_runs(result.workflow_id) if run.id == result.run_id)
             with self._failures.attempt(f"compare {result.name} with its last good run", optional=True):

@@ -21,7 +21,7 @@ TITLE_START = "ci-matrix: "
 
 _TITLE_ENDS = _PROVEN, _SUSPECTED, _WITHDRAWN = "", " (suspected)", " (suspicion withdrawn)"
 _BODY_LIMIT, _JOB_LIST_LIMIT = 65_000, 14_000  # characters
-_NIGHTS_LISTED, _DIFFERENCES_LISTED, _WITHDRAWN_LISTED, _ROWS = 14, 10, 10, 300
+_NIGHTS_LISTED, _DIFFERENCES_LISTED, _ACTIONS_LISTED, _WITHDRAWN_LISTED, _ROWS = 14, 10, 10, 10, 300
 _OUTCOMES = {
     Outcome.PASSED: "it has passed since",
     Outcome.STARTED: "it has started since",
@@ -48,45 +48,45 @@ def _title(cause: str, end: str) -> str:
 
 
 def issue_body(marker: Marker, now: datetime, repository: str) -> str:
-    """Returns an issue's marker and text, which leads with its first occurrence."""
-    occurrences = [each for each in marker.occurrences if not each.is_withdrawn]
+    """Returns an issue's marker and its text."""
+    paragraphs = _withdrawn_text(marker, repository) if marker.is_withdrawn else _text(marker, now, repository)
+    return (f"{marker}\n" + "\n\n".join(paragraphs))[:_BODY_LIMIT]
+
+
+def _text(marker: Marker, now: datetime, repository: str) -> Iterator[str]:
+    """Yields an issue's paragraphs, which lead with its first occurrence."""
+    standing = [each for each in marker.occurrences if not each.is_withdrawn]
     withdrawn = [each for each in marker.occurrences if each.is_withdrawn]
-    if not occurrences:
-        return _withdrawn_body(marker, repository)
-    lead = occurrences[0]
-    lines = [str(marker), *([_over(occurrences), ""] if is_over(occurrences, now) else [])]
-    lines += [f"{_verdict(lead)}: {_prose(lead.reason)}", ""]
-    lines += [f"**Fix**: {_prose(lead.fix)}", ""] if lead.fix else []
-    lines += [f"**Nights** (UTC): {_nights(marker)}", "", *_actions_section(marker.occurrences, repository)]
-    lines += ["### What it hit", "", *_job_list(occurrences), ""]
-    lines += ["### Withdrawn as false alarms", "", *_withdrawn_list(withdrawn), ""] if withdrawn else []
+    lead = standing[0]
+    if is_over(standing, now):
+        yield _over(standing)
+    yield f"{_verdict(lead)}: {_prose(lead.reason)}"
+    if lead.fix:
+        yield f"**Fix**: {_prose(lead.fix)}"
+    yield f"**Nights** (UTC): {_nights(marker)}"
+    yield from _actions_section(marker.occurrences, repository)
+    yield from ("### What it hit", _job_list(standing))
+    if withdrawn:
+        yield from ("### Withdrawn as false alarms", _withdrawn_list(withdrawn))
     if lead.lines:
-        lines += ["### Evidence", "", markdown_block("\n".join(line[:500] for line in lead.lines)), ""]
-    lines += [marker.comparison, ""] if marker.comparison else []
-    runners = (
-        " and the runner has passed a job or been released"
-        if any(awaits_runner(each, now) for each in occurrences)
-        else ""
-    )
-    lines.append(
-        f"This issue closes when all that it hit has recovered{runners}. "
-        "If you close it, it stays closed until this happens again."
-    )
-    if any(each.may_be_withdrawn for each in occurrences):
-        lines.append("A suspicion is withdrawn if its job passes, or if the one that waits is started.")
-    return "\n".join(lines)[:_BODY_LIMIT]
+        yield from ("### Evidence", markdown_block("\n".join(line[:500] for line in lead.lines)))
+    if marker.comparison:
+        yield marker.comparison
+    ending = "This issue closes when all that it hit has recovered"
+    if any(awaits_runner(each, now) for each in standing):
+        ending += " and the runner has passed a job or been released"
+    ending += ". If you close it, it stays closed until this happens again."
+    if any(each.may_be_withdrawn for each in standing):
+        ending += "\nA suspicion is withdrawn if its job passes, or if the one that waits is started."
+    yield ending
 
 
-def _withdrawn_body(marker: Marker, repository: str) -> str:
-    lines = [
-        str(marker),
-        "**The suspicion is withdrawn**: it was a false alarm.",
-        "",
-        *_withdrawn_list(marker.occurrences),
-        "",
-    ]
-    lines += [f"**Earlier nights** (UTC), which stand: {_nights(marker)}", ""] if marker.nights else []
-    return "\n".join([*lines, *_actions_section(marker.occurrences, repository)])[:_BODY_LIMIT]
+def _withdrawn_text(marker: Marker, repository: str) -> Iterator[str]:
+    yield "**The suspicion is withdrawn**: it was a false alarm."
+    yield _withdrawn_list(marker.occurrences)
+    if marker.nights:
+        yield f"**Earlier nights** (UTC), which stand: {_nights(marker)}"
+    yield from _actions_section(marker.occurrences, repository)
 
 
 def retired_body(body: str, marker: Marker, moved_to: Sequence[int]) -> str:
@@ -110,14 +110,10 @@ def step_summary(results: Sequence[JobResult], failures: Sequence[Finding], done
     lines += [f"- {_prose(text)}" for text in done[:_ROWS]]
     lines += ["", "| Verdict | Workflow | Job | Why |", "| --- | --- | --- | --- |"] if results else [NOTHING_WATCHED]
     for each in results[:_ROWS]:
-        cells = (
-            each.verdict,
-            markdown_code(each.workflow),
-            markdown_link(each.name, each.url),
-            _prose(each.cause.reason),
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    lines += ["", f"And {len(results) - _ROWS} more, none of them worse."] if len(results) > _ROWS else []
+        workflow, job = markdown_code(each.workflow), markdown_link(each.name, each.url)
+        lines.append(f"| {each.verdict} | {workflow} | {job} | {_prose(each.cause.reason)} |")
+    if len(results) > _ROWS:
+        lines += ["", f"And {len(results) - _ROWS} more, none of them worse."]
     return "\n".join([*lines, ""])
 
 
@@ -142,39 +138,47 @@ def refutation(suspected: Verdict) -> str:
     return "a runner took the job" if suspected is Verdict.STUCK_IN_QUEUE else "the job passed"
 
 
-def _withdrawn_list(occurrences: Sequence[Occurrence]) -> list[str]:
+def _withdrawn_list(occurrences: Sequence[Occurrence]) -> str:
     lines = [f"- {_link(each)}: {refutation(each.verdict)}" for each in occurrences[:_WITHDRAWN_LISTED]]
-    return [*lines, f"- and {len(occurrences) - len(lines)} more jobs"] if len(occurrences) > len(lines) else lines
+    return _with_the_rest(lines, len(occurrences))
 
 
-def _job_list(occurrences: Sequence[Occurrence]) -> Iterator[str]:
-    """Lists as many as there is room for. A reason is given where it is not the one at the top."""
-    room = _JOB_LIST_LIMIT
-    for count, each in enumerate(occurrences):
-        line = (
-            f"- {_link(each)}{f' on {markdown_code(each.runner)}' if each.runner else ''}, {each.at:%Y-%m-%d %H:%M} UTC"
-        )
-        is_alike = each.cause.is_like(occurrences[0].cause) and (each.rule, each.suspected) == (
-            occurrences[0].rule,
-            occurrences[0].suspected,
-        )
-        line += "" if is_alike else f": {_verdict(each)}, {_prose(each.reason[:120])}"
-        if each.outcome:
-            is_mended = each.was_run_again and each.outcome is Outcome.PASSED
-            line += f" ({'it passed when it was run again' if is_mended else _OUTCOMES[each.outcome]})"
-        elif each.was_run_again:
-            line += " (it has been run again)"
-        line += " (not read; it ended like the others)" if each.is_inferred else ""
+def _job_list(occurrences: Sequence[Occurrence]) -> str:
+    """Lists as many jobs as there is room for."""
+    lines, room = [], _JOB_LIST_LIMIT
+    for each in occurrences:
+        line = _job_line(each, occurrences[0])
         room -= len(line)
         if room < 0:
-            yield f"- and {len(occurrences) - count} more jobs"
-            return
-        yield line
+            break
+        lines.append(line)
+    return _with_the_rest(lines, len(occurrences))
+
+
+def _job_line(job: Occurrence, lead: Occurrence) -> str:
+    """Returns a job's line in the list, with its reason where that is not the one at the top."""
+    place = f" on {markdown_code(job.runner)}" if job.runner else ""
+    line = f"- {_link(job)}{place}, {job.at:%Y-%m-%d %H:%M} UTC"
+    if not job.cause.is_like(lead.cause) or (job.rule, job.suspected) != (lead.rule, lead.suspected):
+        line += f": {_verdict(job)}, {_prose(job.reason[:120])}"
+    if job.was_run_again and job.outcome is Outcome.PASSED:
+        line += " (it passed when it was run again)"
+    elif job.outcome:
+        line += f" ({_OUTCOMES[job.outcome]})"
+    elif job.was_run_again:
+        line += " (it has been run again)"
+    if job.is_inferred:
+        line += " (not read; it ended like the others)"
+    return line
+
+
+def _with_the_rest(lines: list[str], jobs: int) -> str:
+    return "\n".join([*lines, f"- and {jobs - len(lines)} more jobs"] if jobs > len(lines) else lines)
 
 
 def _actions_section(occurrences: Sequence[Occurrence], repository: str) -> list[str]:
-    actions = list(dict.fromkeys(_actions(occurrences, repository)))
-    return ["### What was done", "", *actions[:_DIFFERENCES_LISTED], ""] if actions else []
+    actions = list(dict.fromkeys(_actions(occurrences, repository)))[:_ACTIONS_LISTED]
+    return ["### What was done", "\n".join(actions)] if actions else []
 
 
 def _actions(occurrences: Sequence[Occurrence], repository: str) -> Iterator[str]:

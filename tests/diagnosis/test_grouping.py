@@ -3,19 +3,19 @@
 import pytest
 
 from ci_matrix.diagnosis.grouping import group_by_cause
-from tests.watchdog.plain_data import compared, hit
+from tests.watchdog.plain_data import compared, occurrence
 
 
-def causes_of(hits, open_keys):
-    return group_by_cause([each.result for each in hits], open_keys)
+def causes_of(occurrences, open_keys):
+    return group_by_cause([each.result for each in occurrences], open_keys)
 
 
 def stuck(*labels):
-    return hit("stuck-in-queue", runner="", labels=labels)
+    return occurrence("stuck-in-queue", runner="", labels=labels)
 
 
 def fault(runner, *labels, rule="ecc"):
-    return hit("runner-fault", runner=runner, labels=labels or ("gpu",), rule=rule)
+    return occurrence("runner-fault", runner=runner, labels=labels or ("gpu",), rule=rule)
 
 
 def lost(runner, *labels):
@@ -24,19 +24,19 @@ def lost(runner, *labels):
 
 def mismatch(version, *labels, verdict="mismatch", **more):
     """With no version, it is told by a log's message or by an older action."""
-    return hit(verdict, facts=compared(version) if version else (), labels=labels, **more)
+    return occurrence(verdict, facts=compared(version) if version else (), labels=labels, **more)
 
 
 def too_few_devices(*labels):
-    return hit("mismatch", facts=(("subject", "devices"), ("expected", "8"), ("actual", "4")), labels=labels)
+    return occurrence("mismatch", facts=(("subject", "devices"), ("expected", "8"), ("actual", "4")), labels=labels)
 
 
 def schedules(verdict, count):
-    return [hit(verdict, name="", workflow=number) for number in range(count)]
+    return [occurrence(verdict, name="", workflow=number) for number in range(count)]
 
 
 @pytest.mark.parametrize(
-    ("hits", "issues"),
+    ("occurrences", "issues"),
     [
         ([stuck("self-hosted", "GPU"), stuck("gpu", "linux"), stuck("gpu", "big"), stuck("tpu")], "aaab"),
         ([stuck(), stuck("gpu"), stuck("self-hosted")], "abc"),
@@ -44,7 +44,7 @@ def schedules(verdict, count):
         ([stuck("gpu", "big"), stuck("big"), stuck("gpu"), stuck("tpu", "gpu")], "aabb"),
         ([fault("x"), lost("X"), fault("y")], "aab"),
         ([fault("x"), fault("y", "gpu", "big"), fault("z"), fault("t", "tpu"), fault("u", rule="fan")], "aaabc"),
-        ([fault("x", "gpu", "a"), fault("y", "gpu", "b"), fault("z", "gpu", "c"), hit()], "abcd"),
+        ([fault("x", "gpu", "a"), fault("y", "gpu", "b"), fault("z", "gpu", "c"), occurrence()], "abcd"),
         ([fault(""), fault("").changed(workflow=2)], "ab"),
         ([lost("x"), lost("y")], "ab"),
         ([lost("x"), lost("y", "gpu", "big"), lost("z")], "aaa"),
@@ -63,15 +63,31 @@ def schedules(verdict, count):
             "abab",
         ),
         ([too_few_devices("gpu"), too_few_devices("gpu"), too_few_devices("big")], "aab"),
-        ([hit(name="tests (a)"), hit(name="tests (b)"), hit(name="lint"), hit(workflow=2)], "aabc"),
-        ([hit(name="shard_1"), hit(name="shard_12"), hit(name="mi300"), hit(name="mi325")], "aabc"),
-        ([hit(workflow=number, runner=str(number)) for number in range(3)], "abc"),
+        (
+            [
+                occurrence(name="tests (a)"),
+                occurrence(name="tests (b)"),
+                occurrence(name="lint"),
+                occurrence(workflow=2),
+            ],
+            "aabc",
+        ),
+        (
+            [
+                occurrence(name="shard_1"),
+                occurrence(name="shard_12"),
+                occurrence(name="mi300"),
+                occurrence(name="mi325"),
+            ],
+            "aabc",
+        ),
+        ([occurrence(workflow=number, runner=str(number)) for number in range(3)], "abc"),
         (schedules("missed", 2), "ab"),
         ([*schedules("missed", 3), *schedules("disabled", 3)], "aaabbb"),
     ],
 )
-def test_hits_with_the_same_letter_share_an_issue(hits, issues):
-    keys = [cause.key for cause in causes_of(hits, ())]
+def test_occurrences_with_the_same_letter_share_an_issue(occurrences, issues):
+    keys = [cause.key for cause in causes_of(occurrences, ())]
     assert [keys.index(key) for key in keys] == [issues.index(letter) for letter in issues]
 
 

@@ -50,7 +50,7 @@ def watched(*cases, state="active", **fields):
     return each
 
 
-def hit(verdict="hung", hours=9, name="tests", **fields):
+def occurrence(verdict="hung", hours=9, name="tests", **fields):
     defaults = {"execution": f"{name}-{hours}", "workflow": 1, "at": before(hours), "ended": before(hours)}
     named = {"job": name, "job_key": name and short_hash(name), "runner": "x", "labels": ("gpu",), "rule": "rule"}
     return Occurrence(verdict=Verdict(verdict), **defaults | named | fields)

@@ -5,7 +5,7 @@ import pytest
 from ci_matrix.github.model import Label, RegisteredRunner
 from ci_matrix.watchdog import actions, quarantine
 from ci_matrix.watchdog.occurrences import Action
-from tests.watchdog.plain_data import NOW, before, case, hit, job, run, watched
+from tests.watchdog.plain_data import NOW, before, case, job, occurrence, run, watched
 
 HUNG = {"verdict": "hung", "stalled": True, "earlier": (60, 60, 60)}
 
@@ -49,8 +49,11 @@ def test_a_run_between_two_jobs_is_not_cancelled():
 def is_retried(*, run_ended="failure", job_ended="failure", attempts=(), also=(), **facts):
     lost = job(conclusion=job_ended)
     each = watched(case(run(conclusion=run_ended), lost, "runner-fault"), case(run(30), job(hours=30), "failed"))
-    hits = [hit(**{"verdict": "runner-fault", "execution": lost.execution, "run_id": each.runs[0].id} | facts), *also]
-    return actions.jobs_to_retry(each, hits, [lost, *attempts], NOW) == [lost]
+    occurrences = [
+        occurrence(**{"verdict": "runner-fault", "execution": lost.execution, "run_id": each.runs[0].id} | facts),
+        *also,
+    ]
+    return actions.jobs_to_retry(each, occurrences, [lost, *attempts], NOW) == [lost]
 
 
 @pytest.mark.parametrize(
@@ -64,12 +67,12 @@ def is_retried(*, run_ended="failure", job_ended="failure", attempts=(), also=()
         ({"run_ended": None}, False),
         ({"run_ended": "cancelled"}, False),
         ({"run_ended": "cancelled", "actions": {Action.CANCEL: ""}}, True),
-        ({"run_ended": "cancelled", "also": [hit(name="of another run", actions={Action.CANCEL: ""})]}, False),
+        ({"run_ended": "cancelled", "also": [occurrence(name="of another run", actions={Action.CANCEL: ""})]}, False),
         ({"job_ended": "success"}, False),
         ({"attempts": [job(hours=5)]}, False),
         ({"attempts": [job(hours=5, runner=""), job("other")]}, True),
         ({"is_inferred": True}, False),
-        ({"is_inferred": True, "also": [hit("runner-fault", name="read")]}, True),
+        ({"is_inferred": True, "also": [occurrence("runner-fault", name="read")]}, True),
     ],
 )
 def test_retrying(facts, retries):
@@ -117,7 +120,7 @@ def test_which_jobs_only_fell_with_a_lost_one(others, is_all):
     ],
 )
 def test_quarantining(facts, is_trusted, quarantines):
-    fault = hit(**{"verdict": "runner-fault", "sure": True} | facts)
+    fault = occurrence(**{"verdict": "runner-fault", "sure": True} | facts)
     assert actions.calls_for_quarantine(fault, is_trusted, NOW) is quarantines
 
 

@@ -9,14 +9,14 @@ from ci_matrix.github.model import Issue, RepositorySettings
 from ci_matrix.watchdog.issues import OVERFLOW, IssueChange, Issues
 from ci_matrix.watchdog.occurrences import Marker, Outcome
 from ci_matrix.watchdog.writer import Writer
-from tests.watchdog.plain_data import NOW, hit
+from tests.watchdog.plain_data import NOW, occurrence
 
 BOT = {"author": "github-actions[bot]", "author_type": "Bot"}
 LABELLED = {"labels": ["ci-matrix"]}
 
 
 def marker(key="abc", **facts):
-    return Marker(key=key, occurrences=(hit(name=key),), title=key, **facts)
+    return Marker(key=key, occurrences=(occurrence(name=key),), title=key, **facts)
 
 
 def issue(number=1, key="abc", **facts):
@@ -67,7 +67,7 @@ def test_whose_issue_it_is(facts, login, is_ours):
     assert bool(loaded(issue(**facts), Issue(number=2, **BOT), login=login).tracked) is is_ours
 
 
-def test_an_open_issues_hits_come_last():
+def test_an_open_issues_occurrences_come_last():
     issues = loaded(issue(1, "aaa"), issue(2, "bbb", state="closed"))
     assert [[each.job for each in issues.occurrences(only_open=only)] for only in (True, False)] == [
         ["aaa"],
@@ -131,7 +131,7 @@ def test_an_issue_that_takes_a_new_cause_takes_its_title_unless_a_person_named_i
         (None, True, (None,), None),
     ],
 )
-def test_an_issue_is_retired_only_once_its_hits_have_arrived(state, is_written, refuses, pointer):
+def test_an_issue_is_retired_only_once_its_occurrences_have_arrived(state, is_written, refuses, pointer):
     issues = loaded(issue(), *[issue(2, "def", state=state)] if state else [], refuses=refuses)
     arrival = IssueChange(issues.tracked[1] if state else None, marker("def"), False)
     apply(
@@ -164,5 +164,5 @@ def test_without_issues_nothing_is_written_and_the_sweep_is_not_settled(facts, t
 
 @pytest.mark.parametrize(("outcome", "told"), [(None, ["too-many-issues"]), (Outcome.PASSED, [])])
 def test_the_shared_last_issue_is_told_of_while_it_is_open(outcome, told):
-    shared = Marker(key=OVERFLOW.key, occurrences=(hit(outcome=outcome),))
+    shared = Marker(key=OVERFLOW.key, occurrences=(occurrence(outcome=outcome),))
     assert apply(loaded(), IssueChange(None, shared, bool(outcome)))[1] == told

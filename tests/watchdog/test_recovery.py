@@ -1,11 +1,11 @@
-"""Each condition for calling a hit over, and so for closing its issue."""
+"""Each condition for calling an occurrence over, and so for closing its issue."""
 
 import pytest
 
 from ci_matrix.watchdog.occurrences import Action, Outcome
 from ci_matrix.watchdog.recovery import Recovery, is_over
 from ci_matrix.watchdog.watchlist import Dropped
-from tests.watchdog.plain_data import NOW, before, case, compared, hit, job, run, watched
+from tests.watchdog.plain_data import NOW, before, case, compared, job, occurrence, run, watched
 
 
 def outcome(of, *cases, **workflow):
@@ -20,30 +20,30 @@ def night(verdict, conclusion="failure", hours=3, runner="x", labels=("gpu",), *
 @pytest.mark.parametrize(
     ("old", "later", "expected"),
     [
-        (hit(), night("passed", "success"), "passed"),
-        (hit(), night("passed", "success", is_complete=False), None),
-        (hit(), night("passed", "success", hours=12), None),
-        (hit(), night("passed", "success", hours=9), None),  # another job of the same name and run
-        (hit(ended=None), night("passed", "success", hours=9), "passed"),  # itself, which was only slow
-        (hit(ended=None), night("passed", "success", hours=12), None),
-        (hit(outcome=Outcome.AGAIN), night("passed", "success"), "again"),
-        (hit(), night("failed"), None),
-        (hit(), night("hung"), None),
-        (hit(rule="another"), night("hung"), None),
-        (hit(), night("runner-fault"), None),
-        (hit(), night("drift", "success"), "passed"),
-        (hit(), night("drift"), None),
-        (hit("drift"), night("drift", "success"), None),
-        (hit(), night("mismatch"), "other-cause"),
-        (hit(), night("mismatch", None), None),
-        (hit("runner-fault"), night("hung"), None),
-        (hit("mismatch", facts=compared("one")), night("mismatch", "success", facts=compared("one")), None),
-        (hit("mismatch", facts=compared("one")), night("mismatch", facts=compared("two")), "other-cause"),
-        (hit("mismatch"), night("mismatch", facts=compared("two")), None),  # an older action told no facts
-        (hit("mismatch", facts=compared("one")), night("mismatch"), None),
-        (hit("mismatch", rule="another"), night("mismatch", facts=compared("two")), "other-cause"),
-        (hit("stuck-in-queue"), night("failed"), "started"),
-        (hit("stuck-in-queue"), night("cancelled", "cancelled", runner=""), None),
+        (occurrence(), night("passed", "success"), "passed"),
+        (occurrence(), night("passed", "success", is_complete=False), None),
+        (occurrence(), night("passed", "success", hours=12), None),
+        (occurrence(), night("passed", "success", hours=9), None),  # another job of the same name and run
+        (occurrence(ended=None), night("passed", "success", hours=9), "passed"),  # itself, which was only slow
+        (occurrence(ended=None), night("passed", "success", hours=12), None),
+        (occurrence(outcome=Outcome.AGAIN), night("passed", "success"), "again"),
+        (occurrence(), night("failed"), None),
+        (occurrence(), night("hung"), None),
+        (occurrence(rule="another"), night("hung"), None),
+        (occurrence(), night("runner-fault"), None),
+        (occurrence(), night("drift", "success"), "passed"),
+        (occurrence(), night("drift"), None),
+        (occurrence("drift"), night("drift", "success"), None),
+        (occurrence(), night("mismatch"), "other-cause"),
+        (occurrence(), night("mismatch", None), None),
+        (occurrence("runner-fault"), night("hung"), None),
+        (occurrence("mismatch", facts=compared("one")), night("mismatch", "success", facts=compared("one")), None),
+        (occurrence("mismatch", facts=compared("one")), night("mismatch", facts=compared("two")), "other-cause"),
+        (occurrence("mismatch"), night("mismatch", facts=compared("two")), None),  # an older action told no facts
+        (occurrence("mismatch", facts=compared("one")), night("mismatch"), None),
+        (occurrence("mismatch", rule="another"), night("mismatch", facts=compared("two")), "other-cause"),
+        (occurrence("stuck-in-queue"), night("failed"), "started"),
+        (occurrence("stuck-in-queue"), night("cancelled", "cancelled", runner=""), None),
     ],
 )
 def test_what_a_later_night_shows(old, later, expected):
@@ -59,13 +59,14 @@ def test_what_a_later_night_shows(old, later, expected):
         (False, True, "failed", None),
     ],
 )
-def test_an_inferred_hit_is_over_once_its_own_job_is_read_and_not_marked(is_inferred, is_own, verdict, expected):
+def test_an_inferred_occurrence_is_over_once_its_own_job_is_read_and_not_marked(is_inferred, is_own, verdict, expected):
     read = night(verdict, hours=9)
-    assert outcome(hit(is_inferred=is_inferred, job_id=read.job.id if is_own else 0), read) == expected
+    assert outcome(occurrence(is_inferred=is_inferred, job_id=read.job.id if is_own else 0), read) == expected
 
 
 @pytest.mark.parametrize(
-    ("old", "expected"), [(hit(), Outcome.PASSED), (hit(workflow=2), None), (hit("disabled", name=""), None)]
+    ("old", "expected"),
+    [(occurrence(), Outcome.PASSED), (occurrence(workflow=2), None), (occurrence("disabled", name=""), None)],
 )
 def test_without_the_list_of_workflows_only_a_jobs_own_news_counts(old, expected):
     recovery = Recovery([watched(night("passed", "success"))], knows_every_workflow=False)
@@ -91,30 +92,30 @@ def test_without_the_list_of_workflows_only_a_jobs_own_news_counts(old, expected
 )
 def test_only_its_very_job_refutes_a_suspicion(verdict, facts, own, expected):
     suspicion = {"suspected": True, "ended": None, "job_id": own.job.id, "execution": own.job.execution}
-    assert outcome(hit(verdict, **suspicion | facts), own) == expected
+    assert outcome(occurrence(verdict, **suspicion | facts), own) == expected
 
 
 def test_a_job_that_still_hangs_is_not_over_because_a_later_one_passed():
     hanging, passed = night("hung", None, hours=9), night("passed", "success")
-    assert outcome(hit(execution=hanging.job.execution, ended=None), hanging, passed) is None
-    assert outcome(hit(), hanging, passed) == "passed"
-    assert outcome(hit(execution=passed.job.execution, hours=3, ended=None), passed) == "passed"
+    assert outcome(occurrence(execution=hanging.job.execution, ended=None), hanging, passed) is None
+    assert outcome(occurrence(), hanging, passed) == "passed"
+    assert outcome(occurrence(execution=passed.job.execution, hours=3, ended=None), passed) == "passed"
 
 
 @pytest.mark.parametrize(
     ("old", "workflow", "expected"),
     [
-        (hit(workflow=2), {}, "removed"),
-        (hit(), {"dropped": Dropped.REMOVED}, "removed"),
-        (hit(), {"dropped": Dropped.EXCLUDED}, "unwatched"),
-        (hit(), {"state": "disabled_manually"}, "unwatched"),
-        (hit(), {"has_schedule": False}, None),
-        (hit("missed", name=""), {"has_schedule": False}, "removed"),
-        (hit("missed", name=""), {}, None),
-        (hit("missed", name=""), {"last_scheduled": before(10)}, None),
-        (hit("missed", name=""), {"last_scheduled": before(9)}, "started"),
-        (hit("disabled", name=""), {"state": "disabled_inactivity"}, None),
-        (hit("disabled", name=""), {}, "started"),
+        (occurrence(workflow=2), {}, "removed"),
+        (occurrence(), {"dropped": Dropped.REMOVED}, "removed"),
+        (occurrence(), {"dropped": Dropped.EXCLUDED}, "unwatched"),
+        (occurrence(), {"state": "disabled_manually"}, "unwatched"),
+        (occurrence(), {"has_schedule": False}, None),
+        (occurrence("missed", name=""), {"has_schedule": False}, "removed"),
+        (occurrence("missed", name=""), {}, None),
+        (occurrence("missed", name=""), {"last_scheduled": before(10)}, None),
+        (occurrence("missed", name=""), {"last_scheduled": before(9)}, "started"),
+        (occurrence("disabled", name=""), {"state": "disabled_inactivity"}, None),
+        (occurrence("disabled", name=""), {}, "started"),
     ],
 )
 def test_what_became_of_its_workflow(old, workflow, expected):
@@ -138,27 +139,27 @@ def test_what_became_of_its_workflow(old, workflow, expected):
 )
 def test_whether_a_job_was_removed(its_run, its_job, expected):
     older, other = case(run(30), job("tests (a)", hours=30), "failed"), case(its_run, job("other"), "failed")
-    assert outcome(hit(name="tests (a)"), older, other, case(its_run, its_job, "failed")) == expected
+    assert outcome(occurrence(name="tests (a)"), older, other, case(its_run, its_job, "failed")) == expected
 
 
-def test_a_run_with_no_job_or_a_hit_with_no_name_shows_no_removal():
-    assert outcome(hit(), listed={run(): []}) is None
-    assert outcome(hit(job=""), case(run(), job("other", "skipped", runner=""), "cancelled")) is None
+def test_a_run_with_no_job_or_an_occurrence_with_no_name_shows_no_removal():
+    assert outcome(occurrence(), listed={run(): []}) is None
+    assert outcome(occurrence(job=""), case(run(), job("other", "skipped", runner=""), "cancelled")) is None
 
 
 @pytest.mark.parametrize(
     ("old", "later", "is_back"),
     [
-        (hit("runner-fault"), night("passed", "success"), True),
-        (hit("runner-fault"), night("passed", "success", hours=9), True),
-        (hit("runner-fault", runner_is_back=True), night("failed"), True),
-        (hit("runner-fault"), night("failed"), False),
-        (hit("runner-fault"), night("passed", "success", runner="y"), False),
-        (hit("runner-fault"), night("passed", "success", labels=("cpu",)), False),
-        (hit("runner-fault"), night("passed", "success", hours=12), False),
-        (hit("runner-fault", ended=None), night("passed", "success"), False),
-        (hit("runner-fault", runner=""), night("passed", "success", runner=""), False),
-        (hit(), night("passed", "success"), False),
+        (occurrence("runner-fault"), night("passed", "success"), True),
+        (occurrence("runner-fault"), night("passed", "success", hours=9), True),
+        (occurrence("runner-fault", runner_is_back=True), night("failed"), True),
+        (occurrence("runner-fault"), night("failed"), False),
+        (occurrence("runner-fault"), night("passed", "success", runner="y"), False),
+        (occurrence("runner-fault"), night("passed", "success", labels=("cpu",)), False),
+        (occurrence("runner-fault"), night("passed", "success", hours=12), False),
+        (occurrence("runner-fault", ended=None), night("passed", "success"), False),
+        (occurrence("runner-fault", runner=""), night("passed", "success", runner=""), False),
+        (occurrence(), night("passed", "success"), False),
     ],
 )
 def test_whether_a_runner_is_back(old, later, is_back):
@@ -182,5 +183,5 @@ def test_whether_a_runner_is_back(old, later, is_back):
     ],
 )
 def test_an_issue_waits_for_its_runner(facts, closes):
-    fault = hit(**{"verdict": "runner-fault", "outcome": Outcome.PASSED} | facts)
-    assert is_over([hit(outcome=Outcome.PASSED), fault], NOW) is closes
+    fault = occurrence(**{"verdict": "runner-fault", "outcome": Outcome.PASSED} | facts)
+    assert is_over([occurrence(outcome=Outcome.PASSED), fault], NOW) is closes

@@ -7,7 +7,7 @@ from ci_matrix.github.errors import PartialFailures, RefusedError
 from ci_matrix.watchdog.occurrences import Action
 from ci_matrix.watchdog.statuses import Statuses
 from ci_matrix.watchdog.writer import Writer
-from tests.watchdog.plain_data import case, hit, job, run, watched
+from tests.watchdog.plain_data import case, job, occurrence, run, watched
 
 
 class Commit:
@@ -31,8 +31,8 @@ class Commit:
     def sweep(self, *cases, actions=(), has_issues=True, was_marked=True, is_current=True):
         self.written, actions = [], dict.fromkeys(actions, "")
         marked = [each for each in cases if is_current and each.result.verdict in ("hung", "mismatch")]
-        hits = {each.job.execution: hit(actions=actions) for each in marked}
-        self.reader().keep([watched(*cases)], hits, lambda each: was_marked, has_issues)
+        occurrences = {each.job.execution: occurrence(actions=actions) for each in marked}
+        self.reader().keep([watched(*cases)], occurrences, lambda each: was_marked, has_issues)
         return self.written
 
 

@@ -201,7 +201,7 @@ def test_a_green_job_in_which_the_guard_stopped_a_step_is_no_false_alarm(hub, wo
 
 
 @pytest.mark.parametrize("is_same_night", [False, True], ids=["on another night", "on the same night"])
-def test_proven_hits_of_the_issue_stand(hub, is_same_night):
+def test_proven_occurrences_of_the_issue_stand(hub, is_same_night):
     workflow = hub.workflow()
     workflow.run(hours_ago=75).job("tests (b)")
     proven = timed_out(workflow, 3 if is_same_night else 27, "tests (a)")
@@ -254,7 +254,7 @@ def test_a_withdrawn_issue_reopens_without_its_night(hub):
 
 
 @EITHER_SUSPICION
-def test_an_earlier_releases_hit_reads_as_a_suspicion(hub, workflow, state):
+def test_an_earlier_releases_occurrence_reads_as_a_suspicion(hub, workflow, state):
     job = workflow.run().job("tests", state)
     hub.sweep()
     (issue,) = hub.issues

@@ -12,7 +12,7 @@ from tests.support.github_state import ago, stamp, zipped
 from tests.support.machines import GAUDI_IMAGE
 from tests.support.projects import project, runner
 from tests.support.records import night
-from tests.watchdog.nights import OVER_HTTP, TIMEOUT, rules, timed_out, verdicts
+from tests.watchdog.nights import NO_DEVICE, OVER_HTTP, TIMEOUT, rules, timed_out, verdicts
 
 
 @pytest.mark.parametrize(
@@ -320,3 +320,18 @@ def test_check_firmware_does_not_take_a_containers_share_for_missing_devices(hub
     folder = project(tmp_path)
     (folder / "runners/runner-x.yaml").write_text(runner("1.19.1"))
     assert ci_matrix(folder, "check-firmware", "runner-x", "--github", env=hub.env).code == code
+
+
+def test_check_firmware_takes_a_pools_latest_preflight_and_passes_strangers_by(hub, tmp_path):
+    workflow = hub.workflow()
+    for hours, name, driver in ((9, "pod-1", "1.18.0"), (6, "POD-2", "1.19.1"), (3, "other", "1.21.0")):
+        workflow.run(hours_ago=hours).job(runner=name).record(night(1, driver=driver, runner=name))
+    (project(tmp_path) / "runners/runner-x.yaml").write_text(runner() + "match: pod-*\n")
+    report = ci_matrix(tmp_path, "check-firmware", "--all", "--github", "--format", "json", env=hub.env).json
+    assert [each["driver"] for each in report["runners"]] == ["1.19.1"]
+
+
+def test_check_firmware_names_the_runner_of_a_recorded_fault_once(hub, tmp_path):
+    hub.workflow().run().job().record(night(1, findings=[NO_DEVICE.on_runner("runner-x")]))
+    result = ci_matrix(project(tmp_path), "check-firmware", "runner-x", "--github", env=hub.env)
+    assert result.code == 1 and f"runner-fault: runner-x: {NO_DEVICE.message}" in result.out
