@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from ci_matrix.diagnosis.changes import NIGHTS
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.history import JobHistory, compare
-from ci_matrix.diagnosis.history import compare_latest as explain_latest  # noqa: F401  # MOVED
 from ci_matrix.diagnosis.model import MARKED, PASSED, JobResult
 from ci_matrix.diagnosis.sampling import Examination
 from ci_matrix.github.model import Run

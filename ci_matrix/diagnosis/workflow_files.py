@@ -12,14 +12,13 @@ from pathlib import PurePosixPath
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.files import decode
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.fleet.wants import wants_of
 from ci_matrix.github.errors import RefusedError
 from ci_matrix.github.model import Job, Run
 from ci_matrix.github.reader import RunReader
 from ci_matrix.project.model import Project, Runner
 from ci_matrix.project.workflow_syntax import is_computed
 from ci_matrix.project.yaml_nodes import Node, parse_yaml, read_yaml
-from ci_matrix.workflows.analyser import Analyser, FoundJob, Site
+from ci_matrix.workflows.analyser import Analyser, FoundJob, JobVariant
 from ci_matrix.workflows.expressions import is_known, split, substitute, to_text
 from ci_matrix.workflows.guarding import action_step, commands_naming_the_guard
 from ci_matrix.workflows.runners import Fleet
@@ -70,8 +69,8 @@ class WorkflowFiles:
         found: list[FoundJob] = []
         with self._failures.attempt(f"read {run.path}", optional=True):
             found = self._found(run.path, run.head_sha)
-        sites = [site for each in found for site in _sites_named(each, job.name)]
-        misfits = [next(_misfits(site, runner, project), None) for site in sites]
+        variants = [variant for each in found for variant in _variants_named(each, job.name)]
+        misfits = [next(_misfits(variant, runner, project), None) for variant in variants]
         # Where several rows or branches could be this job, all must fail to fit.
         return misfits[0] if misfits and all(misfits) else None
 
@@ -157,22 +156,22 @@ def _may_be_shown_as(own: str, shown: str) -> bool:
     return shown == own or shown.startswith(f"{own} (")
 
 
-def _misfits(site: Site, runner: Runner, project: Project) -> Iterator[Finding]:
-    for want in wants_of(site):
-        for finding in want.judge(runner.host, project.team_rules):
+def _misfits(variant: JobVariant, runner: Runner, project: Project) -> Iterator[Finding]:
+    for requirement in variant.requirements:
+        for finding in requirement.judge(runner.host, project.team_rules):
             if finding.verdict is Verdict.MISMATCH:
-                about = f" ({want.title})" if want.title else ""
+                about = f" ({requirement.title})" if requirement.title else ""
                 yield replace(finding, message=f"by {runner.file}, {finding.message}{about}")
 
 
-def _sites_named(found: FoundJob, name: str) -> Iterator[Site]:
+def _variants_named(found: FoundJob, name: str) -> Iterator[JobVariant]:
     """Yields the rows that GitHub may show under a name: `NAME (VALUES)`, after `CALLER / ` in a called workflow."""
-    for site in found.sites:
-        own = substitute(found.node.text_at("name") or found.id, {"matrix": site.row})
+    for variant in found.variants:
+        own = substitute(found.node.text_at("name") or found.id, {"matrix": variant.row})
         values = [
-            to_text(value) for value in site.row.values() if is_known(value) and not isinstance(value, dict | list)
+            to_text(value) for value in variant.row.values() if is_known(value) and not isinstance(value, dict | list)
         ]
         for shown in {name, name.rpartition(" / ")[2]}:
             is_row = shown.startswith(f"{own} (") and (shown.endswith("...") or all(value in shown for value in values))
             if shown == own or is_row:
-                yield site
+                yield variant

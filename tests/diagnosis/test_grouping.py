@@ -99,3 +99,9 @@ def test_a_pools_open_issue_goes_on_collecting():
 @pytest.mark.parametrize(("labels", "title"), [(("b", "A"), "the runners of [a, b]"), ((), "a runner group")])
 def test_an_outage_is_named_by_its_pool(labels, title):
     assert causes_of([stuck(*labels)], ())[0].title == f"stuck-in-queue: {title}"
+
+
+def test_one_release_against_one_kind_of_device_is_one_cause_in_every_pool():
+    facts = (("software", "cuda 13.0"), ("subject", "capability"), ("actual", "7.0"))
+    one, other = causes_of([occurrence("mismatch", facts=facts, labels=(pool,)) for pool in ("gpu", "big")], ())
+    assert one == other

@@ -243,3 +243,28 @@ def test_a_proven_night_outlasts_a_suspicion_of_the_same_night(tracker):
 def test_a_suspicion_that_has_ended_takes_the_place_only_of_another(tracker):
     tracker.sweep(occurrence(hours=51), suspicion(27), suspicion(3))
     assert [(each.suspected, each.outcome) for each in tracker.occurrences(1)] == [(False, None), (True, None)]
+
+
+def test_a_fault_is_worth_an_issue_though_its_job_has_passed_on_another_runner(tracker):
+    assert tracker.sweep(all_pass(fault("x"))) == {1: "open"}
+
+
+def test_a_row_that_has_been_read_loses_only_the_line_that_it_was_not(tracker):
+    inferred = occurrence(is_inferred=True, lines=("not read",))
+    tracker.sweep(inferred)
+    assert tracker.sweep(inferred) == {}
+    tracker.sweep(occurrence(lines=("it hung",)))
+    assert tracker.occurrences(1) == (occurrence(),)
+
+
+def test_a_job_whose_start_has_been_corrected_is_listed_once(tracker):
+    tracker.sweep(occurrence(job_id=7, actions={Action.CANCEL: ""}), occurrence(job_id=8, execution="its twin"))
+    tracker.sweep(occurrence(job_id=7, execution="corrected"))
+    listed = {each.execution: bool(each.actions) for each in tracker.occurrences(1)}
+    assert listed == {"corrected": True, "its twin": False}
+
+
+def test_a_retired_issue_points_only_to_the_cause_that_took_it_over(tracker):
+    tracker.sweep(fault("a"), fault("b"), occurrence())
+    *_, retired = plan(list(tracker.issues.values()), [fault("c")], lambda each: each, NOW)
+    assert retired.is_retired and len(retired.moved_to) == 1

@@ -185,3 +185,30 @@ def test_whether_a_runner_is_back(old, later, is_back):
 def test_an_issue_waits_for_its_runner(facts, closes):
     fault = occurrence(**{"verdict": "runner-fault", "outcome": Outcome.PASSED} | facts)
     assert is_over([occurrence(outcome=Outcome.PASSED), fault], NOW) is closes
+
+
+@pytest.mark.parametrize(
+    ("hours", "name", "facts", "expected"),
+    [
+        (3, "tests", {}, None),
+        (3, "other", {}, "passed"),
+        (3, "tests", {"was_run_again": True}, "passed"),
+        (7, "tests", {}, "passed"),
+        (6, "tests", {}, "passed"),
+    ],
+)
+def test_a_pass_counts_only_if_no_later_night_of_the_job_is_unread(hours, name, facts, expected):
+    unread = case(run(hours), job(name, hours=hours), "failed", is_complete=False, **facts)
+    others = case(run(1), job("tests", "skipped", 1, runner=""), "cancelled")
+    assert outcome(occurrence(), night("passed", "success", 6), unread, others, unread=[unread.result]) == expected
+
+
+def test_a_hang_ends_a_mismatch_and_the_jobs_own_failure_does_not():
+    assert outcome(occurrence("mismatch"), night("hung")) == "other-cause"
+    failed = night("failed", hours=9)
+    assert outcome(occurrence("mismatch", execution=failed.job.execution, ended=None), failed) is None
+
+
+def test_a_runner_of_the_same_name_in_another_group_is_not_back():
+    old = occurrence("runner-fault", runner_group="lab")
+    assert not Recovery([watched(night("passed", "success"))]).updated(old).runner_is_back

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from ci_matrix.report.nights import Nightlies  # noqa: F401  # MOVED
-
-__all__ = ["Nightlies"]
