@@ -22,7 +22,9 @@ from ci_matrix.vendors.cuda.compatibility import judge_requirements
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import parse_output, parse_software, software_of_image
 from ci_matrix.workflows.expressions import substitute
+from ci_matrix.workflows.scripts.environments import lasting_installs
 from ci_matrix.workflows.scripts.reader import ScriptReader
+from ci_matrix.workflows.scripts.syntax import parse_script
 from tests.support.machines import GAUDI_IMAGE, amd_static, hl_list, hl_table, nvidia_csv
 from tests.support.records import night
 
@@ -53,9 +55,21 @@ _DUMP = 'V] {"artifact": {"name": "%s_a"}}\n\t%s\n'
 
 
 def _script(text):
+    parse_script.cache_clear()
     reader = ScriptReader({}.get)
     reader.read(text, {})
-    return [*reader.containers, *reader.installs]
+    return [*reader.containers, *lasting_installs(reader.installs, None)]
+
+
+def _installed_with(name, script):
+    """Returns a parser of the file that this script's installer reads."""
+
+    def parse(text):
+        reader = ScriptReader({name: text}.get)
+        reader.read(script, {})
+        return lasting_installs(reader.installs, None)
+
+    return parse
 
 
 PARSERS = {
@@ -106,6 +120,26 @@ PARSERS = {
         _script,
         "pip install torch==2.6.0 -i https://a/whl/cu124",
         ("pip install torch\n", "torch ", "-i a ", "if a; then ", "A=(", "${A:-", "sh -c '", "cd a\n", "case a in "),
+    ),
+    "control flow": Parser(
+        _script,
+        "f() { for v in 2.6.0; do pip install torch==$v; done; }; f",
+        ("a | ", "a && ", ")", "a && exit 0\n", "a || V=$V.\n", "echo a >> b\n", "cp a b\n", "a\\\n", "[ a ] && "),
+    ),
+    "requirements": Parser(
+        _installed_with("a.txt", "pip install -r a.txt"),
+        "torch==2.6.0; os_name == 'posix'\n",
+        ("(", " ", "torch<2.9\n", "-r a.txt\n", "-f a\n", "\\\n", "#"),
+    ),
+    "pip.conf": Parser(
+        _installed_with("a.conf", "PIP_CONFIG_FILE=a.conf pip install torch"),
+        "[global]\nindex-url = https://a/whl/cu124\n",
+        ("[", " ", "a\n", "  a\n"),
+    ),
+    "uv.toml": Parser(
+        _installed_with("uv.toml", "uv pip install torch"),
+        'index-url = "https://a/whl/cu124"\n',
+        ("a.", "a = [", "a = {", '[[index]]\nurl = "a"\n', '"'),
     ),
     "YAML": Parser(
         lambda text: parse_yaml(text, "a"),

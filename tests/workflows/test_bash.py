@@ -38,6 +38,7 @@ def judged(folder, script):
     ("cd docs || exit\npip install -r r.txt", "mismatch"),
     ("[ -d x ] && cd docs\npip install -r r.txt", "unknown"),
     ("cd ci && bash beside.sh", "mismatch"),
+    ("cd ci; cd $(git rev-parse --show-toplevel)/docs; pip install -r r.txt", "mismatch"),
 )
 def test_the_folder_changes_only_in_its_own_shell(tmp_path, script, expected):
     assert judged(tmp_path, script) == expected
@@ -49,6 +50,7 @@ def test_the_folder_changes_only_in_its_own_shell(tmp_path, script, expected):
     (f"V=2.8.0; V=2.11.0 {PIN}", "ok"),
     (f"V=2.8.0; f() {{ local V=2.11.0; }}; f; {PIN}", "ok"),
     (f"V=2.8.0; f() {{ V=2.11.0; }}; f; {PIN}", "mismatch"),
+    (f"V=2.11.0; f() {{ [ -e x ] && local V; V=2.8.0; }}; f; {PIN}", "unknown"),
     (f"g() {{ {PIN}; }}; f() {{ local V=2.11.0; g; }}; V=2.8.0; f", "mismatch"),
     (f"(export PIP_INDEX_URL={INDEX}/cu126); pip install {NEW}", "mismatch"),
     (f"PIP_INDEX_URL={INDEX}/cu130; pip install {OLD}", "ok"),
@@ -103,6 +105,7 @@ def test_a_value_is_worked_out(tmp_path, setting):
     (f"if a; then echo {NEW} > n; else echo {NEW} > n; fi; pip install $(cat n)", "mismatch"),
     (f"if a; then echo {OLD} > n; else echo {NEW} > n; fi; pip install $(cat n)", "unknown"),
     (f"[ -e x ] && pip config set global.index-url {INDEX}/cu126; pip install {NEW}", "warn"),
+    (f"echo {NEW} | uv pip install -r -", "mismatch"),
     (f"LOG=$(pip install {NEW})", "mismatch"),
     (f"pip install {OLD}; echo '$(pip install {NEW})'", "ok"),
 )
@@ -133,6 +136,10 @@ def test_redirections_and_substitutions(tmp_path, script, expected):
     (f"for V in 2.8.0 2.11.0; do [ $V = 2.11.0 ] && continue; {PIN}; done", "ok"),
     (f"pip install {OLD}; while false; do pip install {NEW}; done", "ok"),
     (f"while read -r line; do pip install {NEW}; done < list", "warn"),
+    (f"for a in 1; do for b in 1; do break 2; done; pip install {NEW}; done", "warn"),
+    (f"pip install {OLD}; exec make; pip install {NEW}", "ok"),
+    ("for ((i = 0; i < 11; i++)); do continue; done; pip install torch==2.$i.0", "mismatch"),
+    (f"for V in 2.8.0 2.11.0 2.7.0; do [ $V = 2.11.0 ] && break; done; {PIN}", "mismatch"),
     (f"until pip install -U {NEW}; do sleep 1; done", "mismatch"),
     (f"for ((i = 0; i < 3; i++)); do if pip install -U {NEW}; then break; fi; done", "mismatch"),
 )

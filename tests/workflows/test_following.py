@@ -6,6 +6,9 @@ from ci_matrix.project.model import Images
 from ci_matrix.project.yaml_nodes import parse_yaml
 from ci_matrix.workflows.analyser import Analyser
 from ci_matrix.workflows.runners import Fleet
+from ci_matrix.workflows.scripts.reader import ScriptReader
+from ci_matrix.workflows.scripts.syntax import parse_script
+from tests.support.cli import ci_matrix, write_files
 from tests.support.projects import workflow
 
 A, B = "nvidia/cuda:12.4.1-base", "nvidia/cuda:13.0.0-base"
@@ -149,3 +152,18 @@ def test_workflows_and_jobs_that_refer_to_each_other_come_to_an_end():
 )
 def test_which_jobs_use_an_accelerator_where_the_labels_name_none(job, expected):
     assert variants(workflow(job + STEPS)) == expected
+
+
+def test_a_called_workflow_is_followed_once_for_each_call_and_its_scripts_are_parsed_once(tmp_path, monkeypatch):
+    call = "strategy: {matrix: {n: [1, 2, 3]}}\nuses: ./.github/workflows/b.yml\nwith: {n: '${{ matrix.n }}'}"
+    files = {
+        ".github/workflows/a.yml": workflow(call),
+        ".github/workflows/b.yml": workflow("runs-on: gpu\nsteps: [{run: sh c.sh}]", "workflow_call"),
+        "c.sh": "pytest",
+    }
+    followed = []
+    read = ScriptReader.read
+    monkeypatch.setattr(ScriptReader, "read", lambda *arguments: followed.append(read(*arguments)))
+    parse_script.cache_clear()
+    ci_matrix(write_files(tmp_path, files), "audit")
+    assert (len(followed), parse_script.cache_info().misses) == (3, 2)

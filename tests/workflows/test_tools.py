@@ -49,6 +49,8 @@ def test_a_tool_is_known_by_any_path_wrapper_or_global_option(tmp_path, script):
         (f"sudo PIP_INDEX_URL={FITTING} pip install {NEW}", "ok"),
         (f"pip install --extra-index {FITTING} {NEW}", "ok"),
         (f"pip -q download install {NEW}", "unknown"),
+        (f"pip install --help {NEW}", "unknown"),
+        (f"command -v pip install {NEW}", "unknown"),
         (f"/bin/echo pip install {NEW}", "unknown"),
         (f"sudo -u ci /usr/bin/ssh box pip install {NEW}", "unknown"),
         (f"docker --context lab {RUN}", "warn"),

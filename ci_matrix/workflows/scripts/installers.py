@@ -128,7 +128,7 @@ class _PipCommand:
         self._constraints: dict[str, Package] = {}
         self._has_unnamed = False  # it installs something whose requirements are not known here
         self._unreadable: str | None = None  # a file that may choose the build
-        self._files_read = 0
+        self._files_read: set[tuple[str, bool]] = set()
         self._settings: Settings = {}
 
     def installs(self) -> list[Install]:
@@ -139,7 +139,7 @@ class _PipCommand:
         for path in (*self._setting("constraint"), *self._setting("override")):
             self._read_requirements(path, is_required=False)
         self._read_arguments(self._given, None)
-        if self._is_on("dry-run"):
+        if self._is_on("dry-run") or self._given.has("-h", "--help"):
             return []
         found = _with_one_torch([each for text, file in self._requirements for each in self._install(text, file)])
         index, extra_indexes = self._indexes
@@ -163,7 +163,7 @@ class _PipCommand:
         if self._given.has("--no-config") or variables.get("UV_NO_CONFIG"):
             return {}
         named = self._given.last("--config-file") or variables.get("UV_CONFIG_FILE")
-        return package_files.uv_settings(named, self._read_file)
+        return package_files.uv_settings(named, self._given.last("--project"), self._read_file)
 
     def _setting(self, name: str) -> list[str]:
         value = self._call.variables.get(f"{'UV' if self._is_uv else 'PIP'}_{name.upper().replace('-', '_')}")
@@ -231,8 +231,10 @@ class _PipCommand:
         if path.endswith("pyproject.toml"):
             self._read_project(path, self._given.values("--extra"))
             return
-        self._files_read += 1
-        text = self._read_file(path) if self._files_read <= _MOST_FILES else None
+        if (path, is_required) in self._files_read:
+            return
+        self._files_read.add((path, is_required))
+        text = self._read_file(path) if len(self._files_read) <= _MOST_FILES else None
         if text is None or text == package_files.UNKNOWN_TEXT:
             self._has_unnamed = True
             return

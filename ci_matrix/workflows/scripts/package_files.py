@@ -5,6 +5,7 @@ from __future__ import annotations
 import configparser
 import contextlib
 import io
+import posixpath
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -133,7 +134,7 @@ def pip_settings(variables: Mapping[str, str], environment: str, read_file: Read
         return {}
     paths = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", USER_PIP_CONFIG]
     paths += [f"{environment}/pip.conf"] if environment.startswith("/") else []
-    configs = [_ini(path, read_file(path) or "") for path in paths]
+    configs = [_ini(path, text) for path in paths if (text := read_file(path))]
     configs += [_ini(named, read_file(named))] if named else []
     return {
         name.replace("_", "-").removeprefix("--"): value.split()
@@ -168,13 +169,13 @@ def _ini(path: str, text: str | None) -> configparser.RawConfigParser:
     raise UnreadableError(path)
 
 
-def uv_settings(named: str | None, read_file: ReadFile) -> Settings:
+def uv_settings(named: str | None, project: str, read_file: ReadFile) -> Settings:
     """Returns what uv's settings say: those of the `named` file, or else the system's, the user's and the project's."""
     if named:
         tables = [_toml(named, read_file(named))]
     else:
         tables = [_toml(path, read_file(path) or "") for path in ("/etc/uv/uv.toml", "~/.config/uv/uv.toml")]
-        tables.append(_uv_project_table(read_file))
+        tables.append(_uv_project_table(project, read_file))
     settings: Settings = {}
     for table in (each for whole in tables for each in (whole, _table(whole, "pip"))):
         for name, value in table.items():
@@ -187,9 +188,9 @@ def uv_settings(named: str | None, read_file: ReadFile) -> Settings:
     return settings
 
 
-def _uv_project_table(read_file: ReadFile) -> Mapping[str, Any]:
-    """Returns the nearest uv.toml, or the nearest `[tool.uv]` of a pyproject.toml, from the working folder up."""
-    for folder in ("../" * depth for depth in range(5)):
+def _uv_project_table(project: str, read_file: ReadFile) -> Mapping[str, Any]:
+    """Returns the nearest uv.toml, or the nearest `[tool.uv]` of a pyproject.toml, from the project's folder up."""
+    for folder in (posixpath.join(project, "../" * depth) for depth in range(5)):
         if own := read_file(f"{folder}uv.toml"):
             return _toml(f"{folder}uv.toml", own)
         if table := _table(_pyproject(f"{folder}pyproject.toml", read_file), "tool", "uv"):

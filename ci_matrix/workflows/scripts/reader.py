@@ -25,7 +25,7 @@ _DEEPEST_SCRIPT = 6
 _SHELLS = ("bash", "sh", "zsh", "dash")
 # What follows one of these runs on another machine, whose driver is not the runner's.
 _REMOTE = re.compile(r"ssh|sshpass|pdsh|clush|kubectl|oc|srun|sbatch|salloc|bsub|qsub|gcloud|aws|az|sky|modal|ansible")
-_ONLY_PRINTS = ("echo", "printf", "cat", "tee", "grep", "which", "type", "man")
+_ONLY_PRINTS = ("echo", "printf", "cat", "tee", "grep", "which", "type", "command", "man")
 _MAY_INSTALL = re.compile(r"torch|\b(?:pip3?|uv|conda|(?:micro)?mamba)\b|\b(?:PIP|UV)_")
 # Such as vLLM's use_existing_torch.py.
 _EDITS_REQUIREMENTS = re.compile(r"(?!.*test).{0,200}(?:torch|requirements)[\w-]{0,100}\.py")
@@ -119,6 +119,8 @@ class _Machine:
         if status := self._run_script(call, shell):
             return status
         output = output_of(call, shell.stdin, lambda path: self.text(call.absolute(path), call.conditions))
+        if list(call.words) == ["git", "rev-parse", "--show-toplevel"]:
+            output = self._checkout_of(call.folder)
         shell.print(output)
         self._change_files(call, shell.stdin)
         if output is None and call.program not in _ONLY_PRINTS and not _REMOTE.fullmatch(call.program):
@@ -176,6 +178,8 @@ class _Machine:
 
     def _run_tool(self, call: Call, shell: Shell) -> None:
         def read(path: str) -> str | None:
+            if path in ("-", "/dev/stdin"):
+                return shell.stdin
             return self.text(call.absolute(path), call.conditions, if_unknown=UNKNOWN_TEXT)
 
         self.job.editor = next(filter(_EDITS_REQUIREMENTS.fullmatch, call.words[:2]), self.job.editor)
@@ -329,6 +333,13 @@ class _Machine:
             if f"{path}/".startswith(mount.rstrip("/") + "/"):
                 return posixpath.normpath(posixpath.join(self.mounts[mount], path[len(mount) :].lstrip("/")))
         return None
+
+    def _checkout_of(self, folder: str) -> str | None:
+        """Returns the root of the repository's checkout that a folder is in."""
+        inside = self._on_runner(folder)
+        if not inside or not _is_in_repository(inside):
+            return None
+        return absolute_path(folder, posixpath.relpath("/", f"/{inside}"))
 
     def _file(self, path: str, shell: Shell) -> str | None:
         """Returns the repository's file at a path, or else the one that the shell is in."""

@@ -147,7 +147,7 @@ class Shell:
         self._is_tested = False  # a failure here is looked at, and does not fail the step
         self._is_exit_tested = False  # the same, of this process or subshell as a whole
         self._locals: list[dict[str, Value | None]] = []  # for each running function, the values to put back
-        self._running: list[str] = []  # their names
+        self._running: dict[str, tuple[str, ...]] = {}  # their names, with the conditions that each was called under
         self._history: list[Sequence[str]] = []  # the words of each command
 
     @property
@@ -223,8 +223,9 @@ class Shell:
         values |= {assignment.name: self._value_of(assignment) for assignment in node.assignments}
         is_local = self._locals and keyword in ("local", "declare", "typeset") and "g" not in flags
         for name, value in values.items():
-            if is_local:
-                self._locals[-1].setdefault(name, self.get(name))
+            if is_local:  # where it may not be reached, the function may change the outer variable after all
+                is_sure = self.conditions == [*self._running.values()][-1]
+                self._locals[-1].setdefault(name, self.get(name) if is_sure else f"${name}")
             if keyword != "export" and re.search("[Ailnu]", flags):  # such a variable is not plain text
                 self.assign(name, f"${name}")
             elif is_local or value is not None:
@@ -466,14 +467,15 @@ class Shell:
                 if result is False or not self._state.is_reached:
                     break
                 if result is None or not passes_left or len(self._jumps) > jumps:
-                    self._either(condition, partial(self._pass, node.body), None)
+                    self._either(condition, partial(self._pass, node.body, node.update), None)
                     break
-                self._pass(node.body)
+                self._pass(node.body, node.update)
         self._state.status = Status.LIKELY
 
-    def _pass(self, body: syntax.Statement) -> None:
+    def _pass(self, body: syntax.Statement, update: syntax.Statement | None = None) -> None:
         with self._landing("continue"):
             self._run(body)
+        self._run(update or syntax.NOTHING)
 
     def _jump(self, kind: str, argument: str) -> None:
         """Follows `exit`, `return`, `break` or `continue`.
@@ -481,6 +483,8 @@ class Shell:
         A failure that nothing tests fails the step. The run that matters is then one that does not come this way.
         """
         state = self._state
+        if kind in ("break", "continue") and argument not in ("", "1"):  # which loop it leaves is not worked out
+            self._jumps += [("break", state.copy()), ("return", state.copy())]
         if kind in ("exit", "return") and argument not in ("", "$?"):
             state.status = Status.of(None if is_unknown(argument) else argument == "0")
         is_tested = {"exit": self._is_exit_tested, "return": self._is_tested}.get(kind, True)
@@ -544,16 +548,19 @@ class Shell:
             variables = {each: value for each, value in exported if isinstance(value, str)}
             unset = [each for each in _defaulted(typed) if each not in state.variables]
             status = self._machine.run(Call([name, *arguments], variables, self.conditions, unset), self)
+            if name == "exec" and arguments:  # the program takes the shell's place
+                self._state.status = status
+                self._jump("exit", "")
         self._state.status = Status.UNKNOWN if name in _QUESTIONS else status
         return self._state.status
 
     def _call(self, name: str, function: _Function, arguments: Sequence[str]) -> None:
-        self._running.append(name)
+        self._running[name] = self.conditions
         with self._setting({"@": tuple(arguments)}) as before, self._in_file(function.file), self._landing("return"):
             self._locals.append(before)
             self._run(function.body)
             self._locals.pop()
-        self._running.pop()
+        del self._running[name]
 
     def _builtin(self, name: str, arguments: Sequence[str]) -> Status | None:
         """Runs one of bash's own commands. Returns None for any other."""
@@ -617,10 +624,12 @@ class Shell:
 
 def _breaks_on_success(statement: syntax.Statement) -> bool:
     """Says whether this is `COMMAND && break`, with which a loop tries its values until one works."""
-    if not isinstance(statement, syntax.Chain):
-        return False
-    operator, last = statement.rest[-1]
-    return operator == "&&" and isinstance(last, syntax.Command) and last.words == [(syntax.Text("break"),)]
+    match statement:
+        case syntax.Chain(syntax.Command([[syntax.Text("[" | "[[" | "test")], *_])):
+            return False
+        case syntax.Chain(_, [*_, ("&&", syntax.Command([[syntax.Text("break")]]))]):
+            return True
+    return False
 
 
 def _defaulted(words: Sequence[syntax.Word]) -> list[str]:

@@ -142,6 +142,7 @@ class For(Statement):
 class While(Statement):
     test: Statement
     body: Statement
+    update: Statement | None = None  # the last part of a `for (( ))`
 
 
 @dataclass(eq=False)
@@ -304,7 +305,7 @@ class _Reducer:
                     self._arithmetic(",", node.children_by_field_name(name))
                     for name in ("initializer", "condition", "update")
                 )
-                return Block([start, While(test, Block([self._field(node, "body"), update]))])
+                return Block([start, While(test, self._field(node, "body"), update)])
             case "while_statement":
                 condition = self._field(node, "condition")
                 return While(
@@ -448,7 +449,7 @@ class _Reducer:
             return [Substitution(typed, True, Block([self.block(node.children), _UNKNOWN_COMMAND]))]
         if node.type in _EXPANSIONS:
             return self._expansion(node, is_quoted=False)
-        return [Text(_BARE_ESCAPE.sub(r"\1", typed))]
+        return [Text(_BARE_ESCAPE.sub(r"\1", typed) if "\\" in typed else typed)]
 
     def _string(self, node: Node) -> Iterator[Text | Variable | Substitution]:
         position = node.start_byte + self._typed(node).find('"') + 1
