@@ -55,9 +55,6 @@ class Cell:
             found.setdefault(self.selector or variant.selector, {}).update(dict.fromkeys(own))
         return {selector: tuple(own) for selector, own in found.items()} or {self.selector: (self.needs,)}
 
-    sites = property(lambda self: self.variants)  # MOVED
-    wants = property(lambda self: self.requirements)  # MOVED
-
     @property
     def job_id(self) -> str:
         """Returns the rendered job's id."""

@@ -49,8 +49,6 @@ class JobVariant:
     def in_doubt(self, doubt: str | None) -> JobVariant:
         return replace(self, requirements=tuple(each.in_doubt(doubt) for each in self.requirements))
 
-    uses = property(lambda self: self.requirements)  # MOVED
-
 
 Site = JobVariant  # MOVED
 
