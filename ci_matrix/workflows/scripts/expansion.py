@@ -37,7 +37,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int | None]] = {
 }
 
 
-class Scope(Protocol):
+class Expander(Protocol):
     """What expansion needs of a shell."""
 
     def get(self, name: str) -> Value | None: ...
@@ -60,7 +60,7 @@ def unknown_value(typed: str, depends_on: str) -> str:
 # Words
 
 
-def expand_arguments(words: Iterable[Word], scope: Scope) -> list[str]:
+def expand_arguments(words: Iterable[Word], shell: Expander) -> list[str]:
     """Returns the arguments that words become. An unquoted variable gives one for each word in its value."""
     arguments = []
     for word in words:
@@ -69,7 +69,7 @@ def expand_arguments(words: Iterable[Word], scope: Scope) -> list[str]:
             continue
         marked = ""
         for part in word:
-            values = _values(part, scope)
+            values = _values(part, shell)
             if part.is_quoted:
                 marked += _BREAK.join(_KEEP + value for value in values)
             elif isinstance(part, Text):
@@ -80,14 +80,14 @@ def expand_arguments(words: Iterable[Word], scope: Scope) -> list[str]:
     return arguments
 
 
-def expand_text(word: Word, scope: Scope) -> str:
+def expand_text(word: Word, shell: Expander) -> str:
     """Returns a word as one text, as in an assignment."""
-    return "".join(" ".join(_values(part, scope)) for part in word)[:LONGEST_VALUE]
+    return "".join(" ".join(_values(part, shell)) for part in word)[:LONGEST_VALUE]
 
 
-def expand_pattern(word: Word, scope: Scope) -> str:
+def expand_pattern(word: Word, shell: Expander) -> str:
     """Returns a word as a pattern, in which what was quoted stands for itself."""
-    texts = ((" ".join(_values(part, scope)), part.is_quoted) for part in word)
+    texts = ((" ".join(_values(part, shell)), part.is_quoted) for part in word)
     return "".join(glob.escape(text) if is_quoted else text for text, is_quoted in texts)
 
 
@@ -104,48 +104,48 @@ def _is_plain_pattern(pattern: str) -> bool:
     return len(pattern) < _LONGEST_MATCHED and not re.search(r"""[$`'"(]|\[:""", pattern)
 
 
-def _values(part: Text | Variable | Substitution, scope: Scope) -> Sequence[str]:
+def _values(part: Text | Variable | Substitution, shell: Expander) -> Sequence[str]:
     if isinstance(part, Text):
         return [part.text]
     if isinstance(part, Variable):
-        return _variable(part, scope)
+        return _variable(part, shell)
     if isinstance(part.body, Arithmetic):
-        number = calculate(part.body, scope)
+        number = calculate(part.body, shell)
         return [part.typed if number is None else str(number)]
-    return [scope.substitute(part)]
+    return [shell.substitute(part)]
 
 
-def _variable(part: Variable, scope: Scope) -> Sequence[str]:
+def _variable(part: Variable, shell: Expander) -> Sequence[str]:
     """Returns a variable's value, or an array's. One that nothing here sets takes its default, if it is given one."""
-    values = _looked_up(part, scope)
+    values = _looked_up(part, shell)
     text = " ".join(values or ())
     is_set = bool(text) if part.operator.startswith(":") else values is not None
     sign = part.operator.removeprefix(":")
     if sign in ("-", "=") and not is_set:
-        default = expand_text(part.operands[0], scope)
+        default = expand_text(part.operands[0], shell)
         if sign == "=":
-            scope.assign(part.name, default)
+            shell.assign(part.name, default)
         return [default]
     if sign == "+":
         if is_unknown(text):
             return [unknown_value(part.typed, text)]
-        return [expand_text(part.operands[0], scope) if is_set else ""]
+        return [expand_text(part.operands[0], shell) if is_set else ""]
     if values is None:
         return [part.typed]
     if part.operator in ("", ":-", "-", ":=", "=", ":?", "?"):
         return values
     if part.operator == "length" and _is_whole_array(part) and not is_unknown(text):
         return [str(len(values))]
-    return [_edited(part, values, scope)] if len(values) == 1 else _sliced(part, values, scope)
+    return [_edited(part, values, shell)] if len(values) == 1 else _sliced(part, values, shell)
 
 
 def _is_whole_array(part: Variable) -> bool:
     return part.name in ("@", "*") or part.index in ("@", "*")
 
 
-def _looked_up(part: Variable, scope: Scope) -> Sequence[str] | None:
+def _looked_up(part: Variable, shell: Expander) -> Sequence[str] | None:
     is_argument = part.name in ("@", "*", "#") or (_NUMBER.fullmatch(part.name) and part.name != "0")
-    value = scope.get("@" if is_argument else part.name)
+    value = shell.get("@" if is_argument else part.name)
     if value is None:
         return None
     if isinstance(value, str):
@@ -161,25 +161,25 @@ def _looked_up(part: Variable, scope: Scope) -> Sequence[str] | None:
     return value[index:][:1] or [""]
 
 
-def _sliced(part: Variable, values: Sequence[str], scope: Scope) -> Sequence[str]:
+def _sliced(part: Variable, values: Sequence[str], shell: Expander) -> Sequence[str]:
     """Returns the value of `${@:2}` and its like."""
-    start = _number(part.operands[0], scope) if part.operator == ":" and len(part.operands) == 1 else None
+    start = _number(part.operands[0], shell) if part.operator == ":" and len(part.operands) == 1 else None
     if start is None or start < 1:
         return [part.typed]
     return values[start - 1 :] if part.name == "@" else values[start:]
 
 
-def _edited(part: Variable, values: Sequence[str], scope: Scope) -> str:
+def _edited(part: Variable, values: Sequence[str], shell: Expander) -> str:
     """Returns the value of `${V%.*}`, `${V//./}`, `${V:0:2}` and their like."""
     text, sign = values[0], part.operator
     if sign == ":" and _is_whole_array(part):
-        return " ".join(_sliced(part, values, scope))
+        return " ".join(_sliced(part, values, shell))
     if is_unknown(text) or len(text) > _LONGEST_MATCHED:
         return unknown_value(part.typed, text)
     if sign == ":":
-        bounds = [_number(operand, scope) for operand in part.operands]
+        bounds = [_number(operand, shell) for operand in part.operands]
         return part.typed if None in bounds else text[bounds[0] :][: bounds[1] if bounds[1:] else None]
-    pattern, *rest = [expand_pattern(operand, scope) for operand in part.operands] or [""]
+    pattern, *rest = [expand_pattern(operand, shell) for operand in part.operands] or [""]
     if sign in ("/", "//") and pattern and not re.search(r"""[$`'"*?[#%]""", pattern):
         return text.replace(pattern, "".join(rest)[:_LONGEST_MATCHED], -1 if sign == "//" else 1)
     if sign in ("#", "##", "%", "%%") and _is_plain_pattern(pattern):
@@ -200,11 +200,11 @@ def _trimmed(text: str, sign: str, pattern: str) -> str:
 # Arithmetic
 
 
-def calculate(node: Arithmetic | Word, scope: Scope) -> int | None:
+def calculate(node: Arithmetic | Word, shell: Expander) -> int | None:
     """Returns the value of `(( ))`, and makes its assignments. None is what only the run can tell."""
     if not isinstance(node, Arithmetic):
-        return _number(node, scope)
-    sign, values = node.operator, [calculate(operand, scope) for operand in node.operands]
+        return _number(node, shell)
+    sign, values = node.operator, [calculate(operand, shell) for operand in node.operands]
     if sign[:2] in ("++", "--") and values:
         result = _operation(sign[0], [values[0], 1])
     elif sign.endswith("=") and sign not in COMPARISONS and values:
@@ -212,8 +212,8 @@ def calculate(node: Arithmetic | Word, scope: Scope) -> int | None:
     else:
         return _operation(sign, values)
     if not isinstance(target := node.operands[0], Arithmetic):
-        name = expand_text(target, scope).partition("[")[0]
-        scope.assign(name, f"${name}" if result is None else str(result))
+        name = expand_text(target, shell).partition("[")[0]
+        shell.assign(name, f"${name}" if result is None else str(result))
     return values[0] if sign.endswith("after") else result
 
 
@@ -229,21 +229,21 @@ def _operation(sign: str, values: Sequence[int | None]) -> int | None:
     return None if result is None else int(result)
 
 
-def _number(word: Word, scope: Scope) -> int | None:
-    text = expand_text(word, scope).strip()
-    value = scope.get(text) if text.isidentifier() else text
+def _number(word: Word, shell: Expander) -> int | None:
+    text = expand_text(word, shell).strip()
+    value = shell.get(text) if text.isidentifier() else text
     return int(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else None
 
 
 # Tests
 
 
-def expand_test(words: Sequence[Word], scope: Scope) -> list[str]:
+def expand_test(words: Sequence[Word], shell: Expander) -> list[str]:
     """Returns the words of a `[[`. None is split, and what follows `==` or `!=` is a pattern."""
     texts: list[str] = []
     for word in words:
         is_pattern = texts and texts[-1] in ("=", "==", "!=")
-        texts.append(expand_pattern(word, scope) if is_pattern else expand_text(word, scope))
+        texts.append(expand_pattern(word, shell) if is_pattern else expand_text(word, shell))
     return texts
 
 

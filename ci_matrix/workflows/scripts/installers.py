@@ -23,7 +23,7 @@ from ci_matrix.vendors.wheels import (
 )
 from ci_matrix.workflows.scripts import package_files
 from ci_matrix.workflows.scripts.calls import Arguments, Call, ReadFile, parse_arguments, split_at_verb
-from ci_matrix.workflows.scripts.package_files import Package, Settings, UnreadableError, parse_requirement
+from ci_matrix.workflows.scripts.package_files import NamedPackage, Settings, UnreadableError, parse_requirement
 
 CONDA = ("conda", "mamba", "micromamba")
 ACTIVE = "VIRTUAL_ENV"  # the variable that stands for the active environment, conda's too
@@ -125,7 +125,7 @@ class _PipCommand:
         self._read_in_shell = read_file
         self._options = Arguments()
         self._requirements: list[tuple[str, str | None]] = []  # each with its file
-        self._constraints: dict[str, Package] = {}
+        self._constraints: dict[str, NamedPackage] = {}
         self._has_unnamed = False  # it installs something whose requirements are not known here
         self._unreadable: str | None = None  # a file that may choose the build
         self._files_read: set[tuple[str, bool]] = set()

@@ -47,7 +47,7 @@ class UnreadableError(Exception):
 
 
 @dataclass(frozen=True)
-class Package:
+class NamedPackage:
     """One requirement, such as `torch[opt]==2.8.0; python_version < "3.13"`."""
 
     typed: str  # without its marker
@@ -61,7 +61,7 @@ class Package:
 
 
 @lru_cache(maxsize=4096)
-def parse_requirement(text: str) -> Package | None:
+def parse_requirement(text: str) -> NamedPackage | None:
     """Returns the package that a requirement or a wheel's path names. Returns None for a folder or a repository."""
     typed, _, marker = (part.strip() for part in text[:_LONGEST_LINE].partition(";"))
     condition = _open_condition(marker)
@@ -73,14 +73,16 @@ def parse_requirement(text: str) -> Package | None:
         parsed = None
     if ".whl" in typed and not (parsed and parsed.url):
         name = re.split(r"-[\d*$]|\*", typed.rpartition("/")[2])[0]
-        return Package(typed, normalise_name(name), location=typed.split()[-1], **scope)
+        return NamedPackage(typed, normalise_name(name), location=typed.split()[-1], **scope)
     if parsed:
         version = _pinned_version(parsed.specifier)
-        return Package(typed, normalise_name(parsed.name), tuple(parsed.extras), version, False, parsed.url, **scope)
+        return NamedPackage(
+            typed, normalise_name(parsed.name), tuple(parsed.extras), version, False, parsed.url, **scope
+        )
     # Of `torch==$VERSION`, all that is known is the name.
     name, *rest = re.split(r"[<>=!~@(]", known, maxsplit=1)
     named = parse_requirement(name) if has_unknown and rest else None
-    return named and Package(typed, named.name, named.extras, has_unknown_version=True, **scope)
+    return named and NamedPackage(typed, named.name, named.extras, has_unknown_version=True, **scope)
 
 
 def _pinned_version(specifiers: SpecifierSet) -> str | None:

@@ -17,7 +17,15 @@ from ci_matrix.workflows.scripts.docker import DockerBuild, DockerCommand, Docke
 from ci_matrix.workflows.scripts.environments import TESTS_RUN, UNREAD, activated_by, environment_of
 from ci_matrix.workflows.scripts.installers import ACTIVE, Install, installs_of, pip_config_after
 from ci_matrix.workflows.scripts.package_files import UNKNOWN_TEXT, USER_PIP_CONFIG
-from ci_matrix.workflows.scripts.shell import NOT_UNDERSTOOD, Effort, Printed, Shell, Status, TooLongError, whole_text
+from ci_matrix.workflows.scripts.shell import (
+    NOT_UNDERSTOOD,
+    Effort,
+    ExitStatus,
+    Printed,
+    Shell,
+    TooLongError,
+    whole_text,
+)
 
 WORKSPACE = "/github/workspace"  # it stands for the job's workspace, wherever the runner keeps that
 
@@ -111,11 +119,11 @@ class _Machine:
     own_files: dict[str, _Written] = field(default_factory=dict)  # those that are written outside its mounts
     conditions: tuple[str, ...] = ()  # those that it was started under
 
-    def run(self, call: Call, shell: Shell) -> Status:
+    def run(self, call: Call, shell: Shell) -> ExitStatus:
         call = call.unwrapped()
         if (environment := activated_by(call)) is not None:
             shell.export(ACTIVE, environment)
-            return Status.LIKELY
+            return ExitStatus.LIKELY
         if status := self._run_script(call, shell):
             return status
         output = output_of(call, shell.stdin, lambda path: self.text(call.absolute(path), call.conditions))
@@ -125,7 +133,7 @@ class _Machine:
         self._change_files(call, shell.stdin)
         if output is None and call.program not in _ONLY_PRINTS and not _REMOTE.fullmatch(call.program):
             self._run_tool(call, shell)
-        return Status.LIKELY
+        return ExitStatus.LIKELY
 
     def note_not_understood(self, script: str) -> None:
         if _MAY_INSTALL.search(script):
@@ -133,7 +141,7 @@ class _Machine:
 
     # Scripts
 
-    def _run_script(self, call: Call, shell: Shell) -> Status | None:
+    def _run_script(self, call: Call, shell: Shell) -> ExitStatus | None:
         """Follows a call of a shell or of a script. Returns None for any other, and for one that cannot be read."""
         name, *arguments = call.words
         if shell.depth >= _DEEPEST_SCRIPT:
@@ -149,14 +157,14 @@ class _Machine:
             return self._run_file(call, shell, name, arguments)
         return None
 
-    def _run_shell(self, call: Call, shell: Shell) -> Status | None:
+    def _run_shell(self, call: Call, shell: Shell) -> ExitStatus | None:
         words = [
             re.sub(r"^\+(?=[a-zA-Z]+$)", "-", word) if index < 5 else word for index, word in enumerate(call.words)
         ]
         given = parse_arguments(words[1:], "-[oO]|--(?:rc|init-)file", until_operand=True)
         first, *rest = given.operands or ["-"]
         if given.has("-n"):
-            return Status.LIKELY
+            return ExitStatus.LIKELY
         if given.has("-c"):
             return shell.child(self, call.variables, call.conditions).follow(first, rest[1:])
         if first != "-" and not given.has("-s"):
@@ -165,7 +173,7 @@ class _Machine:
         child.stdin = None
         return child.follow(shell.stdin, given.operands) if shell.stdin else None
 
-    def _run_file(self, call: Call, shell: Shell, name: str, arguments: Sequence[str]) -> Status | None:
+    def _run_file(self, call: Call, shell: Shell, name: str, arguments: Sequence[str]) -> ExitStatus | None:
         path = call.absolute(name)
         text = self.text(path, call.conditions)
         if text is None:

@@ -40,19 +40,23 @@ _SETS_VARIABLES = ("read", "getopts", "mapfile", "readarray", "let")
 _FOLDER_STACK = "DIRSTACK"
 
 
-class Status(Enum):
+class ExitStatus(Enum):
+    """How a command ends, as far as can be told without running it."""
+
     SUCCESS = auto()
     FAILURE = auto()
     LIKELY = auto()  # a command that asks no question is expected to succeed, so what follows its `&&` runs
     UNKNOWN = auto()
 
     @classmethod
-    def of(cls, result: bool | None) -> Status:
+    def of(cls, result: bool | None) -> ExitStatus:
         return cls.UNKNOWN if result is None else cls.SUCCESS if result else cls.FAILURE
 
     @property
     def result(self) -> bool | None:
-        return True if self is Status.SUCCESS else False if self is Status.FAILURE else None
+        """Says whether the command succeeds. None is what only the run can tell."""
+        is_sure = self in (ExitStatus.SUCCESS, ExitStatus.FAILURE)
+        return self is ExitStatus.SUCCESS if is_sure else None
 
 
 class Printed(NamedTuple):
@@ -72,7 +76,7 @@ def whole_text(output: Sequence[Printed], conditions: tuple[str, ...]) -> str | 
 class Machine(Protocol):
     """Where a shell runs: all that is not bash itself."""
 
-    def run(self, call: Call, shell: Shell) -> Status: ...
+    def run(self, call: Call, shell: Shell) -> ExitStatus: ...
 
     def text(self, path: str, conditions: tuple[str, ...]) -> str | None: ...
 
@@ -110,7 +114,7 @@ class _State:
     exported: set[str]
     functions: dict[str, tuple[_Function, ...]] = field(default_factory=dict)  # branches may each define their own
     exports_all: bool = False  # `set -a`
-    status: Status = Status.SUCCESS
+    status: ExitStatus = ExitStatus.SUCCESS
     is_reached: bool = True  # False after `exit`, `return`, `break` or `continue`
 
     def copy(self) -> _State:
@@ -126,7 +130,9 @@ class _State:
             self.functions[name] = tuple(dict.fromkeys((*self.functions.get(name, ()), *theirs)))
         statuses = {self.status, other.status}
         if len(statuses) > 1:
-            self.status = Status.LIKELY if statuses == {Status.SUCCESS, Status.LIKELY} else Status.UNKNOWN
+            self.status = (
+                ExitStatus.LIKELY if statuses == {ExitStatus.SUCCESS, ExitStatus.LIKELY} else ExitStatus.UNKNOWN
+            )
 
 
 class Shell:
@@ -155,13 +161,13 @@ class Shell:
         """Returns those that the present command stands under, and that only the run can decide."""
         return (*self._conditions, "it may have been left") if self._jumps else self._conditions
 
-    def follow(self, script: str, arguments: Sequence[str] | None = None) -> Status:
+    def follow(self, script: str, arguments: Sequence[str] | None = None) -> ExitStatus:
         """Follows a script to its end. Without `arguments`, they are unknown."""
         if arguments is not None:
             self.assign("@", tuple(arguments))
         with self._landing("exit", "return", "break", "continue"):
             self._evaluate(script)
-        return self._state.status if self._state.is_reached else Status.FAILURE
+        return self._state.status if self._state.is_reached else ExitStatus.FAILURE
 
     def child(self, machine: Machine, variables: Mapping[str, str], conditions: Sequence[str]) -> Shell:
         """Returns a process that this one starts, here or in a container."""
@@ -172,7 +178,7 @@ class Shell:
             child._output, child._state.functions = self._output, dict(self._state.functions)
         return child
 
-    def source(self, script: str, path: str, file: str | None, arguments: Sequence[str]) -> Status:
+    def source(self, script: str, path: str, file: str | None, arguments: Sequence[str]) -> ExitStatus:
         """Follows the script at `path` in this shell, as `source` does."""
         own: dict[str, Value] = {"BASH_SOURCE": path, "@": tuple(arguments)} if arguments else {"BASH_SOURCE": path}
         self.depth += 1
@@ -234,7 +240,7 @@ class Shell:
             self._state.exported -= values.keys()
         elif keyword == "export" or "x" in flags:
             self._state.exported |= values.keys()
-        self._state.status = Status.SUCCESS
+        self._state.status = ExitStatus.SUCCESS
 
     @contextlib.contextmanager
     def _setting(self, values: Mapping[str, Value]) -> Iterator[dict[str, Value | None]]:
@@ -303,17 +309,17 @@ class Shell:
                 self._while(node)
             case syntax.Not():
                 result, _ = self._test(node.body)
-                self._state.status = Status.of(None if result is None else not result)
+                self._state.status = ExitStatus.of(None if result is None else not result)
             case syntax.Arithmetic():
                 number = calculate(node, self)
-                self._state.status = Status.of(None if number is None else number != 0)
+                self._state.status = ExitStatus.of(None if number is None else number != 0)
 
     def _subshell(self, body: syntax.Statement) -> None:
         outer, was_tested, own_locals = self._state, self._is_exit_tested, self._locals
         self._state, self._is_exit_tested, self._locals = outer.copy(), self._is_tested, []
         with self._landing("exit", "return", "break", "continue"):
             self._run(body)
-        outer.status = self._state.status if self._state.is_reached else Status.FAILURE
+        outer.status = self._state.status if self._state.is_reached else ExitStatus.FAILURE
         self._state, self._is_exit_tested, self._locals = outer, was_tested, own_locals
 
     def _pipeline(self, node: syntax.Pipeline) -> None:
@@ -360,7 +366,7 @@ class Shell:
     def _branch(
         self, result: bool | None, condition: str, then: Callable[[], None], otherwise: Callable[[], None]
     ) -> None:
-        self._state.status = Status.SUCCESS
+        self._state.status = ExitStatus.SUCCESS
         if result is None:
             self._either(condition, then, otherwise)
         elif result:
@@ -394,19 +400,19 @@ class Shell:
         for position, (operator, statement) in enumerate(node.rest, 1):
             start, status = len(self._history), self._state.status
             run = partial(self._link, statement, operator, is_last=position == len(node.rest))
-            if status is (Status.FAILURE if operator == "&&" else Status.SUCCESS):
+            if status is (ExitStatus.FAILURE if operator == "&&" else ExitStatus.SUCCESS):
                 continue
             if status.result is not None:
                 run()
-            elif status is Status.LIKELY and operator == "&&":
+            elif status is ExitStatus.LIKELY and operator == "&&":
                 self._after_likely(run)
             else:
-                skipped = Status.FAILURE if operator == "&&" else Status.SUCCESS
+                skipped = ExitStatus.FAILURE if operator == "&&" else ExitStatus.SUCCESS
                 self._either(condition, run, partial(self._end_with, skipped))
             condition = f"{condition} {self._words_since(start)}"[:5000]
 
     def _link(self, statement: syntax.Statement, operator: str, *, is_last: bool) -> None:
-        self._state.status = Status.of(operator == "&&")
+        self._state.status = ExitStatus.of(operator == "&&")
         if is_last:
             self._run(statement)
         else:
@@ -417,15 +423,15 @@ class Shell:
         before = self._state.copy()
         run()
         if not self._state.is_reached:  # as in `import torch && exit`, where the command was a question after all
-            self._state = replace(before, status=Status.UNKNOWN)
-        elif self._state.status is Status.SUCCESS:
-            self._state.status = Status.LIKELY
+            self._state = replace(before, status=ExitStatus.UNKNOWN)
+        elif self._state.status is ExitStatus.SUCCESS:
+            self._state.status = ExitStatus.LIKELY
 
-    def _end_with(self, status: Status) -> None:
+    def _end_with(self, status: ExitStatus) -> None:
         self._state.status = status
 
     def _case(self, subject: str, arms: Sequence[tuple[Sequence[syntax.Word], syntax.Statement]]) -> None:
-        self._state.status = Status.SUCCESS
+        self._state.status = ExitStatus.SUCCESS
         possible: list[Callable[[], None] | None] = []
         for patterns, body in arms:
             self.effort.spend(len(patterns))
@@ -470,7 +476,7 @@ class Shell:
                     self._either(condition, partial(self._pass, node.body, node.update), None)
                     break
                 self._pass(node.body, node.update)
-        self._state.status = Status.LIKELY
+        self._state.status = ExitStatus.LIKELY
 
     def _pass(self, body: syntax.Statement, update: syntax.Statement | None = None) -> None:
         with self._landing("continue"):
@@ -486,9 +492,9 @@ class Shell:
         if kind in ("break", "continue") and argument not in ("", "1"):  # which loop it leaves is not worked out
             self._jumps += [("break", state.copy()), ("return", state.copy())]
         if kind in ("exit", "return") and argument not in ("", "$?"):
-            state.status = Status.of(None if is_unknown(argument) else argument == "0")
+            state.status = ExitStatus.of(None if is_unknown(argument) else argument == "0")
         is_tested = {"exit": self._is_exit_tested, "return": self._is_tested}.get(kind, True)
-        is_failure = state.status is Status.FAILURE or (state.status is Status.UNKNOWN and bool(argument))
+        is_failure = state.status is ExitStatus.FAILURE or (state.status is ExitStatus.UNKNOWN and bool(argument))
         if is_tested or not is_failure or (kind == "return" and not self._forks):
             self._jumps.append((kind, state.copy()))
             state.is_reached = False
@@ -512,7 +518,7 @@ class Shell:
         self.effort.spend(len(words) // 20)
         self._history.append(words)
         if not words:
-            self._state.status = Status.SUCCESS
+            self._state.status = ExitStatus.SUCCESS
             for assignment in node.assignments:
                 self.assign(assignment.name, self._value_of(assignment))
             return
@@ -526,7 +532,7 @@ class Shell:
             self.run_words(words, node.words)
             self._state.exported -= newly_exported
 
-    def run_words(self, words: Sequence[str], typed: Sequence[syntax.Word] = ()) -> Status:
+    def run_words(self, words: Sequence[str], typed: Sequence[syntax.Word] = ()) -> ExitStatus:
         """Runs a command whose words are expanded: a function, one of bash's own commands, or a program."""
         state = self._state
         # A function can be handed to a wrapper that this script does not define, such as `retry 3`.
@@ -551,7 +557,7 @@ class Shell:
             if name == "exec" and arguments:  # the program takes the shell's place
                 self._state.status = status
                 self._jump("exit", "")
-        self._state.status = Status.UNKNOWN if name in _QUESTIONS else status
+        self._state.status = ExitStatus.UNKNOWN if name in _QUESTIONS else status
         return self._state.status
 
     def _call(self, name: str, function: _Function, arguments: Sequence[str]) -> None:
@@ -562,13 +568,13 @@ class Shell:
             self._locals.pop()
         del self._running[name]
 
-    def _builtin(self, name: str, arguments: Sequence[str]) -> Status | None:
+    def _builtin(self, name: str, arguments: Sequence[str]) -> ExitStatus | None:
         """Runs one of bash's own commands. Returns None for any other."""
         if name in ("true", ":", "false"):
-            return Status.of(name != "false")
+            return ExitStatus.of(name != "false")
         if name in ("[", "[[", "test"):
             inside = arguments if name == "test" else arguments[:-1]
-            return Status.of(result_of_test(inside, has_patterns=name == "[["))
+            return ExitStatus.of(result_of_test(inside, has_patterns=name == "[["))
         if name in ("exit", "return", "break", "continue"):
             self._jump(name, "".join(arguments[:1]))
             return self._state.status
@@ -577,10 +583,10 @@ class Shell:
             return self._state.status
         if name in ("cd", "pushd", "popd"):
             self._change_folder(name, [word for word in arguments if word == "-" or not word.startswith("-")])
-            return Status.LIKELY
+            return ExitStatus.LIKELY
         if name in ("shift", "set", "unset", *_SETS_VARIABLES) or (name == "printf" and arguments[:1] == ["-v"]):
             self._change_variables(name, arguments)
-            return Status.LIKELY
+            return ExitStatus.LIKELY
         return None
 
     def _change_folder(self, name: str, arguments: Sequence[str]) -> None:
