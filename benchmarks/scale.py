@@ -6,7 +6,7 @@ from pathlib import Path
 from fleets import write_fleet
 from measuring import CI_MATRIX, figure, finish, run
 
-from ci_matrix.records.record import dump_record
+from ci_matrix.agent.record import dump_record
 from tests.support.cli import write_files
 from tests.support.records import night
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ci_matrix.diagnosis.messages import COMMON_MESSAGES
+from ci_matrix.diagnosis.logs.messages import COMMON_MESSAGES
 from ci_matrix.vendors.registry import VENDORS
 
 _INTRODUCTION = """\

@@ -24,9 +24,9 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from ci_matrix.agent.run_settings import SETTING_NAMES
+from ci_matrix.agent.profiling.settings import SETTING_NAMES
 from ci_matrix.cli.main import cli
-from ci_matrix.project.json_schemas import json_schemas
+from ci_matrix.project.schema import json_schemas
 from tests.support.act import ACTION, run_workflow
 from tests.support.cli import CHECKOUT, write_files
 from tests.support.machines import gaudi, hl_list, hl_table

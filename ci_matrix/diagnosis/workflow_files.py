@@ -16,10 +16,10 @@ from ci_matrix.github.errors import RefusedError
 from ci_matrix.github.model import Job, Run
 from ci_matrix.github.reader import RunReader
 from ci_matrix.project.model import Project, Runner
-from ci_matrix.project.workflow_syntax import is_computed
+from ci_matrix.project.workflow_syntax import is_computed, split_expressions
 from ci_matrix.project.yaml_nodes import Node, parse_yaml, read_yaml
 from ci_matrix.workflows.analyser import Analyser, FoundJob, JobVariant
-from ci_matrix.workflows.expressions import is_known, split, substitute, to_text
+from ci_matrix.workflows.expressions import is_known, substitute, to_text
 from ci_matrix.workflows.guarding import action_step, commands_naming_the_guard
 from ci_matrix.workflows.runners import Fleet
 from ci_matrix.workflows.scopes import DEEPEST_CALL
@@ -150,7 +150,7 @@ def is_guarded_in_file(workflow: Node, job: Node, *, is_older_action: bool) -> b
 
 def _may_be_shown_as(own: str, shown: str) -> bool:
     """Says whether GitHub may show a name so. It fills expressions in, or adds a row's values in brackets."""
-    first, *rest = (plain for plain, _ in split(own))
+    first, *rest = (plain for plain, _ in split_expressions(own))
     if rest:
         return shown.startswith(first) and all(part in shown for part in rest)
     return shown == own or shown.startswith(f"{own} (")

@@ -50,9 +50,6 @@ class JobVariant:
         return replace(self, requirements=tuple(each.in_doubt(doubt) for each in self.requirements))
 
 
-Site = JobVariant  # MOVED
-
-
 @dataclass(frozen=True)
 class FoundJob:
     """A job that uses an accelerator."""
@@ -60,10 +57,6 @@ class FoundJob:
     workflow: Node
     id: str
     variants: tuple[JobVariant, ...]  # only those on an accelerator
-
-    @property
-    def sites(self) -> tuple[JobVariant, ...]:  # MOVED
-        return self.variants
 
     @property
     def key(self) -> Node:

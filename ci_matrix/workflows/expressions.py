@@ -17,8 +17,6 @@ from ci_matrix.core.versions import COMPARISONS
 from ci_matrix.project.workflow_syntax import is_computed, replace_expressions, split_expressions
 from ci_matrix.project.yaml_nodes import Node
 
-split = split_expressions  # MOVED
-
 Contexts = Mapping[str, Any]
 Assumptions = Mapping[str, Any]
 T = TypeVar("T", bound=Hashable)

@@ -11,6 +11,8 @@ from tests.support.action import Job
 from tests.support.machines import GAUDI_IMAGE, gaudi
 from tests.support.programs import CHECKOUT
 
+pytestmark = pytest.mark.slow
+
 IMAGE = GAUDI_IMAGE.format("1.20.0")
 
 

@@ -14,6 +14,8 @@ from ci_matrix.agent.hook.install import HookSettings, install
 from tests.support.action import Job
 from tests.support.machines import gaudi
 
+pytestmark = pytest.mark.slow
+
 PIECE = 8  # characters of the marker that count as a leak
 PRINTED = "the job says"
 # Random, so that no part of it is a word of ours; and with what once cut a secret short.

@@ -19,6 +19,8 @@ from tests.support.action import Job
 from tests.support.machines import gaudi, install_tools, npu_table, nvidia_csv, script
 from tests.support.software import install, install_torch, libcuda, virtual_environment
 
+pytestmark = pytest.mark.slow
+
 H100 = "NVIDIA H100 80GB HBM3"
 PASSED = Step("s", Verdict.PASSED)
 FAILED, HUNG = Step("s", Verdict.FAILED, exit_code=3), Step("s", Verdict.HUNG, exit_code=124)

@@ -13,6 +13,8 @@ from ci_matrix.agent.job import JobState
 from tests.support.action import Job
 from tests.support.machines import gaudi
 
+pytestmark = pytest.mark.slow
+
 POLL = "until [ -e done ]; do sleep 0.2; done"
 TRAINING = "for i in $(seq 30); do echo step $i; sleep 0.2; done; touch done"
 ENDLESS = "while sleep 0.2; do echo step $((i += 1)); done"

@@ -15,6 +15,8 @@ from tests.support.cli import ci_matrix, write_files
 from tests.support.machines import gaudi, nvidia_csv, script
 from tests.support.software import install, virtual_environment
 
+pytestmark = pytest.mark.slow
+
 STARTED, COMPLETED = "ACTIONS_RUNNER_HOOK_JOB_STARTED", "ACTIONS_RUNNER_HOOK_JOB_COMPLETED"
 NO_DRIVER = {"hl-smi": script("habanalabs driver is not loaded or no AIPs available\n", 1)}
 

@@ -8,6 +8,8 @@ from tests.support.cli import write_files
 from tests.support.machines import GAUDI_IMAGE, gaudi, script
 from tests.support.worker import INSTALL_PYTHON, Image, Runner, run_job
 
+pytestmark = pytest.mark.system
+
 IMAGE = GAUDI_IMAGE.format("1.20.0")
 ACTION, CHECKOUT = "acme/ci-matrix@v1", {"uses": "actions/checkout@v4"}
 FINISH = {"name": "finish", "if": "always() && env.CI_MATRIX_HOME", "uses": ACTION, "with": {"finish": True}}

@@ -11,6 +11,8 @@ from tests.support.cli import ci_matrix, ci_matrix_process, write_files
 from tests.support.machines import hl_table
 from tests.support.projects import project, runner, simple_job, snapshot, workflow
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = {
     "render": ["render"],
     "import": ["import", "a.yml", "b.yml"],

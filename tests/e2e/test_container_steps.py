@@ -9,6 +9,8 @@ from tests.support.podman import podman_service
 from tests.support.programs import evidence_text, guarded
 from tests.support.worker import run_job
 
+pytestmark = pytest.mark.system
+
 IMAGE = "example.test/ci:1"
 PROGRAMS = {
     "hang.py": "import threading\ndef wait_for_good():\n    threading.Event().wait()\nwait_for_good()\n",

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.programs import evidence_text, guarded, without_py_spy
 
+pytestmark = pytest.mark.system
+
 # Importing is silent and slow on a crowded machine.
 PATIENT = ("--busy-timeout", "150s", "--stall-timeout", "4s")
 TRAINING = """\

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.diagnosis.test_judge import judge, note
 from tests.e2e.test_action_on_worker import (
     CHECKOUT,
@@ -16,6 +18,8 @@ from tests.e2e.test_action_on_worker import (
 from tests.support.cli import ci_matrix
 from tests.support.machines import gaudi, script
 from tests.support.worker import Runner
+
+pytestmark = pytest.mark.system
 
 NO_DRIVER = {"hl-smi": script("habanalabs driver is not loaded or no AIPs available\n", 1)}
 # It ends by itself once the guard has reported it.

@@ -15,6 +15,8 @@ from tests.support.projects import project, runner, workflow
 from tests.support.records import night, save
 from tests.support.tools import run, tool
 
+pytestmark = pytest.mark.system
+
 FILE = ".github/workflows/nightly.yml"
 HAND_WRITTEN = workflow(
     f"runs-on: [self-hosted, gaudi2]\nsteps:\n  - run: 'docker run --privileged {GAUDI_IMAGE.format('1.20.0')}'"

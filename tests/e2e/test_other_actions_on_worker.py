@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
+
 from ci_matrix.diagnosis.logs.first_cause import judge_log
 from tests.e2e.test_action_on_worker import CHECKOUT, FINISH, PROJECT, action, workflow
 from tests.support.cli import write_files
 from tests.support.worker import run_job
+
+pytestmark = pytest.mark.system
 
 ENTERPRISE = {"github": {"server_url": "https://github.acme.test"}}
 TRACE = json.dumps({"traceEvents": []})

@@ -8,6 +8,8 @@ from tests.support.machines import GAUDI_IMAGE, gaudi
 from tests.support.projects import SETTINGS, WITH_THE_COPY, project, rendered_jobs, runner, simple_job
 from tests.support.worker import Image, run_job
 
+pytestmark = pytest.mark.system
+
 NIGHTLY = ".github/workflows/nightly.yml"
 ON_THE_HOST = "{image: next, container: false}"
 # The job's own way to its devices, since this engine has no `habana` runtime.

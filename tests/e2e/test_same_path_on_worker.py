@@ -9,6 +9,8 @@ from tests.e2e.test_hook_on_worker import install
 from tests.support.machines import gaudi
 from tests.support.worker import USER, Image, Runner
 
+pytestmark = pytest.mark.system
+
 FILES = {
     **PROJECT,
     "show/action.yml": "inputs: {add: {}}\nruns: {using: node20, main: index.js}",

@@ -4,6 +4,7 @@ import json
 import sys
 
 import jsonschema
+import pytest
 
 from tests.support.act import REPOSITORY, run_workflow
 from tests.support.cli import CHECKOUT, ci_matrix, write_files
@@ -12,6 +13,8 @@ from tests.support.github_state import zipped
 from tests.support.machines import GAUDI_IMAGE, gaudi, nvidia_csv, script
 from tests.support.programs import guarded
 from tests.support.projects import project, rendered_jobs, simple_job, workflow
+
+pytestmark = pytest.mark.system
 
 NIGHTLY, WATCHDOG = ".github/workflows/nightly.yml", ".github/workflows/ci-matrix-watchdog.yml"
 ANOTHER_CHANNEL = """\

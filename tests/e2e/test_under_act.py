@@ -7,6 +7,8 @@ from tests.support.cli import write_files
 from tests.support.machines import GAUDI_IMAGE, gaudi
 from tests.support.projects import WITH_THE_COPY, project, rendered_jobs, runner, simple_job, workflow
 
+pytestmark = pytest.mark.system
+
 NIGHTLY, NEXT = ".github/workflows/nightly.yml", GAUDI_IMAGE.format("1.20.0")
 # act gives a container's options to Podman, which has no `habana` runtime.
 OWN_CONTAINER = "container: {image: replaced, options: -e HABANA_VISIBLE_DEVICES=all}"

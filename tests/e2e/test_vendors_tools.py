@@ -16,6 +16,8 @@ from tests.support.cli import ci_matrix, ci_matrix_process, write_files
 from tests.support.software import libcuda
 from tests.support.tools import CHECKOUT, TOOLS, run
 
+pytestmark = pytest.mark.system
+
 NVIDIA_SMI = {
     "470.256.02": TOOLS / "debian/nvidia-470/usr/lib/nvidia/tesla-470",
     "535.261.03": TOOLS / "debian/nvidia-535/usr/lib/nvidia/current",

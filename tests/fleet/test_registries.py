@@ -10,6 +10,8 @@ from tests.support.projects import workflow
 from tests.support.registry import LOGIN, running_registry
 from tests.support.sshd import free_port
 
+pytestmark = pytest.mark.system
+
 CUDA = [
     "CUDA_VERSION=12.4.1",
     "NVIDIA_REQUIRE_CUDA=cuda>=12.4 brand=tesla,driver>=535,driver<536 brand=nvidia,driver>=535,driver<536",

@@ -8,9 +8,13 @@ import sys
 from importlib.metadata import distribution, version
 from pathlib import Path
 
+import pytest
+
 from ci_matrix.agent.profiling.compile_logs import tlparse_program
 from tests.support.cli import ci_matrix, write_files
 from tests.support.worker import run_job
+
+pytestmark = pytest.mark.system
 
 # The graph needs no generated kernel, so compiling it takes seconds. The traces' names do not tell their ranks.
 TRAINING = """\

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from ci_matrix.records.artifacts import parse_artifact_name
-from ci_matrix.records.record import RECORD_FILE, read_record
+from ci_matrix.agent.record import RECORD_FILE, parse_artifact_name, read_record
 from tests.support.machines import install_tools
 from tests.support.podman import podman_service
 from tests.support.tools import CHECKOUT, TOOLS, run, tool

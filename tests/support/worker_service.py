@@ -8,7 +8,7 @@ import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from ci_matrix.workflows.expressions import split
+from ci_matrix.project.workflow_syntax import split_expressions
 from tests.support.act import REPOSITORY
 
 _STRING, _SEQUENCE, _MAPPING, _EXPRESSION, _BOOLEAN, _NUMBER = 0, 1, 2, 3, 5, 6  # the runner's TokenType
@@ -175,7 +175,7 @@ def _token(value):
         case int() | float():
             return {"type": _NUMBER, "num": value}
     parts = []
-    for plain, expression in split(value or ""):
+    for plain, expression in split_expressions(value or ""):
         parts += ["'{}'".format(plain.replace("'", "''"))] if plain else []
         parts += [expression.strip()] if expression else []
     if "${{" not in (value or ""):

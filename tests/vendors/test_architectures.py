@@ -1,10 +1,10 @@
 import pytest
 
-from ci_matrix.software.wheels import software_of_wheel
 from ci_matrix.vendors.cuda.compatibility import capability_of
 from ci_matrix.vendors.fit import judge_software
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import parse_software, software_of_image
+from ci_matrix.vendors.wheels import software_of_wheel
 from tests.support.samples import read_table
 
 MODELS = {

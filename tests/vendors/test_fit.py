@@ -6,10 +6,10 @@ import pytest
 
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.versions import Bound
-from ci_matrix.software.wheels import software_of_wheel
 from ci_matrix.vendors.fit import find_drift, judge_fit, judge_needs, judge_software, same_model
 from ci_matrix.vendors.model import Host, Needs, TeamRule
 from ci_matrix.vendors.registry import parse_software
+from ci_matrix.vendors.wheels import software_of_wheel
 
 H100 = Host("cuda", "NVIDIA H100 80GB HBM3", 8, "550.120", "96.00.11.00.0A")
 GAUDI, UNRECORDED = Host("gaudi", driver="1.20.0"), Host("cuda")

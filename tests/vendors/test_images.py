@@ -1,6 +1,6 @@
 import pytest
 
-from ci_matrix.software.dockerfile import base_image
+from ci_matrix.project.dockerfile import base_image
 from ci_matrix.vendors.registry import parse_software, software_of_config, software_of_image
 
 

@@ -2,11 +2,11 @@ import pytest
 
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.versions import Bound, numbers
-from ci_matrix.software.wheels import software_of_wheel
 from ci_matrix.vendors.cuda.compatibility import evaluate, judge_requirements, newest_release_for
 from ci_matrix.vendors.fit import find_drift, judge_fit, judge_software
 from ci_matrix.vendors.model import Host, Needs, TeamRule
 from ci_matrix.vendors.registry import VENDORS, parse_software, software_of_image
+from ci_matrix.vendors.wheels import software_of_wheel
 
 
 def judged(software, **host):

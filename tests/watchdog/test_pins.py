@@ -9,6 +9,8 @@ from packaging.utils import canonicalize_name
 
 from tests.support.tools import CHECKOUT, run
 
+pytestmark = pytest.mark.system
+
 PINS = (CHECKOUT / "watchdog/requirements.txt").read_text().splitlines()[1:]
 
 

@@ -46,7 +46,7 @@ class Screen(NamedTuple):
     size: Callable[[], int] = lambda: 0  # of all that went through them
 
 
-class Observation(NamedTuple):
+class SampleResult(NamedTuple):
     """Holds all that one look at the processes found."""
 
     sample: Sample
@@ -78,7 +78,7 @@ class Sampler:
         self._clients: Collection[int] = ()
         self._awaited_clients: Mapping[int, str] = {}  # the remote ones at the last look: their names, by pid
 
-    def look(self, is_quiet: bool, counts_captured_output: bool = True) -> Observation:
+    def look(self, is_quiet: bool, counts_captured_output: bool = True) -> SampleResult:
         """Takes one sample. What the processes read, wait for and hold in buffers is read only while it `is_quiet`."""
         at, began = time.monotonic(), time.thread_time()
         everyone = self._tree.sample()
@@ -108,7 +108,9 @@ class Sampler:
         self._clients = inside.clients
         sample = Sample(at, processes if everyone else None, [*signs, *inside.signs])
         has_unread_output = unread.is_output or inside.has_written
-        return Observation(sample, changes, has_unread_output, cost, split.has_monitors, has_job_written, is_deadlocked)
+        return SampleResult(
+            sample, changes, has_unread_output, cost, split.has_monitors, has_job_written, is_deadlocked
+        )
 
     def _file_changes(self, transfers: Sequence[Transfer], printed: int) -> tuple[list[OpenFile], list[FileChange]]:
         """Returns the files that the writers hold open, and what has been added to the command's files."""

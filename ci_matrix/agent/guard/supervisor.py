@@ -26,7 +26,7 @@ from ci_matrix.core.limits import HANG_LIMITS, Limits
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.device_work import DeviceSigns, DeviceWork
-    from ci_matrix.agent.guard.sampler import EarlierSteps, Observation, Sampler
+    from ci_matrix.agent.guard.sampler import EarlierSteps, Sampler, SampleResult
     from ci_matrix.agent.guard.wheels import WheelWatch
 
 _log = logging.getLogger(__name__)
@@ -200,7 +200,7 @@ class Supervisor:
         """Says whether the command has been quiet for so long that a flood is worth searching for progress."""
         return self.judge.quiet_for(now) >= self.observer.interval * 2
 
-    def _sample(self) -> Observation:
+    def _sample(self) -> SampleResult:
         """Samples the command's processes, and once it has been quiet for long, those of earlier steps too."""
         from ci_matrix.agent.guard.sampler import EarlierSteps, Sampler, Screen  # a short step does not pay for it
 
@@ -217,7 +217,7 @@ class Supervisor:
         sample = seen.sample._replace(signs=[*seen.sample.signs, *self._earlier_steps.look()])
         return seen._replace(sample=sample, cost=seen.cost + time.thread_time() - began)
 
-    def _saw_sample(self, seen: Observation) -> None:
+    def _saw_sample(self, seen: SampleResult) -> None:
         """Passes a sample on to the observer, with the text that it found in files, and sets the time of the next."""
         began, at, clock_offset = time.thread_time(), seen.sample.at, time.time() - time.monotonic()
         self._confirm_screen(seen)
@@ -290,7 +290,7 @@ class Supervisor:
             text.is_progress = False
         self._saw_text(text, at)
 
-    def _confirm_screen(self, seen: Observation) -> None:
+    def _confirm_screen(self, seen: SampleResult) -> None:
         """Counts the new text beside a monitor as progress, if the sample shows that the job has written too."""
         times = self._unconfirmed or []
         if times and seen.has_job_written:

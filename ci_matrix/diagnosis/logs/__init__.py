@@ -7,5 +7,3 @@
 - `reader` follows the job's steps and test runs, and keeps the errors that the job did not get over.
 - `first_cause` chooses the cause among them. Its `judge_log` is the way in.
 """
-
-from ci_matrix.diagnosis.logs.first_cause import judge_log as judge_log  # MOVED

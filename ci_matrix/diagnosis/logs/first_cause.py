@@ -10,8 +10,7 @@ from ci_matrix.core.findings import Verdict, rank
 from ci_matrix.diagnosis.logs.error_lines import EXCEPTION, LoggedError, Phase
 from ci_matrix.diagnosis.logs.messages import DeviceState, Message, Role, message_by_wording
 from ci_matrix.diagnosis.logs.reader import NEAR, LogFacts, read_log
-from ci_matrix.diagnosis.model import MARKED, Cause
-from ci_matrix.diagnosis.settling import is_open_to_record
+from ci_matrix.diagnosis.model import MARKED, Cause, is_open_to_record
 
 _DECISIVE = (Role.PROOF, Role.ERROR, Role.WAIT)  # an error in such a role is a cause by itself
 _CRASH = "crash"  # what was printed just before one says more than the crash does

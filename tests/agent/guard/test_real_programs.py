@@ -22,6 +22,8 @@ from tests.support.programs import (
     without_py_spy,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def run_all(tmp_path, programs):
     def run(name):

@@ -10,8 +10,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.machines import path_with
 from tests.support.programs import environment, evidence_text, guarded, python
+
+pytestmark = pytest.mark.slow
 
 LIMITS = ("--stall-timeout", "3s", "--busy-timeout", "4s", "--timeout", "40s")
 LONG = 7  # seconds

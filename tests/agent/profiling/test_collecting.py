@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.action import Job
 
+pytestmark = pytest.mark.slow
+
 # It writes a trace as PyTorch does, with its own process and host, after it has lived as long as an import takes.
 WRITER = """\
 import json, os, platform, sys, time

@@ -1,8 +1,0 @@
-"""Has moved."""
-
-from ci_matrix.agent.recheck import (
-    Baseline,  # MOVED
-    load_baseline,  # MOVED
-)
-
-__all__ = ["Baseline", "load_baseline"]

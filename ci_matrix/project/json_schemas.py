@@ -1,1 +1,0 @@
-from ci_matrix.project.schema import json_schemas as json_schemas  # MOVED

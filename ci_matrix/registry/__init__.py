@@ -1,1 +1,0 @@
-# MOVED: to ci_matrix.fleet.registries

@@ -1,3 +1,0 @@
-from ci_matrix.vendors.vendor import Rules  # MOVED
-
-__all__ = ["Rules"]
