@@ -74,6 +74,7 @@ def check_flags(text):
         command.make_parser(click.Context(command)).parse_args(words)
 
 
+@pytest.mark.system
 @each_page
 def test_the_examples(page, tmp_path):
     given_files(page, tmp_path)
@@ -90,6 +91,7 @@ def test_the_examples(page, tmp_path):
         run(tool("pre-commit"), "validate-config", cwd=tmp_path, env={**ENV, "PRE_COMMIT_HOME": str(tmp_path)})
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("driver", "verdict"), [("1.19.1", "passed"), ("1.18.0", "mismatch")])
 def test_the_hand_written_workflow_under_act(tmp_path, driver, verdict):
     text = dict(blocks(CHECKOUT / "docs/action.md"))["yaml"].replace("acme/ci-matrix@COMMIT", ACTION)

@@ -17,16 +17,19 @@ def ask(library, limit=None, **variables):
     return ask_driver(READING, {"PATH": os.defpath, "LD_LIBRARY_PATH": library, **variables}, limit)
 
 
+@pytest.mark.system
 def test_a_healthy_driver(tmp_path):
     answer = ask(libcuda(tmp_path, version=12020, devices=3, capability="8.9"))
     assert (answer.problem, answer.supports, answer.devices, answer.capability) == (None, "12.2", 3, "8.9")
 
 
+@pytest.mark.system
 def test_a_library_that_tells_no_version_or_capability_leaves_them_unknown(tmp_path):
     answer = ask(libcuda(tmp_path, version=0, capability="0.0"))
     assert (answer.problem, answer.supports, answer.capability) == (None, None, None)
 
 
+@pytest.mark.system
 def test_the_steps_start_up_file_chooses_the_library_and_the_devices(tmp_path):
     compat = libcuda(tmp_path / "compat", version=13000)
     (tmp_path / "shinit").write_text(f"printf 'a banner'; export LD_LIBRARY_PATH={compat} CUDA_VISIBLE_DEVICES=2")
@@ -34,6 +37,7 @@ def test_the_steps_start_up_file_chooses_the_library_and_the_devices(tmp_path):
     assert (answer.supports, answer.variables) == ("13.0", {"CUDA_VISIBLE_DEVICES": "2"})
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("error", "folder", "verdict"),
     [
@@ -52,6 +56,7 @@ def test_an_error(tmp_path, error, folder, verdict):
     assert str(tmp_path / folder) in answer.problem.evidence
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("error", "visible", "verdict", "devices"),
     [
@@ -68,6 +73,7 @@ def test_no_device_is_no_fault_where_a_variable_hides_them_all(tmp_path, error, 
     assert (answer.problem and answer.problem.verdict, answer.devices) == (verdict, devices)
 
 
+@pytest.mark.system
 def test_a_driver_that_hangs_is_a_fault(tmp_path):
     answer = ask(libcuda(tmp_path, error=-1), limit=4)
     assert (answer.problem.rule, answer.problem.verdict, answer.timed_out) == (
@@ -77,6 +83,7 @@ def test_a_driver_that_hangs_is_a_fault(tmp_path):
     )
 
 
+@pytest.mark.system
 def test_a_start_up_file_that_hangs_is_not_the_drivers_fault(tmp_path):
     (tmp_path / "shinit").write_text("sleep 1000")
     assert ask(libcuda(tmp_path), limit=0.3, BASH_ENV=str(tmp_path / "shinit")).problem.verdict == "ok"
@@ -88,6 +95,7 @@ def test_a_library_that_cannot_be_loaded_is_only_noted(tmp_path):
     assert (problem.rule, problem.level) == ("driver-not-asked", "note") and "libcuda.so.1" in problem.message
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("compat", "loaded", "supports"),
     [("580.95.05", "lib", None), ("580.95.05", "cuda/compat", "12.2"), ("535.230.02", "lib", "12.2")],

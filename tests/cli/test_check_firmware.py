@@ -89,6 +89,7 @@ def test_no_tool_here_is_could_not_tell(tmp_path):
     assert check(project(tmp_path), "runner-x", "--probe") == (3, "unknown")
 
 
+@pytest.mark.system
 def test_over_ssh_in_parallel(tmp_path):
     # Each probe answers only once the other has begun.
     meet = f"touch {tmp_path}/began.$$; until [ $(ls {tmp_path}/began.* | wc -l) -gt 1 ]; do sleep 0.1; done\n"
@@ -102,6 +103,7 @@ def test_over_ssh_in_parallel(tmp_path):
     assert "Connection refused" in result.out
 
 
+@pytest.mark.system
 def test_a_tool_that_hangs_over_ssh_is_a_fault(tmp_path):
     with sshd(tmp_path, {"hl-smi": "#!/bin/sh\nexec sleep 60\n"}) as (destination, env):
         project(tmp_path, runners={"a": runner(more=f"ssh: {destination}")})

@@ -73,6 +73,7 @@ def test_versions_and_a_loss_that_is_not_finite_are_exported(tmp_path):
     assert (row["python"], row["torch"], row["loss"], row["tflops"]) == ("3.12.3", "2.5.1", "nan", "")
 
 
+@pytest.mark.system
 def test_tensorboard(record, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -95,6 +96,7 @@ def wandb_config(path):
     return config
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("flags", "prefix"), [([], ""), (["--join", "train7"], "ci-matrix/")])
 def test_wandb(record, tmp_path, flags, prefix):
     done = export(record, "--to", "wandb", *flags)
@@ -111,6 +113,7 @@ def test_wandb(record, tmp_path, flags, prefix):
     ]
 
 
+@pytest.mark.system
 def test_comet(record, tmp_path):
     done = export(record, "--to", "comet")
     assert done.returncode == 0, done.stderr
@@ -122,6 +125,7 @@ def test_comet(record, tmp_path):
     assert (sent["zero_stage"], sent["driver"], sent["verdict"]) == (3, "1.18.0", "passed") and SECRET not in text
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("mode", ["no-such-mode", "disabled"])
 def test_one_back_end_failing_does_not_stop_the_others(record, tmp_path, mode):
     done = export(record, "--to", "wandb,csv", env={"WANDB_MODE": mode})

@@ -38,12 +38,6 @@ CONFIGURATION = """\
   "zero_optimization": {"stage": 2},
 }
 """
-# The job trains with the tests' own Python and packages, which are not on its PATH.
-MOUNTS = {
-    "python": sys.base_prefix,
-    "packages": distribution("torch").locate_file(""),
-    "programs": Path(tlparse_program()).resolve().parent,
-}
 PYTHON = f"/run/python/bin/python3.{sys.version_info.minor}"
 WORKFLOW = f"""\
 name: profiling
@@ -73,7 +67,13 @@ jobs:
 
 
 def test_the_summary_has_both_ranks_and_the_record_exports(tmp_path):
-    job = run_job(WORKFLOW, project={"train.py": TRAINING, "ds_config.json": CONFIGURATION}, mounts=MOUNTS, limit=400)
+    # The job trains with the tests' own Python and packages, which are not on its PATH.
+    mounts = {
+        "python": sys.base_prefix,
+        "packages": distribution("torch").locate_file(""),
+        "programs": Path(tlparse_program()).resolve().parent,
+    }
+    job = run_job(WORKFLOW, project={"train.py": TRAINING, "ds_config.json": CONFIGURATION}, mounts=mounts, limit=400)
     assert job.conclusion == "success" and not job.annotations, job.log
     ((name, profile),) = [(name, files) for name, files in job.artifacts.items() if ".profile." in name]
 

@@ -32,6 +32,7 @@ def test_the_watchdog_gets_only_the_rights_that_it_needs(tmp_path, keys, actions
     assert sweep["steps"][-1]["env"] == {name: f"${{{{ secrets.{name} }}}}" for name in secrets}
 
 
+@pytest.mark.system
 def test_an_included_workflow_starts_a_sweep(tmp_path):
     assert "workflow_run" not in rendered(tmp_path, "")[1]["on"]
     watchdog = rendered(tmp_path, "watchdog: {include: [night*], retry: true, quarantine: true}")[1]

@@ -66,6 +66,7 @@ ROOT = "/data/out/a"
 """
 
 
+@pytest.mark.system
 def test_import_and_render_lose_nothing(tmp_path):
     write_files(tmp_path, {"nightly.yml": SHAPES})
     assert losses(tmp_path / "nightly.yml", tmp_path / "project") == []
@@ -74,6 +75,7 @@ def test_import_and_render_lose_nothing(tmp_path):
     assert blocks == [None, {}, {}, {"container": False}]
 
 
+@pytest.mark.system
 def test_the_comparison_sees_a_loss(tmp_path, monkeypatch):
     monkeypatch.setattr("ci_matrix.render.guarded_steps._KEYWORD_SHELLS", {"python": "sh {0}"})
     write_files(tmp_path, {"nightly.yml": SHAPES})

@@ -30,6 +30,7 @@ def test_its_steps_and_their_inputs_stay(tmp_path, settings):
     }
 
 
+@pytest.mark.system
 def test_one_with_no_finish_gets_it(tmp_path):
     _, _, finish, upload = rendered_jobs(project(tmp_path, job(f"{START}, {{run: pytest}}")))["tests"]["steps"]
     assert finish["if"] == "always() && env.CI_MATRIX_HOME" and upload["uses"].startswith("actions/upload-artifact@")

@@ -58,6 +58,7 @@ def step(job, **having):
     return next(each for each in job["steps"] if having.items() <= each.items())
 
 
+@pytest.mark.system
 def test_actionlint_githubs_parser_and_zizmor_find_nothing(everything):
     files = sorted((everything[0] / ".github/workflows").iterdir())
     assert len(files) == 2 and workflow_problems(*files) == []

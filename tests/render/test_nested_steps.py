@@ -31,6 +31,7 @@ def test_a_remote_action_in_a_group_is_awaited_since_it_may_be_a_composite_one(t
     assert group["parallel"][0] == {"uses": "acme/run-tests@v1", "env": {"CI_MATRIX_PARALLEL": "true"}}
 
 
+@pytest.mark.system
 def test_steps_in_a_group_get_their_limits_shells_and_names(tmp_path):
     preflight, group, _ = rendered_jobs(project(tmp_path, job_with(GROUP), {}))["tests"]["steps"]
     awaited = {"CI_MATRIX_PARALLEL": "true"}
@@ -102,6 +103,7 @@ def test_a_bump_within_a_group_is_carried_back(tmp_path):
     assert "actions/cache@v6" in (tmp_path / "workflows/nightly.yml").read_text()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("later", "waits"),
     [("{run: c}", True), ("{wait: a}", True), ("{wait: [a, b]}", False), ("{wait: a}, {cancel: b}", False)],

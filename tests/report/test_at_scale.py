@@ -9,6 +9,8 @@ from tests.support.cli import ci_matrix, write_files
 from tests.support.github_server import GitHubServer
 from tests.support.records import busy_month, night
 
+pytestmark = pytest.mark.system
+
 TIMED_OUT = ["The job has exceeded the maximum execution time of 5h0m0s"]
 FIRST_TEXT = "headings => headings.map(heading => heading.firstChild.textContent)"
 

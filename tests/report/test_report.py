@@ -18,6 +18,7 @@ def opened(show, folder, records, **options):
     return show(folder / "site/index.html", **options)
 
 
+@pytest.mark.system
 def test_what_the_page_says(show, tmp_path):
     page = opened(show, tmp_path, example_month())
     first = page.locator(".cell").first
@@ -31,6 +32,7 @@ def test_what_the_page_says(show, tmp_path):
     assert "Consider stall-timeout: 20m" in page.inner_text("body")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("scheme", "width", "background"), [("light", 1200, "rgb(255, 255, 255)"), ("dark", 360, "rgb(13, 17, 23)")]
 )
@@ -49,6 +51,7 @@ def test_hostile_text_stays_text_and_the_page_fits_its_window(show, tmp_path, sc
     ]
 
 
+@pytest.mark.system
 def test_saved_records_show_what_has_stopped_and_a_loss_that_a_pass_would_hide(show, tmp_path):
     records = [night(n, job={"id": "gone"}) for n in range(3)] + [night(n) for n in range(5)]
     page = opened(show, tmp_path, [*records, night(5, non_finite_metrics={"loss": "nan"})])

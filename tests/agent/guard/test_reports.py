@@ -19,6 +19,7 @@ def job(tmp_path):
     return state
 
 
+@pytest.mark.system
 def test_a_dead_rank_a_waiting_task_and_a_native_call_are_in_the_headline(tmp_path):
     (tmp_path / "wait.c").write_text("#include <unistd.h>\nvoid wait_for_device(void) { for (;;) pause(); }\n")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "libwait.so", "wait.c"], cwd=tmp_path, check=True)
@@ -49,6 +50,7 @@ def test_outside_a_job_the_evidence_is_whole_but_for_the_secrets_that_can_be_rec
     assert [secret for secret in secrets if secret in saved] == []
 
 
+@pytest.mark.system
 def test_warn_reports_a_hang_and_leaves_the_command_alone(tmp_path, job):
     body = """
         def wait_for_the_report():

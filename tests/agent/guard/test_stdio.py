@@ -32,6 +32,7 @@ def program(tmp_path_factory):
     return str(path)
 
 
+@pytest.mark.system
 def test_each_look_gives_what_the_buffer_has_gained_and_no_piece_of_a_flushed_line(program):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     buffers = StdoutBuffers()
@@ -51,6 +52,7 @@ def test_each_look_gives_what_the_buffer_has_gained_and_no_piece_of_a_flushed_li
     assert list(buffers.changes([Process(child.pid, name="solver", state="S")])) == []
 
 
+@pytest.mark.system
 def test_an_idle_program_is_judged_by_the_lines_that_it_has_not_flushed(tmp_path, program):
     scripts = [
         f"{program} 'iteration %d\n' 20",
