@@ -25,32 +25,12 @@ _RELEASE_SECONDS = 2  # for a driver to take a dead process's memory back
 # --- The check after a step ---
 
 
-def check_devices(
-    reading: Reading | None, seconds: float, *, at_preflight: Reading | None = None, stopped: Collection[int] = ()
-) -> list[Finding]:
-    """Returns what is wrong with the devices after a step that failed or hung.
+def check_devices(before: Reading, now: Reading | None, seconds: float) -> list[Finding]:
+    """Returns what has gone wrong with the devices since preflight. Only one of the job's own is a fault.
 
-    `reading` is what the vendor's tool said, and `seconds` limits each further question to it or to the driver.
-    With the reading `at_preflight`, all that has gone wrong since then counts. Without it, only a device that the tool
-    calls broken or lost does: a tool that is slow, or does not start with a step's variables, proves nothing.
-    `stopped` are the pids that the guard has ended, which should have let go of their memory.
+    The readings are the vendor's tool's, and `seconds` limits the question to the driver.
     """
-    if not reading or is_without_devices(reading, os.environ):
-        return []
-    if at_preflight:
-        faults = _problems_since(at_preflight, reading, seconds)
-    else:
-        faults = [each for each in reading.problems if _is_fault_of_a_device(each)]
-    return [*faults, *_memory_still_held(reading, stopped, seconds)] if stopped else faults
-
-
-def _is_fault_of_a_device(problem: Finding) -> bool:
-    return problem.rule in _OF_ONE_DEVICE and problem.verdict is Verdict.RUNNER_FAULT
-
-
-def _problems_since(before: Reading, now: Reading, seconds: float) -> list[Finding]:
-    """Returns the problems that the tool and the driver have now, and did not have at preflight."""
-    if now.host.kind != before.host.kind:
+    if not now or now.host.kind != before.host.kind:
         return []
     if now.timed_out:  # this limit is shorter than preflight's, so it proves nothing
         return [now.problems[0].with_verdict(Verdict.WARN, fix="read dmesg on the host, whose driver may be stuck")]
@@ -94,8 +74,13 @@ def _lost_devices(before: Reading, now: Reading, environ: Mapping[str, str]) -> 
     return [fault]
 
 
-def _memory_still_held(reading: Reading, stopped: Collection[int], seconds: float) -> list[Finding]:
-    """Returns a finding on memory that stays in use once the driver has had its time to take it back."""
+def memory_still_held(reading: Reading | None, stopped: Collection[int], seconds: float) -> list[Finding]:
+    """Returns a finding on memory that stays in use once the driver has had its time to take it back.
+
+    `reading` was taken before the guard ended the `stopped` pids, and `seconds` limits each question to the tool.
+    """
+    if not reading or is_without_devices(reading, os.environ):
+        return []
     if not held_devices(reading, os.environ) or not _memory_held(reading, stopped, seconds):
         return []
     time.sleep(_RELEASE_SECONDS)

@@ -24,7 +24,7 @@ from ci_matrix.vendors.model import Device, Host, Reading, TeamRule
 _LOG = logging.getLogger(__name__)
 _BASELINE_FILE = "machine.json"
 _SECONDS = 20  # for the tool, and again for the driver's library
-_SECONDS_AFTER_A_HANG = 5  # the driver may be stuck, and the guard has just waited for it
+_SECONDS_AFTER_A_HANG = 10  # the driver may be stuck, and the guard has just waited for it
 _TOOL_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
@@ -87,16 +87,15 @@ def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> S
     `uses` are the Pythons that the step was seen to run.
     """
     baseline = load_baseline(job)
-    if not baseline or job.stopped_by or step.verdict not in (Verdict.PASSED, Verdict.FAILED, Verdict.HUNG):
+    has_hung = step.verdict in (Verdict.HUNG, Verdict.RUNNER_FAULT)  # the second, if its stop left something behind
+    if not baseline or job.stopped_by or not (has_hung or step.verdict in (Verdict.PASSED, Verdict.FAILED)):
         return step
-    seconds = min(probe_limit(), _SECONDS_AFTER_A_HANG if step.verdict is Verdict.HUNG else _SECONDS)
+    seconds = min(probe_limit(), _SECONDS_AFTER_A_HANG if has_hung else _SECONDS)
     of_devices, of_wheels = [], []
     if step.verdict is not Verdict.PASSED:
         of_devices = _device_problems(baseline, seconds)
         of_wheels = wheels_to_blame(job, baseline, uses, seconds)
-    of_wheels = of_wheels or list(_judge_new_wheels(job, baseline, seconds))
-    known_rules = {finding.rule for finding in step.findings}  # a hang's report may have named the fault
-    found = [finding for finding in (*of_devices, *of_wheels) if finding.rule not in known_rules]
+    found = [*of_devices, *(of_wheels or _judge_new_wheels(job, baseline, seconds))]
     if not found:
         return step
     verdict = worst([step.verdict, *(finding.verdict for finding in found if finding.level is Level.ERROR)])
@@ -113,7 +112,7 @@ def _device_problems(baseline: Baseline, seconds: float) -> List[Finding]:
     if devices.is_without_devices(baseline.reading, os.environ):
         return []
     reading = probe(baseline.host.kind, seconds, environ={**os.environ, **baseline.tool_variables})
-    problems = devices.check_devices(reading, seconds, at_preflight=baseline.reading)
+    problems = devices.check_devices(baseline.reading, reading, seconds)
     return [about_runner(problem, baseline.runner) for problem in problems]
 
 

@@ -77,14 +77,6 @@ def test_memory_is_held_only_well_above_an_idle_devices(total, most):
     assert not held_devices(using(most), {}) and held_devices(using(most + 1), {})
 
 
-def test_without_preflights_reading_only_a_broken_or_lost_device_counts(monkeypatch):
-    broken, slow = fault("dead"), Finding.of("driver-not-answering", Verdict.RUNNER_FAULT, "slow")
-    reading = Reading(HOST, DEVICES, (slow, fault("warm", Verdict.WARN), broken))
-    assert check_devices(reading, 1) == [broken] and check_devices(None, 1) == []
-    monkeypatch.setenv(CUDA, "")
-    assert check_devices(reading, 1) == []
-
-
 @pytest.mark.parametrize(
     ("change", "is_new"),
     [({"evidence": "at 91C"}, False), ({"devices": ("1",)}, False), ({"devices": ("0", "1", "2")}, True)],
@@ -92,4 +84,4 @@ def test_without_preflights_reading_only_a_broken_or_lost_device_counts(monkeypa
 def test_a_fault_that_preflight_saw_is_new_only_on_another_device(change, is_new):
     known = replace(fault("hot", devices=("0", "1")), evidence="at 90C")
     before, now = (Reading(Host("gaudi"), DEVICES, (problem,)) for problem in (known, replace(known, **change)))
-    assert bool(check_devices(now, 1, at_preflight=before)) == is_new
+    assert bool(check_devices(before, now, 1)) == is_new

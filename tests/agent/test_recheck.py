@@ -305,7 +305,7 @@ def test_a_device_that_went_wrong_since_preflight_makes_a_bad_step_a_runner_faul
     assert machine.after(FAILED) is FAILED
     machine.set_tool(tool)
     machine.set_driver(error=error)
-    for step in (FAILED, HUNG):
+    for step in (FAILED, HUNG, Step("s", Verdict.RUNNER_FAULT, exit_code=124)):
         after = machine.after(step)
         assert (after.verdict, after.findings[0].rule, after.exit_code) == ("runner-fault", rule, step.exit_code)
     assert not current_job().stopped_by
@@ -313,14 +313,11 @@ def test_a_device_that_went_wrong_since_preflight_makes_a_bad_step_a_runner_faul
         assert machine.after(step) is step
 
 
-def test_what_preflight_or_the_guard_has_said_is_not_said_again(machine):
+def test_what_preflight_has_said_is_not_said_again(machine):
     machine.set_tool(smi(action="Reset"))
     machine.set_driver(error=802)
     machine.preflight({"preflight": "warn"})
     assert machine.after(FAILED) is FAILED
-    machine.set_tool(smi(devices=1, action="Reset"))
-    hung = Step("s", Verdict.HUNG, findings=[Finding.of("device-missing", Verdict.RUNNER_FAULT, "gone")])
-    assert machine.after(hung) is hung
 
 
 @pytest.mark.parametrize(("visible", "verdict", "level"), [("0", "failed", "warning"), ("1", "runner-fault", "error")])
@@ -464,6 +461,24 @@ def test_in_a_job_the_wheel_is_the_verdict_only_if_the_job_fails(tmp_path, scrip
     assert step.returncode == 0 and "::warning" in step.stdout
     assert job.step(script).returncode == (3 if "exit" in script else 0)
     assert job.finish(status).verdict == verdict
+
+
+RESET_ON_1 = script(nvidia_csv("550.120", [H100] * 2).rpartition("None")[0] + "Reset\n")
+
+
+@pytest.mark.parametrize(
+    ("at_preflight", "visible", "verdict"),
+    [(smi(), "1", "runner-fault"), (smi(), "0", "hung"), (RESET_ON_1, "1", "hung")],
+    ids=["its own", "hidden", "known"],
+)
+def test_a_hang_is_a_runner_fault_only_if_one_of_the_jobs_devices_has_broken_since_preflight(
+    tmp_path, at_preflight, visible, verdict
+):
+    job = Job(tmp_path, {"nvidia-smi": at_preflight, "after": RESET_ON_1}, CUDA_VISIBLE_DEVICES=visible)
+    job.preflight(preflight="warn", timeout="1s")
+    step = job.step("mv tools/after tools/nvidia-smi; sleep 1000")
+    assert step.returncode == 124 and "The vendor's tool: " in step.stdout
+    assert [step.verdict for step in job.finish("failure").steps] == [verdict]
 
 
 def test_in_a_job_a_step_that_loses_a_gpu_is_recorded_as_a_runner_fault(tmp_path):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
-from ci_matrix.agent.devices import check_devices
+from ci_matrix.agent.devices import memory_still_held
 from ci_matrix.agent.guard.command import stop_all
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.evidence import HangEvidence, gather
@@ -67,7 +67,10 @@ class Reporter:
         return replace(step, verdict=verdict, findings=self._findings, lines=self._lines, evidence=self._folders.inside)
 
     def stop(self, stop: Stop) -> None:
-        """Gathers the evidence of a hang, stops the command, checks the devices, and publishes the report."""
+        """Gathers the evidence of a hang, stops the command, and publishes the report.
+
+        Whether a device has broken is judged after that, by `recheck`, so the report does not wait for the driver.
+        """
         limits = self._supervisor.limits
         seconds = min(_EVIDENCE_SECONDS, max(limits.timeout / 6, 8))
         evidence = self._gather(seconds, may_harm=True)
@@ -77,7 +80,7 @@ class Reporter:
         findings += self._stop_all(max(min(_GRACE_SECONDS, limits.stall / 2, limits.timeout / 10), 1))
         with self._supervisor.errors.caught("asking the devices"):
             stopped = {process.pid for process in evidence.processes}
-            findings += check_devices(evidence.devices, seconds / 3, stopped=stopped)
+            findings += memory_still_held(evidence.devices, stopped, seconds / 3)
         self._supervisor.output.close(_DRAIN_SECONDS)
         self._publish(findings, evidence)
 

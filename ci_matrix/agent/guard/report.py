@@ -163,6 +163,9 @@ def make_report(
     named = [("The tests' own result", tests_result if is_over else None), ("Test", test)]
     named += [("Missing", absence) for absence in evidence.absences[:_GROUPS_SHOWN]]
     named += [*_held_by_the_kernel(evidence), *_places(groups), *_awaited_program(evidence)]
+    problems = evidence.devices.problems if evidence.devices else ()
+    faults = [problem.message for problem in problems if problem.verdict is Verdict.RUNNER_FAULT]
+    named.append(("The vendor's tool", "; ".join(faults)))
     facts = [(label, text[:400]) for label, text in named if text]
     culprit_stack = "\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3)) if groups else ""
     return Report(step[:400], findings, facts, culprit_stack, _files(evidence, groups))
