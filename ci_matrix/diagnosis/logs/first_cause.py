@@ -22,6 +22,7 @@ _PASSES_ON = re.compile(
     r"(?i)\b(?:see|look at|check) .{0,30}(?:above|logs?\b)"
     r"|(?:failed to|unable to|could not) (?:initiali[sz]e|start|launch)|(?:initiali[sz]ation|start-?up|launch) failed"
 )
+_WAITED_TOO = re.compile(r"(?i)time[ds]?[ _-]?out|time[ _-]limit|\bin time\b|\btimer\b|\bwait.{0,40}\btime\b")
 _MESSAGE_LINES = 3  # how far an exception's message goes below its first line
 _NOTICE_REACH = 5  # lines, from a notice to the end of a log that has no ending
 _TESTS_NAMED = 3
@@ -166,8 +167,7 @@ def _was_waited_for(error: LoggedError, wait: LoggedError) -> bool:
         return False
     # PyTorch marks only an uncaught exception with its rank. One without a rank may have been caught and logged.
     if error.rank is not None and error.raised:
-        may_have_waited_too = "time" in error.text.lower()
-        return error.rank != wait.rank and not may_have_waited_too
+        return error.rank != wait.rank and not _WAITED_TOO.search(error.text)
     return wait.line - error.line <= NEAR and error.cause.rule in (EXCEPTION, _CRASH)
 
 
@@ -258,7 +258,7 @@ def _cause_of(error: LoggedError) -> Cause:
 
 def _cause_of_tests(log: LogFacts, failure: Cause) -> Cause:
     """Returns the cause for failed tests. If the errors in pytest's summary are all of one kind, it is that kind."""
-    tests = log.failed_tests
+    tests = list(log.failed_tests)
     count = max(log.test_counts.failed if log.test_counts else 0, len(tests))
     reason = "1 test failed" if count == 1 else f"{count} tests failed"
     if tests:

@@ -63,7 +63,7 @@ class LogFacts:
     failure: Cause | None = None  # the first sign that a step or a test run failed
     last_words: Cause | None = None  # what the lines just before that step's end, or the log's end, say
     test_counts: Counts | None = None  # of the first test run that failed
-    failed_tests: list[str] = field(default_factory=list)  # their ids
+    failed_tests: dict[str, None] = field(default_factory=dict)  # their ids, in order
     success: Cause | None = None  # the last test run that passed
     mostly_skipped: bool = False  # the last test run skipped more tests than it passed
     last_line: int = 0
@@ -108,7 +108,6 @@ class _Reader:
         self.facts = LogFacts()
         self.pending: dict[_Kind, LoggedError] = {}  # the job may still get over these
         self.counted: dict[_Kind, LoggedError] = {}
-        self.failed_tests: dict[str, None] = {}
         self.phase = Phase.WORK
         self.step_failed = self.job_ended = self.among_passes = self.in_own_upload = False
         self.echo_end = 0  # where the runner's echo of a script ends in this window
@@ -158,7 +157,6 @@ class _Reader:
         self._count_pending()
         facts = self.facts
         facts.errors = sorted(self.counted.values(), key=lambda error: error.line)
-        facts.failed_tests = list(self.failed_tests)
         for error in facts.errors:
             role, phase = error.role.value, error.phase.name
             _log.debug("line %d: %s, as %s in the stage %s", error.line, error.cause.rule, role, phase)
@@ -233,10 +231,10 @@ class _Reader:
         self.among_passes = match[1] in (b"PASSES", b"XFAILURES")
 
     def _on_failed_test(self, window: Window, match: re.Match[bytes]) -> None:
-        if len(self.failed_tests) >= _TESTS_KEPT or self.among_passes:
+        if len(self.facts.failed_tests) >= _TESTS_KEPT or self.among_passes:
             return
         if test := error_lines.failed_test(window.line(match.start())):
-            self.failed_tests[test] = None
+            self.facts.failed_tests[test] = None
 
     def _on_summary(self, read_counts: Callable[[str], Counts | None], window: Window, match: re.Match[bytes]) -> None:
         facts, start = self.facts, match.start()
@@ -248,7 +246,7 @@ class _Reader:
         if not counts.failed:
             facts.success = Cause(Verdict.PASSED, "passed", "the tests passed", "", lines, line)
             if not facts.failure:  # they passed when run again
-                self.failed_tests.clear()
+                facts.failed_tests.clear()
             self._get_over_pending(keep_device_errors=facts.mostly_skipped)  # tests skip when they find no device
         elif not facts.test_counts and self.phase is Phase.WORK:
             listed = [text for text in _lines_above(window, start) if text.startswith(("FAILED", "ERROR"))]
