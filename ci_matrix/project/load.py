@@ -410,11 +410,8 @@ def _locate(node: Node, path: Sequence[int | str]) -> tuple[Node, Node]:
 
 def _keys_at(keys: type[Keys], path: Sequence[int | str]) -> type[Keys]:
     """Returns the class that checks the map at an error's path."""
-    is_free_name = False  # such as an image's alias
     for part in path:
-        field = None if is_free_name else keys.model_fields.get(str(part).replace("-", "_"))
-        is_free_name = field is not None and typing.get_origin(field.annotation) is dict
-        if field:
+        if field := keys.model_fields.get(str(part).replace("-", "_")):
             keys = next(_keys_within(field.annotation), keys)
     return keys
 

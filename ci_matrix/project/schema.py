@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -22,13 +22,13 @@ from pydantic import (
     PlainValidator,
     TypeAdapter,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
 
-from ci_matrix.core.durations import parse_duration
 from ci_matrix.core.errors import InvalidValueError
-from ci_matrix.core.limits import LIMITS, ON_HANG_CHOICES
+from ci_matrix.core.limits import LIMITS, Limit
 from ci_matrix.core.versions import Bound
 from ci_matrix.project.workflow_syntax import is_computed, replace_expressions
 from ci_matrix.vendors.registry import VENDORS, parse_software
@@ -37,6 +37,8 @@ _CRON_FIELD = re.compile(r"(?:[0-9*,/-]|[A-Za-z]{3}(?![A-Za-z]))+")
 _EXACT_TEXT = re.compile(r"(==|!=) ?([A-Za-z0-9][\w.+-]*\*?)")
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@+-]*", re.ASCII)
 _REPOSITORY_ACTION = re.compile(r"[\w-]+/[\w.-]+(?:/[\w.-]+)*@[\w./-]+", re.ASCII)
+_ID = re.compile(r"\w[\w.-]*", re.ASCII)
+_SSH = re.compile(r"[^ -][^ ]*")  # ssh would take a leading hyphen for an option
 _PATH = re.compile(r"[\w./-]+", re.ASCII)
 
 
@@ -52,6 +54,17 @@ def _one_of(what: str, choices: Collection[str]) -> AfterValidator:
         if text.lower() not in choices:
             raise InvalidValueError(f"{text!r} is not {what}", choose_from(text, choices))
         return text.lower()
+
+    return AfterValidator(validate)
+
+
+def _such_that(test: Callable[[str], object], kind: str, fix: str) -> AfterValidator:
+    """Checks that a text passes a test, and else says that it is not of this kind."""
+
+    def validate(text: str) -> str:
+        if not test(text):
+            raise InvalidValueError(f"{text!r} is not {kind}", fix)
+        return text
 
     return AfterValidator(validate)
 
@@ -134,10 +147,8 @@ def _check_label(text: str) -> str:
     return _check_plain_text(text)
 
 
-def _check_image(text: str) -> str:
-    if not _IMAGE.fullmatch(replace_expressions(text, lambda _: "x")):
-        raise InvalidValueError(f"{text!r} is not an image's name", "write it like ghcr.io/acme/ci:main")
-    return text
+def _is_image(text: str) -> bool:
+    return bool(_IMAGE.fullmatch(replace_expressions(text, lambda _: "x")))
 
 
 def _check_project_path(text: str) -> str:
@@ -147,31 +158,12 @@ def _check_project_path(text: str) -> str:
     return str(path)
 
 
-def _check_pattern(text: str) -> None:
-    try:
-        re.compile(text)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise InvalidValueError(f"{text!r} is not a regular expression ({error})", "use Python's syntax") from None
-
-
 def _check_action(text: str) -> str:
     if _REPOSITORY_ACTION.fullmatch(text):
         return text
     if not text.startswith(".") or not _PATH.fullmatch(text) or ".." in text.split("/"):
         raise InvalidValueError(f"{text!r} is not an action", "write owner/repo@COMMIT, or a path that starts with ./")
     return "./" + "/".join(part for part in text.split("/") if part not in ("", "."))
-
-
-def _check_pin(text: str) -> str:
-    if not _PATH.fullmatch(text):
-        raise InvalidValueError(f"{text!r} is not a commit or tag", "write the commit's full hash")
-    return text
-
-
-def _check_target_name(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]*", text, re.ASCII):
-        raise InvalidValueError(f"{text!r} cannot be part of a job's id", "use letters, digits, '-', '_' and '.'")
-    return text
 
 
 _ONE_OR_A_LIST = BeforeValidator(
@@ -183,8 +175,10 @@ _Labels = Annotated[tuple[Annotated[str, AfterValidator(_check_label)], ...], _O
 # YAML's numbers arrive as the text that was typed; only editors need to be told that they are welcome.
 _Number = Annotated[str, BeforeValidator(lambda text: text, json_schema_input_type=str | float)]
 _Bounds = Annotated[tuple[Bound, ...], PlainValidator(_parse_bounds, json_schema_input_type=str | float)]
-_Duration = Annotated[str, _unless_computed(parse_duration)]
-_ImageName = Annotated[str, AfterValidator(_check_image)]
+_ImageName = Annotated[str, _such_that(_is_image, "an image's name", "write it like ghcr.io/acme/ci:main")]
+_Commit = Annotated[str, _such_that(_PATH.fullmatch, "a commit or tag", "write the commit's full hash")]
+_TargetName = Annotated[_Number, _such_that(_ID.fullmatch, "part of a job's id", "use letters, digits, -, _ and .")]
+_Ssh = Annotated[_Text, _such_that(_SSH.fullmatch, "an SSH destination", "write user@host or ssh://user@host:port")]
 _Software = Annotated[_Text, _unless_computed(parse_software)]
 _ProjectPath = Annotated[str, AfterValidator(_check_project_path)]
 _WebPrefix = Annotated[str, AfterValidator(web_prefix)]
@@ -296,7 +290,7 @@ class Settings(Keys):
     compatibility: tuple[CompatibilityKeys, ...] = Field((), description="The team's own findings.")
     watchdog: WatchdogKeys = Field(default_factory=WatchdogKeys.model_construct, description="The watchdog's workflow.")
     traces: TracesKeys = Field(default_factory=TracesKeys.model_construct, description="Links to traces.")
-    pins: dict[_PinnedAction, Annotated[str, AfterValidator(_check_pin)]] = Field(
+    pins: dict[_PinnedAction, _Commit] = Field(
         {}, description="Other commits for the actions that render adds; render --pull-pins keeps them."
     )
 
@@ -314,7 +308,7 @@ class RunnerKeys(Keys):
     driver: _Number | None = Field(None, description="The driver's version.")
     firmware: _Number | None = Field(None, description="The firmware's version.")
     match: _Text | None = Field(None, description="A glob of runner names, for a pool of like machines.")
-    ssh: _Text | None = Field(None, description="Where to probe, such as ci@host.")
+    ssh: _Ssh | None = Field(None, description="Where to probe, such as ci@host.")
     maintenance: str | None = Field(None, description="Why jobs should keep off it.")
 
     @field_validator("driver", "firmware")
@@ -326,36 +320,31 @@ class RunnerKeys(Keys):
             VENDORS[info.data["kind"]].rules.check_version(info.field_name, text)
         return text
 
-    @field_validator("ssh")
-    @classmethod
-    def _is_a_destination(cls, text: str | None) -> str | None:
-        if text and (text.startswith("-") or " " in text):
-            raise InvalidValueError(f"{text!r} is not an SSH destination", "write user@host or ssh://user@host:port")
-        return text
-
     @field_validator("maintenance")
     @classmethod
     def _is_a_reason(cls, text: str | None) -> str | None:
         return None if text is None or text.lower() in ("false", "no", "off") else text
 
 
-class LimitKeys(Keys):
-    """The guard's limits, which a block, a target and a step can each set."""
+def _limit_field(limit: Limit) -> Any:
+    def validate(text: str) -> str:
+        value = text if is_computed(text) else limit.parse(text)
+        return value if isinstance(value, str) else text  # a word is kept in lower case, and the rest as typed
 
-    stall_timeout: _Duration | None = Field(None, description="No progress while idle. Default 15m.")
-    busy_timeout: _Duration | None = Field(None, description="No progress while busy. Default 4 x stall.")
-    exit_timeout: _Duration | None = Field(None, description="No exit after a test summary. Default 2m.")
-    timeout: _Duration | None = Field(None, description="The overall limit of a step.")
-    progress: Annotated[str, _unless_computed(_check_pattern)] | None = Field(
-        None, description="Only output that matches this is progress."
-    )
-    on_hang: Annotated[str, _one_of("a way to treat a hang", ON_HANG_CHOICES)] | None = Field(
-        None, description="stop (the default), or warn to report a hang and go on."
-    )
+    return Annotated[str, AfterValidator(validate)] | None, Field(None, description=limit.help)
 
-    def limits(self) -> dict[str, str]:
-        """Returns the limits that are set, by their keys."""
-        return {name: text for name in LIMITS if (text := getattr(self, name.replace("-", "_")))}
+
+# The guard's limits, which a block, a target and a step can each set. They are read only through `limits_in`.
+if TYPE_CHECKING:
+    LimitKeys = Keys
+else:
+    _fields = {name.replace("-", "_"): _limit_field(limit) for name, limit in LIMITS.items()}
+    LimitKeys = create_model("LimitKeys", __base__=Keys, **_fields)
+
+
+def limits_in(keys: StepKeys | TargetKeys) -> dict[str, str]:
+    """Returns the limits that are set, by their names."""
+    return {name: text for name in LIMITS if (text := getattr(keys, name.replace("-", "_")))}
 
 
 class StepKeys(LimitKeys):
@@ -394,9 +383,7 @@ class TargetKeys(LimitKeys):
     profile: bool = Field(False, description="Collect traces and compile logs.")
     upload_output: bool = Field(False, description="Also upload the job's output, log files and command lines.")
     settings: str | None = Field(None, description="The training configuration whose settings are recorded.")
-    name: Annotated[_Number, AfterValidator(_check_target_name)] | None = Field(
-        None, description="Default: the image's alias, else its software."
-    )
+    name: _TargetName | None = Field(None, description="Default: the image's alias, else its software.")
 
 
 class AcceleratorKeys(TargetKeys):

@@ -15,7 +15,7 @@ from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.limits import LIMITS
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.project.model import AcceleratorJob
-from ci_matrix.project.schema import STEP_KEYS
+from ci_matrix.project.schema import STEP_KEYS, limits_in
 from ci_matrix.project.workflow_syntax import (
     can_have_scripts,
     is_computed,
@@ -131,7 +131,7 @@ def _guarded_shell(cell: Cell, step: Node, in_container: bool, findings: list[Fi
 def _guard_variables(cell: Cell, step: Node, names: Mapping[str, str], *, is_parallel: bool) -> dict[str, str]:
     """Returns the variables that tell the guard what it cannot learn by itself. Most steps need none."""
     keys, script = cell.job.step_keys.get(step), step.text_at("run")
-    limits = keys.limits() if keys else {}
+    limits = limits_in(keys) if keys else {}
     variables = {}
     needs_name = script_key(script) not in names if script else bool(limits)
     if needs_name and _name_of(step):

@@ -13,6 +13,7 @@ from ci_matrix.core.errors import Problem
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.routing import Plan
 from ci_matrix.project.model import AcceleratorJob, Runner
+from ci_matrix.project.schema import limits_in
 from ci_matrix.project.workflow_syntax import (
     is_in_background,
     leaves_steps_running,
@@ -153,7 +154,7 @@ class OwnSteps:
             "devices": keys.devices,
             "model": keys.model,
             "preflight": None if keys.preflight == "enforce" else keys.preflight,
-            **keys.limits(),
+            **limits_in(keys),
             "job-timeout-minutes": minutes if minutes.startswith("${{") or re.fullmatch("[0-9.]+", minutes) else None,
             "target": None if job.is_split else keys.name,
             "profile": keys.profile,

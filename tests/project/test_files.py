@@ -2,9 +2,8 @@
 
 import pytest
 
-from ci_matrix.core.limits import LIMITS
 from ci_matrix.project.load import load_project
-from ci_matrix.project.schema import LimitKeys
+from ci_matrix.project.schema import limits_in
 from tests.support.cli import ci_matrix, write_files
 from tests.support.projects import project, runner, simple_job, snapshot, workflow
 
@@ -44,6 +43,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         (SETTINGS, "images:\n  a: {dockerfile: missing}", 2, "cannot read it"),
         (WORKFLOW, workflow(simple_job("{image: nxet}")), 7, "unknown image alias 'nxet'"),
         (WORKFLOW, workflow(simple_job("{stall-timeout: 15}")), 7, "has no unit"),
+        (WORKFLOW, workflow(simple_job("{progress: '('}")), 7, "not a regular expression"),
+        (WORKFLOW, workflow(simple_job("{on-hang: kill}")), 7, "write stop or warn"),
+        (WORKFLOW, workflow(simple_job("{name: a b}")), 7, "part of a job's id"),
+        (WORKFLOW, workflow(simple_job("{image: a b/c}")), 7, "not an image's name"),
+        (SETTINGS, "pins: {actions/checkout: a b}", 1, "not a commit or tag"),
+        (SETTINGS, "images: {image: {sofware: a}}", 1, "did you mean 'software'"),
         (WORKFLOW, workflow(simple_job("{requires: {driver: '>>1'}}")), 7, "not a version specifier"),
         (WORKFLOW, workflow(simple_job("{events: [push]}")), 7, "not a trigger"),
         (WORKFLOW, workflow(simple_job().replace("accelerator", "acelerator")), 7, "did you mean 'accelerator'"),
@@ -86,8 +91,11 @@ def test_all_errors_come_at_once_also_as_json(tmp_path):
     ]
 
 
-def test_each_of_the_guards_limits_is_a_key():
-    assert LimitKeys.key_names() == list(LIMITS)
+def test_limits_stay_as_typed_and_a_word_is_lowered(tmp_path):
+    block = "{timeout: 1H, exit-timeout: '${{ vars.A }}', progress: Ok, on-hang: WARN}"
+    (job,) = load_project(write_files(tmp_path, {WORKFLOW: workflow(simple_job(block))})).workflows[0].jobs
+    expected = {"exit-timeout": "${{ vars.A }}", "timeout": "1H", "progress": "Ok", "on-hang": "warn"}
+    assert limits_in(job.targets[0].keys) == expected
 
 
 def test_versions_stay_text(tmp_path):
