@@ -11,10 +11,12 @@ import posixpath
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.escape import one_line
@@ -36,16 +38,6 @@ else:
     import tomli as tomllib
 
 _MOST_JOBS = 256
-# Each key of a listed job, with its type and how to write it.
-_KEYS: dict[str, tuple[type, str]] = {
-    "name": (str, '"my-job"'),
-    "command": (str, '"bash run.sh"'),
-    "gpus": (int, "4"),
-    "gpu_model": (str, '"H20"'),
-    "hosts": (list, '["host0"]'),
-    "artifacts": (list, '["out/results"]'),
-    "env": (dict, '{TP = "4"}'),
-}
 _DEBRIS = re.compile(
     r"\s*(?:\d+|\d+ lines.*|\|.*|[\d.]+ ?[KM]i?B|Raw|Blame|Copy|History|Permalink|TOML|```\w*|<.*>)\s*"
 )
@@ -139,17 +131,34 @@ def _add_block(job: FoundJob) -> list[Splice]:
 # Reading a job list
 
 
-@dataclass(frozen=True)
-class ListedJob:
-    """One `[[jobs]]` table of a job list."""
+def _text_that(test: Callable[[str], object]) -> AfterValidator:
+    """Checks that a text is not blank, and passes a test."""
 
-    name: str
-    command: str
-    gpus: int | None = None
-    gpu_model: str | None = None
-    hosts: Sequence[str] = ()
-    artifacts: Sequence[str] = ()
-    env: dict[str, str | int] = field(default_factory=dict)
+    def validate(text: str) -> str:
+        if not (text.strip() and test(text)):
+            raise ValueError(text)
+        return text
+
+    return AfterValidator(validate)
+
+
+_Printable = Annotated[str, _text_that(str.isprintable)]
+_Label = Annotated[_Printable, _text_that(lambda text: not re.search("[$,]", text))]
+# A name is only ever shown, so it may hold any script's spaces and joiners.
+_Name = Annotated[str, _text_that(lambda text: "\t" not in text and one_line(text) == text)]
+_Variable = Annotated[str, _text_that(re.compile(r"[^\s=$]+").fullmatch)]
+
+
+class ListedJob(BaseModel, strict=True, extra="forbid", defer_build=True):
+    """One `[[jobs]]` table of a job list. Each description is an example, for an error to show."""
+
+    name: _Name = Field(description='"my-job"')
+    command: Annotated[str, _text_that(bool)] = Field(description='"bash run.sh"')
+    gpus: int | None = Field(None, ge=0, lt=10**6, description="4")
+    gpu_model: _Label | None = Field(None, description='"H20"')
+    hosts: list[_Label] = Field([], description='["host0"]')
+    artifacts: list[_Printable] = Field([], description='["out/results"]')
+    env: dict[_Variable, str | bool | int] = Field({}, description='{TP = "4"}')
 
 
 def read_job_list(text: str, file: str) -> list[ListedJob]:
@@ -169,16 +178,17 @@ def read_job_list(text: str, file: str) -> list[ListedJob]:
         if key not in ("version", "jobs")
     ]
     starts = (number for number, line in enumerate(lines) if re.match(r"\s*\[\[\s*jobs\s*\]\]", line))
+    jobs = []
     for table in tables:
         start = next(starts, 0)  # an inline table has no heading
-        problems += [Problem(cause, fix, file, _line_of(key, lines, start)) for key, cause, fix in _faults(table)]
+        try:
+            jobs.append(ListedJob.model_validate(table))
+        except ValidationError as error:
+            for key in dict.fromkeys(str(details["loc"][0]) for details in error.errors()):
+                problems.append(Problem(*_fault(key, table), file, _line_of(key if key in table else "", lines, start)))
     if problems:
         raise BadInputError(*problems)
-    return [ListedJob(**table) for table in tables]
-
-
-class _TypedNumber(str):
-    """A float as it was typed: 3.10 is not 3.1."""
+    return jobs
 
 
 def _parse_toml(text: str, file: str) -> dict[str, Any]:
@@ -187,7 +197,7 @@ def _parse_toml(text: str, file: str) -> dict[str, Any]:
         cause, line = f"nesting is deeper than the limit of {MAX_DEPTH}", text.count("\n", 0, dotted.start()) + 1
         raise BadInputError(Problem(cause, "flatten it", file, line))
     try:
-        return tomllib.loads(text, parse_float=_TypedNumber)
+        return tomllib.loads(text, parse_float=str)  # 3.10 is not 3.1
     except RecursionError:
         raise BadInputError(Problem("it is nested too deeply to be a job list", "flatten it", file, 1)) from None
     except ValueError as error:
@@ -207,32 +217,15 @@ def _syntax_problem(error: str, text: str, file: str) -> Problem:
     return Problem(f"not valid TOML: {error.partition(' (at ')[0]}", fix, file, number)
 
 
-def _faults(table: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """Yields the key, the cause and the fix of each thing that is wrong with a job. A missing key is empty."""
-    for key in ("name", "command"):
-        if key not in table:
-            yield "", f"this job has no {key!r}", f"add {key} = {_KEYS[key][1]}"
-    for key, value in table.items():
-        if key not in _KEYS:
-            yield key, f"unknown key {key!r}", choose_from(key, _KEYS)
-        elif type(value) is not _KEYS[key][0] or not _is_sound(key, value):
-            yield key, f"{key!r} does not hold what it should", f"write it like {key} = {_KEYS[key][1]}"
-
-
-def _is_sound(key: str, value: Any) -> bool:
-    """Says whether a value of the right type can go into a workflow."""
-    if key == "env":
-        return all(re.fullmatch(r"[^\s=$]+", name) and isinstance(text, str | int) for name, text in value.items())
-    if key == "gpus":
-        return bool(0 <= value < 10**6)
-    if key == "command":
-        return bool(value.strip())
-    if key == "name":  # only ever shown, so it may hold any script's spaces and joiners
-        return bool(value.strip()) and "\t" not in value and one_line(value) == value
-    texts = value if isinstance(value, list) else [value]
-    if not all(isinstance(text, str) and text.strip() and text.isprintable() for text in texts):
-        return False
-    return key == "artifacts" or not re.search("[$,]", "".join(texts))  # the others become labels
+def _fault(key: str, table: dict[str, Any]) -> tuple[str, str]:
+    """Returns the cause and the fix for a key of a job that is unknown, missing or wrong."""
+    fields = ListedJob.model_fields
+    if key not in fields:
+        return f"unknown key {key!r}", choose_from(key, fields)
+    example = f"{key} = {fields[key].description}"
+    if key not in table:
+        return f"this job has no {key!r}", f"add {example}"
+    return f"{key!r} does not hold what it should", f"write it like {example}"
 
 
 def _line_of(key: str, lines: list[str], start: int) -> int:
