@@ -46,7 +46,7 @@ def in_series(version: Version, series: Version) -> bool:
     return _padded(version, len(series))[: len(series)] == series
 
 
-def same_series(one: str, other: str) -> bool | None:
+def same_series(one: str, other: str) -> bool:
     """Says whether two versions are equal as far as both go, as 1.18 and 1.18.1 are. Other text must be the same."""
     left, right = numbers(one), numbers(other)
     if not left or not right:

@@ -138,6 +138,10 @@ class AcceleratorJob:
         node = self.node.get("needs")
         return node.texts() if node else []
 
+    def waits_for(self, job_id: str) -> bool:
+        """Says whether its `needs` name that job. GitHub ignores the case."""
+        return job_id.lower() in map(str.lower, self.needs)
+
 
 @dataclass(frozen=True, eq=False)
 class Target:

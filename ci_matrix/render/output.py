@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import one_line
 from ci_matrix.core.files import read_bytes
 from ci_matrix.project.load import SETTINGS_FILE, WORKFLOWS, yaml_files
@@ -39,11 +37,9 @@ def is_rendered(path: str, text: str) -> bool:
 def hand_written(project: Project) -> Iterator[Node]:
     """Yields the repository's workflows that render neither wrote nor will replace. `audit` reports broken ones."""
     replaced = {project.root / output_path(project, workflow) for workflow in project.workflows}
-    for folder in dict.fromkeys([GITHUB_WORKFLOWS, Path(project.settings.output)]):
-        for path in yaml_files(project.root / folder):
-            with contextlib.suppress(BadInputError):
-                if path not in replaced and not is_rendered(path.name, text_on_disk(path.parent, path.name) or ""):
-                    yield from read_workflows([path], [])
+    folders = (GITHUB_WORKFLOWS, project.settings.output)
+    paths = [path for folder in folders for path in yaml_files(project.root / folder) if path not in replaced]
+    return (node for node in read_workflows(paths, []) if not is_rendered(node.source.name, node.source.text))
 
 
 def bytes_on_disk(root: Path, name: str) -> bytes | None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import glob
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import NamedTuple
 
 from ci_matrix.core.findings import Finding, Verdict
@@ -54,7 +53,7 @@ def jobs_after_skips(workflow: Workflow) -> set[str]:
     skipping = {job.id for job in workflow.jobs if job.is_split and any(t.keys.events for t in job.targets)}
     after: set[str] = set()
     while skipping:
-        skipping = {job.id for job in workflow.jobs if skipping.intersection(job.needs)} - after
+        skipping = {job.id for job in workflow.jobs if any(map(job.waits_for, skipping))} - after
         after |= skipping
     return after
 
@@ -63,7 +62,7 @@ def needs_aggregate(workflow: Workflow, job: AcceleratorJob) -> bool:
     """Says whether a job is split although another job, a branch rule or a caller may wait for it by its own id."""
     if not job.is_split:
         return False
-    is_needed = any(job.id.lower() in map(str.lower, other.needs) for other in workflow.jobs)
+    is_needed = any(other.waits_for(job.id) for other in workflow.jobs)
     return is_needed or any(event in _CHECKED_EVENTS for event in workflow.triggers)
 
 
@@ -114,40 +113,34 @@ def give_own_group(tree: Entries, job: Node, target: str) -> None:
         put(tree, "concurrency", f"{group}-{target}" if job.text_at("concurrency") else concurrency)
 
 
-class ConcurrencyGroups:
-    """Finds the groups that jobs share as a lock. Such a name must stay, so a job's targets take turns at it."""
+class GroupName(NamedTuple):
+    """The name of a concurrency group, which may hold expressions."""
 
-    def __init__(self, workflows: Iterable[Node]) -> None:
-        self._workflows = workflows
-
-    def is_shared(self, workflow: Node, job: Node) -> bool:
-        """Says whether the group of another job or workflow could come to have the same name as this job's."""
-        if not _group_of(job):
-            return False
-        own = _group_name(job, workflow)
-        return any(own.covers(other) or other.covers(own) for owner, other in self._names if owner is not job)
-
-    @cached_property
-    def _names(self) -> list[tuple[Node, _GroupName]]:
-        """Reads every group with its owner on first use, since few projects split a job that has one."""
-        return [
-            (owner, _group_name(owner, workflow))
-            for workflow in self._workflows
-            for owner in (workflow, *workflow.values_at("jobs").values())
-            if _group_of(owner)
-        ]
-
-
-class _GroupName(NamedTuple):
     text: str  # in lower case, as GitHub ignores it, and with each expression in one spelling
     pattern: str  # a glob of the names that it can take
 
-    def covers(self, other: _GroupName) -> bool:
+    def covers(self, other: GroupName) -> bool:
         has_words = bool(re.search(r"\w", self.pattern))  # a bare `*` would cover every group, which says nothing
         return self.text == other.text or (has_words and fnmatchcase(other.text, self.pattern))
 
 
-def _group_name(owner: Node, workflow: Node) -> _GroupName:
+def concurrency_groups(workflows: Iterable[Node]) -> dict[Node, GroupName]:
+    """Returns the group of each workflow and job that has one."""
+    return {
+        owner: _group_name(owner, workflow)
+        for workflow in workflows
+        for owner in (workflow, *workflow.values_at("jobs").values())
+        if _group_of(owner)
+    }
+
+
+def shares_group(job: Node, groups: Mapping[Node, GroupName]) -> bool:
+    """Says whether another's group may have the name of this job's. It is then a lock, at which targets take turns."""
+    own, others = groups.get(job), (name for owner, name in groups.items() if owner is not job)
+    return own is not None and any(own.covers(other) or other.covers(own) for other in others)
+
+
+def _group_name(owner: Node, workflow: Node) -> GroupName:
     text = pattern = ""
     for plain, inside in split_expressions(_group_of(owner).lower()):
         expression = "".join((inside or "").split())
@@ -157,7 +150,7 @@ def _group_name(owner: Node, workflow: Node) -> _GroupName:
             plain, expression = plain + workflow.source.name, ""
         text += f"{plain}<{expression}>" if expression else plain
         pattern += glob.escape(plain) + ("*" if expression else "")
-    return _GroupName(text, pattern)
+    return GroupName(text, pattern)
 
 
 def _group_of(owner: Node) -> str:

@@ -8,7 +8,7 @@ targets, split_jobs.py keeps the meaning of `if`, `needs` and `concurrency`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -18,6 +18,7 @@ from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.routing import Plan
 from ci_matrix.project.load import RUNNERS, SETTINGS_FILE, WORKFLOWS
 from ci_matrix.project.model import AcceleratorJob, Project, Target, Workflow
+from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render import placement, split_jobs
 from ci_matrix.render.actions import action_copy
 from ci_matrix.render.guarded_steps import guarded_steps, secret_variables, unguarded_steps
@@ -68,11 +69,15 @@ class _Renderer:
         self.findings: list[Finding] = []
         self.problems: list[Problem] = []
         self._project, self._routes, self._own_steps = plan.project, plan.routes, OwnSteps(plan)
-        sources = (workflow.node for workflow in plan.project.workflows)
-        self._groups = split_jobs.ConcurrencyGroups(chain(sources, hand_written(plan.project)))
         self._cells: dict[Target, list[Cell]] = {}
         for cell in plan.routes:
             self._cells.setdefault(cell.target, []).append(cell)
+
+    @cached_property
+    def _groups(self) -> dict[Node, split_jobs.GroupName]:
+        """Reads the repository's other workflows on first use, since few projects split a job that has a group."""
+        sources = [workflow.node for workflow in self._project.workflows]
+        return split_jobs.concurrency_groups([*sources, *hand_written(self._project)])
 
     def workflow(self, workflow: Workflow) -> bytes:
         after_skips = split_jobs.jobs_after_skips(workflow)
@@ -81,7 +86,7 @@ class _Renderer:
             if not job.targets or job.calls_workflow:
                 jobs[job.id] = _passed_through(job, job.id in after_skips)
                 continue
-            targets = self._target_jobs(workflow, job, job.id in after_skips)
+            targets = self._target_jobs(job, job.id in after_skips)
             jobs |= targets
             if split_jobs.needs_aggregate(workflow, job):
                 jobs[job.id] = split_jobs.aggregate(job, list(targets), placement.control_runs_on(self._project))
@@ -95,9 +100,11 @@ class _Renderer:
             self.problems.append(workflow.node.problem("the watchdog's workflow has this name", "rename the file"))
         return data
 
-    def _target_jobs(self, workflow: Workflow, job: AcceleratorJob, follows_skips: bool) -> Entries:
+    def _target_jobs(self, job: AcceleratorJob, follows_skips: bool) -> Entries:
         """Returns a job for each target, by its id. The first keeps the comments of the source's job."""
-        take_turns = job.is_split and self._groups.is_shared(workflow.node, job.node)
+        take_turns = (
+            job.is_split and "concurrency" in job.node.entries and split_jobs.shares_group(job.node, self._groups)
+        )
         jobs: Entries = {}
         for target in job.targets:
             cells = self._cells[target]

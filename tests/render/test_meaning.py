@@ -44,6 +44,13 @@ def test_one_target_keeps_the_jobs_group(tmp_path):
     assert with_groups(tmp_path, "a", "b", accelerator="{image: next}")[0]["concurrency"] == {"group": "a"}
 
 
+def test_a_job_runs_after_a_skipped_target_however_it_spells_its_needs(tmp_path):
+    split = simple_job("{targets: [{image: stable, events: push}, {image: next}]}")
+    text = workflow(split, on="push") + "\n  report: {needs: TESTS, runs-on: ubuntu-latest, steps: [{run: a}]}\n"
+    jobs = rendered_jobs(project(tmp_path, runners={}, text=text))
+    assert jobs["report"]["if"] == "${{ !cancelled() && needs.TESTS.result == 'success' }}"
+
+
 def test_the_aggregate_does_not_start_in_a_cancelled_run(tmp_path):
     jobs = rendered_jobs(project(tmp_path, runners={}, text=workflow(simple_job(TARGETS), on="push")))
     assert jobs["tests"]["if"].startswith("${{ !cancelled() && (")
