@@ -9,7 +9,7 @@ import json
 import re
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
-from typing import Dict, List, Optional, Union
+from typing import Dict, List, NamedTuple, Optional, Union
 
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Finding, Verdict
@@ -35,7 +35,7 @@ Scalar = Union[bool, int, float, str, None]
 PROFILE = "profile"  # an artifact of traces, with no record in it
 
 NAME_START = rf"ci-matrix\.({PREFLIGHT}|{FINAL}|{PROFILE})\."  # a pattern
-_NAME = re.compile(
+_NAME = (
     rf"{NAME_START}({'|'.join(verdict.value for verdict in Verdict)})"
     r"\.([A-Za-z0-9_-]{1,80})\.([0-9a-f]{8})\.([0-9]{1,4})\.(?:job([0-9]{1,18})|x[0-9a-f]{1,16})"
 )
@@ -190,8 +190,7 @@ def read_record(data: bytes, name: str = RECORD_FILE) -> Record:
     return deserialize(Record, plain)
 
 
-@dataclass(frozen=True)
-class ArtifactName:
+class ArtifactName(NamedTuple):
     """What an artifact's name says of its record, which is enough to choose what to download."""
 
     stage: str
@@ -220,7 +219,7 @@ def artifact_name(record: Record, nonce: str = "0", stage: Optional[str] = None)
 
 def parse_artifact_name(name: str) -> Optional[ArtifactName]:
     """Reads back what `artifact_name` wrote. Returns None for someone else's artifact."""
-    match = _NAME.fullmatch(name)
+    match = re.fullmatch(_NAME, name)
     if not match:
         return None
     stage, verdict, cell, runner, attempt, job = match.groups()

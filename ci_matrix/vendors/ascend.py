@@ -97,10 +97,8 @@ def _device(chip: re.Match[str]) -> Device:
 
 def _health(index: str, health: str) -> Iterator[tuple[str, Finding]]:
     """Yields the finding on a chip that is not healthy. Only `Critical` is a fault: working 310B4s show `Alarm`."""
-    message, fix = (
-        f"the health of NPU {index} is {health}",
-        "run `npu-smi info -t health` on the host, and tell its owner",
-    )
+    message = f"the health of NPU {index} is {health}"
+    fix = "run `npu-smi info -t health` on the host, and tell its owner"
     if health.lower() == "critical":
         yield index, Finding.of("device-error", Verdict.RUNNER_FAULT, message, fix)
     elif health.lower() != "ok":
@@ -124,8 +122,7 @@ def same_driver(recorded: str, live: str) -> bool | None:
 def judge(release: str, host: Host) -> Finding:
     driver, what = RULES.comparable("driver", host.driver), f"ascend {release}"
     if not driver:
-        message = f"its driver is unknown, so {what} could not be checked"
-        return Finding.of("ascend-driver", Verdict.UNKNOWN, message, "record it with `check-firmware --probe --update`")
+        return RULES.driver_unknown("ascend-driver", release)
     row: Mapping[str, list[str]] = next((row for series, row in _PAIRS.items() if _starts_with(release, series)), {})
     evidence = RULES.compatibility["source"]
     if any(_starts_with(driver, series) for series in row.get("supported", ())):
@@ -134,8 +131,7 @@ def judge(release: str, host: Host) -> Finding:
         fix = f"install driver {row['supported'][0]} or later, or use an earlier CANN"
         message = f"{what} does not fit its driver {driver}"
         return Finding.of("ascend-driver", Verdict.MISMATCH, message, fix, evidence=evidence)
-    message = f"ci-matrix's data of {RULES.updated} does not say whether {what} runs on its driver {driver}"
-    return Finding.of("ascend-driver", Verdict.UNKNOWN, message, "once it has passed, say so under `compatibility:`")
+    return RULES.not_in_data("ascend-driver", release, f"its driver {driver}")
 
 
 def _starts_with(version: str, series: str) -> bool:

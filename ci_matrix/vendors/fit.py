@@ -11,11 +11,10 @@ from ci_matrix.core.findings import Finding, Verdict, rank
 from ci_matrix.core.versions import Bound, in_series, numbers, same_series, satisfies
 from ci_matrix.vendors.model import Host, Needs, Software, TeamRule
 from ci_matrix.vendors.registry import VENDORS
-from ci_matrix.vendors.vendor import Rules
+from ci_matrix.vendors.vendor import RECORD_IT, Rules
 
 _BRANDS = {"r", "tm", "gpu", *(brand for vendor in VENDORS.values() for brand in vendor.rules.model_brands)}
 _MEMORY = re.compile(r"(?<![a-z\d])(\d{1,3}) ?G(?:i?B)?(?![a-z\d])", re.IGNORECASE)
-_RECORD_IT = "record it with `check-firmware --probe --update`"
 
 
 def judge_fit(needs: Needs, host: Host, team_rules: Sequence[TeamRule] = ()) -> list[Finding]:
@@ -42,9 +41,9 @@ def judge_software(software: Software | None, host: Host, team_rules: Sequence[T
         return Finding.of(
             "other-vendor", Verdict.MISMATCH, reason, fix, software=str(software), subject="kind", actual=host.kind
         )
-    if not vendor.rules.compatibility and not (software and software.release):
-        return vendor.judge("", host)  # with no rules, a release would not help
     if not software or not software.release:
+        if not vendor.rules.compatibility:
+            return vendor.judge("", host)  # with no rules, a release would not help
         example = vendor.rules.versions["software"]["example"].partition(",")[0]
         reason = f"the job's {host.kind} release cannot be told, so it was not compared with the host"
         return Finding.of("unknown-software", Verdict.UNKNOWN, reason, fix=f"say it, like `software: {example}`")
@@ -185,7 +184,7 @@ def find_drift(recorded: Host, live: Host) -> list[Finding]:
 def _team_judgement(software: Software, host: Host, team_rules: Sequence[TeamRule]) -> Finding | None:
     """Returns the verdict of the first line of `compatibility:` that covers the pair, if any does."""
     _, version = _leading_version(host)
-    for rule in team_rules if version else ():
+    for rule in team_rules:
         covers = not rule.software.release or _is_in_series(software.release or "", rule.software.release)
         if version and rule.software.kind == software.kind and covers and satisfies(version, rule.host):
             fits = {Verdict.OK: "fits", Verdict.MISMATCH: "does not fit"}.get(rule.verdict, "may not fit")
@@ -207,7 +206,7 @@ def _is_in_series(release: str, series: str) -> bool:
 def _unmet_devices(needs: Needs, host: Host) -> Iterator[Finding]:
     if needs.devices and host.devices is None:
         reason = f"its number of devices is unknown, and the job needs {needs.devices}"
-        yield Finding.of("devices", Verdict.UNKNOWN, reason, fix=_RECORD_IT)
+        yield Finding.of("devices", Verdict.UNKNOWN, reason, fix=RECORD_IT)
     elif needs.devices and host.devices is not None and host.devices < needs.devices:
         reason = f"the job needs {needs.devices} devices, and it has {host.devices}"
         fix = "send the job to a larger runner, or lower `devices`"
@@ -218,7 +217,7 @@ def _unmet_devices(needs: Needs, host: Host) -> Iterator[Finding]:
         reason = f"the job needs the model {needs.model}, and its own is {host.model or 'unknown'}"
         if is_same is None:
             fix = "write its full name in its runner file, or ask only for what its name tells"
-            yield Finding.of("model", Verdict.UNKNOWN, reason, fix=fix if host.model else _RECORD_IT)
+            yield Finding.of("model", Verdict.UNKNOWN, reason, fix=fix if host.model else RECORD_IT)
         elif not is_same:
             fix = "send the job to such a runner, or change `model`"
             yield Finding.of(
@@ -237,7 +236,7 @@ def _unmet_requirement(field: str, bounds: Sequence[Bound], host: Host) -> Itera
     wanted = ",".join(map(str, bounds))
     reason = f"the job requires {field} {wanted}, and its own is {version or 'unknown'}"
     if is_met is None:
-        fix = "these versions have no order; pin one with ==" if version else _RECORD_IT
+        fix = "these versions have no order; pin one with ==" if version else RECORD_IT
         yield Finding.of("requires", Verdict.UNKNOWN, reason, fix=fix)
     elif not is_met:
         fix, evidence = f"install {field} {wanted}", "the target's `requires`"

@@ -13,6 +13,7 @@ from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Version, compare, format_version, in_series, numbers
 from ci_matrix.vendors.model import Device, Host, Reading, Selection, Usage, listed_ids
 from ci_matrix.vendors.tool_output import (
+    Processes,
     blocks,
     csv_rows,
     field,
@@ -22,16 +23,17 @@ from ci_matrix.vendors.tool_output import (
     number,
     pids,
     table_devices,
-    table_processes,
     table_usage,
     value,
 )
-from ci_matrix.vendors.vendor import Rules, Run, Vendor
+from ci_matrix.vendors.vendor import SAY_SO, Rules, Run, Vendor
 
 RULES = Rules.load("gaudi")
 
 _RULE = "gaudi-release"
 _POLICY = RULES.compatibility["policy"]
+_PAIRS: Sequence[Mapping[str, Any]] = RULES.compatibility["pairs"]
+_NEWEST_RELEASE = numbers(RULES.compatibility["newest_release"])
 _RELEASE_WITH_HASH = r"\d\.\d{1,3}\.\d{1,3}-[0-9a-f]{7}"
 _MARKS = re.compile(rf"HL-SMI|hl-smi|\bHL-\d{{3}}|hl-gaudi|habanalabs|{_RELEASE_WITH_HASH}\b")
 # `hl-1.20.0-fw-58`, with no chip in it, is the version of hl-smi, which an image brings along.
@@ -49,22 +51,21 @@ def parse(text: str) -> Reading | None:
         return None
     counted = [device for device, _ in table_devices(text)] + list(_csv_devices(text))
     sections = list(blocks(r"^ {0,9}\[(\d{1,3})\] AIP\b", text))
-    listed = [Device(index, field("Product Name", block), firmware=_firmware(block)) for index, block in sections]
+    listed = [_listed_device(index, block) for index, block in sections]
     faults = [fault for index, block in sections for fault in known_faults(RULES, block, index)]
     is_whole = bool(counted) or len({device.index for device in listed}) == number(field("Attached AIPs", text))
     driver = field("Driver Version", text) or find(rf"^({_RELEASE_WITH_HASH})$", text)
-    devices = counted + (listed or list(_firmware_lines(text)))
-    return make_reading(RULES, text, devices, driver, faults, is_whole)
+    unlisted = [Device(str(index), firmware=version) for index, version in enumerate(_firmwares(text))]
+    return make_reading(RULES, text, counted + (listed or unlisted), driver, faults, is_whole)
 
 
-def _firmware(text: str) -> str | None:
-    return find(rf"\[SPI\].{{0,80}}?{_FIRMWARE}", text) or find(_FIRMWARE, text)
+def _firmwares(text: str) -> list[str]:
+    """Returns each device's firmware version in the output of `hl-smi -L`, whole or cut by grep, or of sysfs."""
+    return re.findall(rf"\[SPI\].{{0,80}}?{_FIRMWARE}", text) or re.findall(_FIRMWARE, text)[:1]
 
 
-def _firmware_lines(text: str) -> Iterator[Device]:
-    """Yields a device for each firmware version in the output of `hl-smi -L | grep SPI`, or of sysfs."""
-    versions = re.findall(rf"\[SPI\].{{0,80}}?{_FIRMWARE}", text) or re.findall(_FIRMWARE, text)[:1]
-    return (Device(str(index), firmware=version) for index, version in enumerate(versions))
+def _listed_device(index: str, block: str) -> Device:
+    return Device(index, field("Product Name", block), firmware=next(iter(_firmwares(block)), None))
 
 
 def _csv_devices(text: str) -> Iterator[Device]:
@@ -80,16 +81,15 @@ def _csv_devices(text: str) -> Iterator[Device]:
 
 
 def read_usage(run: Run) -> list[Usage]:
-    table = run("hl-smi")
-    return [replace(usage, holders=_holders(table, usage.device)) for usage in table_usage(table)]
+    return list(table_usage(run("hl-smi"), _holders))
 
 
-def _holders(table: str, device: Device) -> tuple[int, ...] | None:
+def _holders(device: Device, processes: Processes) -> tuple[int, ...] | None:
     """Returns the pids that hold a device, or None if they cannot be told.
 
     `N/A` stands for no process, but also for one of another user or container, which only the memory gives away.
     """
-    cells = [pid for pid, _ in table_processes(table, device)]
+    cells = [pid for pid, _ in processes]
     if cells == ["N/A"] and (device.memory_used or 0) <= RULES.idle_memory_mib:
         return ()
     return pids(cells) or None
@@ -128,44 +128,37 @@ def judge(release: str, host: Host) -> Finding:
 def _judge_part(release: str, part: str, version: str) -> Finding:
     software, host = numbers(release), numbers(version)
     pair, gap = _known_pair(software, host), software[1] - host[1]
-    what, on = f"gaudi {release}", f"its {part} {version}"
+    what, on, fix = f"gaudi {release}", f"its {part} {version}", _fix(software, host)
     if pair and pair["verdict"] == "ok":
         return Finding.of(_RULE, Verdict.OK, f"{what} is known to work on {on}", evidence=pair["evidence"])
     if software[0] != host[0]:
         reason = f"nothing is known of {what} on {on}, another major version"
-        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix=_fix(software, host))
+        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix=fix)
     if pair or gap >= 2:
         evidence = pair["evidence"] if pair else _POLICY
-        return Finding.of(
-            _RULE, Verdict.MISMATCH, f"{what} does not fit {on}", evidence=evidence, fix=_fix(software, host)
-        )
+        return Finding.of(_RULE, Verdict.MISMATCH, f"{what} does not fit {on}", fix, evidence=evidence)
     if gap:
         reason = f"{what} is {'one release newer' if gap > 0 else 'older'} than {on}, which may or may not work"
-        return Finding.of(_RULE, Verdict.WARN, reason, evidence=_POLICY, fix=_fix(software, host))
-    if not _is_in_data(software):
+        return Finding.of(_RULE, Verdict.WARN, reason, evidence=_POLICY, fix=fix)
+    if software[:2] > _NEWEST_RELEASE:
         reason = f"{what} matches {on}, but is newer than ci-matrix's data of {RULES.updated}"
-        return Finding.of(_RULE, Verdict.WARN, reason, fix="once it has passed, say so under `compatibility:`")
+        return Finding.of(_RULE, Verdict.WARN, reason, SAY_SO)
     return Finding.of(_RULE, Verdict.OK, f"{what} matches {on}", evidence="image and host are of one release")
 
 
 def _known_pair(software: Version, host: Version) -> Mapping[str, Any] | None:
-    for pair in RULES.compatibility["pairs"]:
+    for pair in _PAIRS:
         matches = in_series(software, numbers(pair["software"])) and in_series(host, numbers(pair["host"]))
         if matches and compare(host, numbers(pair.get("from", "0"))) >= 0:
-            found: Mapping[str, Any] = pair
-            return found
+            return pair
     return None
-
-
-def _is_in_data(software: Version) -> bool:
-    return software[:2] <= numbers(RULES.compatibility["newest_release"])
 
 
 def _fix(software: Version, host: Version) -> str:
     keep_host = f"use a {format_version(host[:2])} image"
     if host[:2] > software[:2]:
         return keep_host
-    pairs = (pair for pair in RULES.compatibility["pairs"] if in_series(software, numbers(pair["software"])))
+    pairs = (pair for pair in _PAIRS if in_series(software, numbers(pair["software"])))
     lowest = next((pair["from"] for pair in pairs if pair["verdict"] == "ok"), None)
     if lowest:
         return f"install driver and firmware {lowest}, the lowest version known to work, or {keep_host}"
@@ -174,8 +167,8 @@ def _fix(software: Version, host: Version) -> str:
 
 def _known_drivers() -> list[str]:
     """Lists each release that the data covers, and the patches from which a newer image is known to work."""
-    major, newest = numbers(RULES.compatibility["newest_release"])
-    patches = (pair["from"] for pair in RULES.compatibility["pairs"] if "from" in pair)
+    major, newest = _NEWEST_RELEASE
+    patches = (pair["from"] for pair in _PAIRS if "from" in pair)
     return [*(f"{major}.{minor}.0" for minor in range(newest + 1)), *patches]
 
 

@@ -1,9 +1,12 @@
-"""The plain data that judging works on, the same on a laptop and on the runner."""
+"""The plain data that judging works on, the same on a laptop and on the runner.
+
+Every guarded step loads this module, and a dataclass takes several times as long to make as a named tuple.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Mapping, Tuple
+from typing import Mapping, NamedTuple, Tuple
 
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound
@@ -69,8 +72,7 @@ class Reading:
         return any(problem.verdict in (Verdict.RUNNER_FAULT, Verdict.MISMATCH) for problem in self.problems)
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(NamedTuple):
     """What a device is doing at one moment, from which the guard tells whether it works. None is unknown."""
 
     device: Device
@@ -79,15 +81,14 @@ class Usage:
     holders: tuple[int, ...] | None = None  # the pids that hold its memory, as the tool numbers them
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """The devices that a variable such as CUDA_VISIBLE_DEVICES leaves to a program. The vendors' tools ignore these.
 
     None is unknown, since a variable need not number the devices as the tool does.
     """
 
     variable: str
-    count: int | None = None
+    count: int | None = None  # type: ignore[assignment]
     indices: tuple[str, ...] | None = None  # as the tool numbers them
 
 
@@ -97,8 +98,7 @@ def listed_ids(variable: str, environ: Mapping[str, str]) -> list[str]:
     return [entry for entry in dict.fromkeys(entries) if entry not in ("", "all", "void")]
 
 
-@dataclass(frozen=True)
-class DriverAnswer:
+class DriverAnswer(NamedTuple):
     """What the driver's library said when it was loaded as the job's steps would load it. None is unknown."""
 
     problem: Finding | None = None

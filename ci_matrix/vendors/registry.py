@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import re
-from importlib import import_module
 from typing import Iterable, Mapping
 
 from ci_matrix.core.errors import InvalidValueError
+from ci_matrix.vendors import ascend, cuda, gaudi, rocm, xpu
 from ci_matrix.vendors.model import Reading, Software
 from ci_matrix.vendors.tool_output import tool_output
 from ci_matrix.vendors.vendor import Rules, Vendor
 
-_KINDS = ("gaudi", "cuda", "rocm", "xpu", "ascend", "other")
-VENDORS: Mapping[str, Vendor] = {kind: import_module(f"ci_matrix.vendors.{kind}").VENDOR for kind in _KINDS}
+_OTHER = Vendor(Rules.load("other"))  # any other accelerator, such as a TPU: it has no rules and no probe
+VENDORS = {v.rules.kind: v for v in (gaudi.VENDOR, cuda.VENDOR, rocm.VENDOR, xpu.VENDOR, ascend.VENDOR, _OTHER)}
 
 _LONGEST_REFERENCE = 1000
 

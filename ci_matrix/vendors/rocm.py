@@ -8,6 +8,7 @@ else is the module's version, which is what the tools print: module 6.3.6 is of 
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any, Iterator, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict
@@ -27,7 +28,7 @@ from ci_matrix.vendors.tool_output import (
     objects,
     value,
 )
-from ci_matrix.vendors.vendor import Rules, Run, Vendor
+from ci_matrix.vendors.vendor import RECORD_IT, SAY_SO, Rules, Run, Vendor
 
 RULES = Rules.load("rocm")
 
@@ -53,7 +54,6 @@ _USAGE_COMMANDS = (
     ("amd-smi", "metric", "--usage", "--power", "--mem-usage", "--json"),
     ("rocm-smi", "--showuse", "--showpower", "--showmeminfo", "vram", "--json"),
 )
-
 
 _RULE = "rocm-driver"
 _SUPPORTED: Mapping[str, list[str]] = RULES.compatibility["supported_by_driver"]
@@ -208,13 +208,12 @@ def judge(release: str, host: Host) -> Finding:
     driver, what = RULES.comparable("driver", host.driver), f"rocm {release}"
     if not driver:
         reason = f"its driver is unknown, so {what} could not be checked (an in-kernel driver has no version)"
-        fix = "if it has AMD's own module, record it with `check-firmware --probe --update`"
-        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix=fix)
+        return Finding.of(_RULE, Verdict.UNKNOWN, reason, f"if it has AMD's own module, {RECORD_IT}")
     driver_release = _release_of(driver)
     if not driver_release or driver_release not in _SUPPORTED:
         kind = "driver release" if _is_release(driver) else "amdgpu module"
         reason = f"its {kind} {driver} is not in ci-matrix's data of {RULES.updated}, so {what} was not checked"
-        fix = "once it has passed, say so under `compatibility:`; a driver's release is written in two parts, like 6.4"
+        fix = f"{SAY_SO}; a driver's release is written in two parts, like 6.4"
         return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix=fix)
     on, evidence = f"its driver {driver}", RULES.compatibility["source"]
     if not _is_release(driver):
@@ -224,8 +223,7 @@ def judge(release: str, host: Host) -> Finding:
     # A bare major version may be any of its releases.
     possible = {series for series in _KNOWN_SERIES if in_series(numbers(series), numbers(release)[:2])}
     if not possible:
-        reason = f"{what} is not in ci-matrix's data of {RULES.updated}, so it was not checked against {on}"
-        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix="once it has passed, say so under `compatibility:`")
+        return RULES.not_in_data(_RULE, release, on)
     if possible.issubset(supported):
         return Finding.of(_RULE, Verdict.OK, f"{what} is supported on {on}", evidence=evidence)
     if possible.intersection(supported):
@@ -250,15 +248,8 @@ def judge_architecture(software: Software, host: Host) -> Finding | None:
     else:
         verdict, message = Verdict.WARN, f"{gpu} is newer than {software}, which may have no code for it"
     fix = f"use rocm {first} or later on this GPU"
-    return Finding.of(
-        "rocm-architecture",
-        verdict,
-        message,
-        fix,
-        evidence=_ARCHITECTURES["source"],
-        subject="capability",
-        actual=target,
-    )
+    found = Finding.of("rocm-architecture", verdict, message, fix, evidence=_ARCHITECTURES["source"])
+    return replace(found, subject="capability", actual=target)
 
 
 def release_of_digits(digits: str) -> str | None:
@@ -295,6 +286,6 @@ VENDOR = Vendor(
     judge_architecture=judge_architecture,
     select_devices=select_devices,
     release_of_digits=release_of_digits,
-    known_drivers=tuple(RULES.compatibility["supported_by_driver"]),
+    known_drivers=tuple(_SUPPORTED),
     read_usage=read_usage,
 )

@@ -9,7 +9,7 @@ import re
 import textwrap
 from collections import Counter
 from dataclasses import replace
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
 
 from ci_matrix.core.escape import strip_ansi
 from ci_matrix.core.findings import Finding, Verdict
@@ -17,6 +17,8 @@ from ci_matrix.vendors.model import Device, Host, Reading, Usage
 from ci_matrix.vendors.vendor import Rules
 
 MAX_OUTPUT = 16_000_000  # bytes
+
+Processes = Sequence[Tuple[str, str]]  # each one's pid and name, as a table gives them
 
 _LONGEST_LINE = 200_000  # JSON for eight devices comes on one line
 _MOST_DOCUMENTS = 200
@@ -80,10 +82,8 @@ def make_reading(
         firmware=rules.comparable("firmware", commonest(device.firmware for device in merged)),
         capability=commonest(device.capability for device in largest(merged)),
     )
-    faults = list(known_faults(rules, text))
-    of_host = [(index, fault) for index, fault in faults if not index]
-    of_devices = [(index, fault) for index, fault in faults if index]
-    problems = _said_once([*of_host, *of_devices, *device_problems])
+    faults = sorted(known_faults(rules, text), key=lambda fault: bool(fault[0]))  # the whole machine's come first
+    problems = _said_once([*faults, *device_problems])
     return Reading(host, merged, (*problems, *_disagreements(rules, merged)))
 
 
@@ -281,15 +281,15 @@ def pids(cells: Iterable[object]) -> tuple[int, ...] | None:
     return tuple(dict.fromkeys(map(int, texts)))
 
 
-def table_usage(text: str) -> Iterator[Usage]:
-    """Reads each device's figures from the table that several vendors' tools print alike."""
+def table_usage(text: str, holders: Callable[[Device, Processes], tuple[int, ...] | None]) -> Iterator[Usage]:
+    """Reads each device's figures from the table that several vendors' tools print alike.
+
+    `holders` tells which pids hold a device, from its rows in the list of processes below that table.
+    """
     for device, rows in table_devices(text):
         if device.memory_used is not None:
             # The fan's percentage comes before the memory, and hl-smi has another after the utilization.
             utilization = find(r"MiB {0,40}\| {0,40}([\d.]{1,9})%", rows)
-            yield Usage(device, amount(utilization), amount(find(r" ([\d.]{1,9})W {0,9}/", rows)))
-
-
-def table_processes(text: str, device: Device) -> list[tuple[str, str]]:
-    """Returns the pid and the name in each of a device's rows in the list of processes below that table."""
-    return [(pid, name) for index, pid, name in _PROCESS_ROW.findall(text) if index == device.index]
+            power = find(r" ([\d.]{1,9})W {0,9}/", rows)
+            processes = [(pid, name) for index, pid, name in _PROCESS_ROW.findall(text) if index == device.index]
+            yield Usage(device, amount(utilization), amount(power), holders(device, processes))

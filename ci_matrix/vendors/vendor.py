@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence, Tuple
 
 from ci_matrix.core.errors import InvalidValueError
-from ci_matrix.core.findings import Finding
+from ci_matrix.core.findings import Finding, Level, Verdict
 from ci_matrix.core.versions import same_series
 from ci_matrix.vendors.model import Device, DriverAnswer, Host, Reading, Selection, Software, Usage
 
 Run = Callable[..., str]  # runs a command on a machine, and returns its output: "" where there is no such tool
 # Runs a Python program in the environment of the job's steps. Returns its output, and whether it ran out of time.
 RunProgram = Callable[[Path], Tuple[str, bool]]
+
+RECORD_IT = "record it with `check-firmware --probe --update`"
+SAY_SO = "once it has passed, say so under `compatibility:`"
 
 
 @dataclass(frozen=True)
@@ -93,14 +96,31 @@ class Rules:
             example = self.versions[name]["example"]
             raise InvalidValueError(f"{text!r} is not a {self.kind} {name} version", f"write it like {example}")
 
+    def driver_unknown(self, rule: str, release: str) -> Finding:
+        """Returns the finding on a release where the host's driver is not known."""
+        message = f"its driver is unknown, so {self.kind} {release} could not be checked"
+        return Finding.of(rule, Verdict.UNKNOWN, message, RECORD_IT)
+
+    def not_in_data(self, rule: str, release: str, on: str) -> Finding:
+        """Returns the finding on a release where the rules say nothing of it `on` this driver."""
+        message = f"ci-matrix's data of {self.updated} does not say whether {self.kind} {release} runs on {on}"
+        return Finding.of(rule, Verdict.UNKNOWN, message, SAY_SO)
+
+
+def _no_rules(release: str, host: Host) -> Finding:
+    """Says that nothing was compared. It is only a note, since the team chose the kind and can do nothing about it."""
+    message = f"ci-matrix has no rules for `kind: {host.kind}`, so the job's software was not compared with it"
+    fix = "say what you have seen under `compatibility:`, or pin a driver with `requires:`"
+    return Finding("no-rules", Level.NOTE, Verdict.UNKNOWN, message, fix)
+
 
 @dataclass(frozen=True)
 class Vendor:
-    """A vendor's rules, and the functions that know its tools. Only the rules and `judge` are required."""
+    """A vendor's rules, and the functions that know its tools. Only the rules are required."""
 
     rules: Rules
     # Judges a release of this vendor's software against the driver and firmware of one of its hosts.
-    judge: Callable[[str, Host], Finding]
+    judge: Callable[[str, Host], Finding] = _no_rules
     # Returns what the vendor's tools say of a machine. It only reads.
     probe: Callable[[Run], str] = lambda run: ""
     # Reads any of the tools' formats, or several in a row. Returns None if the text holds none of them.

@@ -9,6 +9,7 @@ from typing import Any, Mapping, Sequence
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.vendors.model import Device, Host, Reading, Selection, Usage, listed_ids
 from ci_matrix.vendors.tool_output import (
+    Processes,
     amount,
     blocks,
     csv_rows,
@@ -21,7 +22,6 @@ from ci_matrix.vendors.tool_output import (
     objects,
     pids,
     table_devices,
-    table_processes,
     table_usage,
     value,
 )
@@ -86,7 +86,7 @@ def read_usage(run: Run) -> list[Usage]:
     if rows:
         return _dumped_usage(run, rows)
     table = run("xpu-smi") if dump else ""  # 2.0 refuses those options, and has it all in its table
-    return [replace(usage, holders=_table_holders(table, usage.device)) for usage in table_usage(table)]
+    return list(table_usage(table, _table_holders))
 
 
 def _dumped_usage(run: Run, rows: list[dict[str, str]]) -> list[Usage]:
@@ -110,8 +110,7 @@ def _json_holders(processes: object, device: Device) -> tuple[int, ...] | None:
     return pids(process.get("process_id") for process in of_device if process.get("process_name") != RULES.tool)
 
 
-def _table_holders(table: str, device: Device) -> tuple[int, ...] | None:
-    processes = table_processes(table, device)
+def _table_holders(device: Device, processes: Processes) -> tuple[int, ...] | None:
     return pids(pid for pid, name in processes if name != RULES.tool) if processes else None
 
 

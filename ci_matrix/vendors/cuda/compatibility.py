@@ -9,7 +9,7 @@ from typing import Iterable, Mapping
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound, Version, compare, format_version, in_series, numbers, parse_version
 from ci_matrix.vendors.model import Host, Software
-from ci_matrix.vendors.vendor import Rules
+from ci_matrix.vendors.vendor import SAY_SO, Rules
 
 RULES = Rules.load("cuda")
 
@@ -33,8 +33,7 @@ def judge(release: str, host: Host) -> Finding:
     if host.driver_supports:
         return _judge_by_library(release, host.driver_supports, driver)
     if not driver:
-        reason = f"its driver is unknown, so cuda {release} could not be checked"
-        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix="record it with `check-firmware --probe --update`")
+        return RULES.driver_unknown(_RULE, release)
     what, on = f"cuda {release}", f"its driver {driver}"
     needed, floor = _driver_for(software), _MINOR["by_major"].get(str(software[0]))
     if needed and _reaches(driver, needed):
@@ -44,8 +43,7 @@ def judge(release: str, host: Host) -> Finding:
     if floor and not _reaches(driver, floor):
         return _judge_forward(release, floor, driver, host.model)
     if not needed or not floor:
-        reason = f"ci-matrix's data of {RULES.updated} does not say whether {what} runs on {on}"
-        return Finding.of(_RULE, Verdict.UNKNOWN, reason, fix="once it has passed, say so under `compatibility:`")
+        return RULES.not_in_data(_RULE, release, on)
     if len(software) == 1:
         reason = f"{on} runs {what} in full only up to some minor version, and the job's is not known"
         return Finding.of(_RULE, Verdict.UNKNOWN, reason, evidence=_MINOR["source"], fix=f"set `software: {what}.N`")
@@ -187,9 +185,7 @@ def _newer_than_toolkit(software: Software, capability: Version, gpu: str) -> Fi
     firsts = [first for target, first in _FIRST_RELEASE.items() if _has_code([target], capability)]
     if not firsts:
         message = f"{gpu}, which is not in ci-matrix's data of {RULES.updated}, so {software} may have no code for it"
-        return Finding.of(
-            "cuda-architecture", Verdict.UNKNOWN, message, "once it has passed, say so under `compatibility:`"
-        )
+        return Finding.of("cuda-architecture", Verdict.UNKNOWN, message, SAY_SO)
     message = f"{gpu}, which is newer than {software}: only programs that carry PTX can run"
     fix = f"use cuda {format_version(min(firsts))} or later on this GPU"
     return Finding.of("cuda-architecture", Verdict.WARN, message, fix, evidence=_ARCHITECTURES["newer_source"])
@@ -212,29 +208,27 @@ def judge_requirements(environment: Mapping[str, str], host: Host) -> list[Findi
     if not driver or environment.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
         return []
     facts = {"cuda": newest_release_for(driver), "driver": driver, "arch": capability_of(host)}
-    judgements = []
-    for name, text in _requirements(environment).items():
-        try:
-            is_met = evaluate(text, facts, _brands(host.model))
-        except _InvalidTermError as error:
-            reason = f"the image's {name} has the term {str(error)[:80]!r}, which the container runtime refuses"
-            judgements.append(
-                Finding.of("nvidia-require", Verdict.MISMATCH, reason, evidence=_EVIDENCE, fix="correct the image")
-            )
-            continue
-        wanted = f"the image's {name} ({text.split()[0][:80]}, or what else it lists)" if text.split() else ""
-        fix = "install a driver that it lists, or set NVIDIA_DISABLE_REQUIRE=1 in the container"
-        if is_met is False:
-            reason = f"its driver {driver} does not meet {wanted}"
-            judgements.append(
-                Finding.of(
-                    "nvidia-require", Verdict.MISMATCH, reason, fix, evidence=_EVIDENCE, expected=text.split()[0][:80]
-                )
-            )
-        elif is_met is None:
-            reason = f"whether it meets {wanted} depends on what its runner file does not say"
-            judgements.append(Finding.of("nvidia-require", Verdict.UNKNOWN, reason, fix="record its `model`"))
-    return judgements
+    judged = (_judge_requirement(name, text, facts, host) for name, text in _requirements(environment).items())
+    return [finding for finding in judged if finding]
+
+
+def _judge_requirement(name: str, text: str, facts: Mapping[str, str | None], host: Host) -> Finding | None:
+    rule = "nvidia-require"
+    try:
+        is_met = evaluate(text, facts, _brands(host.model))
+    except _InvalidTermError as error:
+        reason = f"the image's {name} has the term {str(error)[:80]!r}, which the container runtime refuses"
+        return Finding.of(rule, Verdict.MISMATCH, reason, "correct the image", evidence=_EVIDENCE)
+    if is_met:
+        return None
+    first = text.split()[0][:80]
+    wanted = f"the image's {name} ({first}, or what else it lists)"
+    if is_met is None:
+        reason = f"whether it meets {wanted} depends on what its runner file does not say"
+        return Finding.of(rule, Verdict.UNKNOWN, reason, fix="record its `model`")
+    reason = f"its driver {facts['driver']} does not meet {wanted}"
+    fix = "install a driver that it lists, or set NVIDIA_DISABLE_REQUIRE=1 in the container"
+    return Finding.of(rule, Verdict.MISMATCH, reason, fix, evidence=_EVIDENCE, expected=first)
 
 
 def evaluate(text: str, facts: Mapping[str, str | None], brands: tuple[str, ...]) -> bool | None:
@@ -288,9 +282,8 @@ def _requirements(environment: Mapping[str, str]) -> dict[str, str]:
 
 def _brands(model: str | None) -> tuple[str, ...]:
     """Returns the brands that a GPU may have. NVML's are not documented, so each likely one must give one answer."""
-    forward = RULES.compatibility["forward"]
-    if is_model(model, forward["has"]):
+    if is_model(model, _FORWARD["has"]):
         return ("nvidia", "tesla")
     if is_model(model, "titan"):
         return ("titan", "titanrtx")
-    return ("geforce", "geforcertx") if is_model(model, forward["lacks"]) else ()
+    return ("geforce", "geforcertx") if is_model(model, _FORWARD["lacks"]) else ()

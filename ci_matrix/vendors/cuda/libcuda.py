@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
@@ -41,9 +40,9 @@ def ask_driver(run: RunProgram, reading: Reading) -> DriverAnswer:
     supports = f"{version // 1000}.{version % 1000 // 10}" if version else None
     capabilities = {f"{major}.{minor}" for major, minor in facts["capabilities"] if major}
     capability = capabilities.pop() if len(capabilities) == 1 else None
-    answer = DriverAnswer(None, facts["count"], capability, supports, variables)
     # A step can still put cuda-compat on its own library path, so the answer is not final while one lies unused.
-    return replace(answer, supports=None) if _has_unused_compat(facts["path"], reading.host.driver) else answer
+    is_final = not _has_unused_compat(facts["path"], reading.host.driver)
+    return DriverAnswer(None, facts["count"], capability, supports if is_final else None, variables)
 
 
 def _unanswered(facts: Mapping[str, Any], timed_out: bool) -> Finding:

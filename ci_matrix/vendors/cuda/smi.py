@@ -48,9 +48,6 @@ _DRIVER_LINES = (
     rf"version {_DRIVER} was detected",
     rf"\A\s{{0,9}}{_DRIVER}$",
 )
-
-_ERROR_CELL = re.compile(RULES.compatibility["cells"]["error"])
-
 _BARE_ROW = re.compile(
     r"^(?:\d{1,3}, )?(?P<name>(?:NVIDIA|Tesla|Quadro) [^,\n]{1,60}|\[[A-Z][A-Za-z /]{2,60}\]), (?P<rest>.*)",
     re.MULTILINE,
@@ -63,7 +60,7 @@ _LISTED_GPU = r"^GPU (\d{1,3}): (.{1,80}) \(UUID.*\n?((?: {1,9}MIG .*\n?){0,64})
 _TABLE_SLICE = r"^\| {1,5}(\d{1,3})(?: {1,5}\d{1,3}){3} {0,5}\| {0,40}(?:\d{1,9}MiB / {0,9}(\d{1,9})MiB)?"
 
 _CELLS = RULES.compatibility["cells"]
-_NOT_OFFERED, _NOT_ASKED = re.compile(_CELLS["not_offered"]), re.compile(_CELLS["not_asked"])
+_ERROR_CELL, _NOT_OFFERED, _NOT_ASKED = (re.compile(_CELLS[name]) for name in ("error", "not_offered", "not_asked"))
 _SENSORS = ("temperature.", "utilization.", "power.draw")  # the driver may remember other fields of a GPU that is dead
 _RESET = "have the host's owner reset the GPU"
 
