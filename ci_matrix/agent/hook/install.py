@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Dict, List, Optional, Set, Tuple
 
-from ci_matrix.agent.job import LAUNCHER_SOURCE, STOP_JOB
+from ci_matrix.agent.job import LAUNCHER_SOURCE
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import read_bytes, write_all
 from ci_matrix.core.limits import resolve_limits
@@ -28,6 +28,7 @@ FOLDER = "ci-matrix-hook"  # in the runner's folder
 _SETTINGS_FILE = "settings.json"
 _LAUNCHER = "bin/ci-matrix"
 _EVENTS = ("started", "completed")
+_SCRIPT_SOURCE = Path(__file__).with_name("job_event.sh")
 _PACKAGE = Path(__file__).parents[2]
 _AGENT_PARTS = ("core", "vendors", "agent")  # as in setup.sh
 _AGENT_SUFFIXES = (".py", ".json", ".sh")
@@ -38,46 +39,6 @@ _SIZE_LIMIT = 1_000_000  # bytes, of `.env` and of the settings
 # How the variables that name a hook's script begin: the runner's own, and ours for a hook that was set before.
 _RUNNERS, _EARLIER = "ACTIONS_RUNNER_HOOK_JOB_", "CI_MATRIX_EARLIER_HOOK_JOB_"
 _OUR_LINE = re.compile(rf"(?m)^{_RUNNERS}\w+=.*/{FOLDER}/job-(?:started|completed)\.sh\r?(?:\n|\Z)".encode())
-
-# The two scripts that the runner calls are sh, so that an earlier hook runs even where Python does not.
-_SCRIPT = """\
-#!/bin/sh
-# Written by `ci-matrix hook install`. Run that again to change it, or `ci-matrix hook uninstall` to remove it.
-set +e
-folder=${{0%/*}}
-
-# Only preflight's own decision fails the job. After `uninstall`, a runner that has not restarted still comes here.
-run_ours() {{
-  [ -e "$folder/{launcher}" ] || return 0
-  /bin/sh "$folder/{launcher}" hook {event} "$folder" </dev/null
-  case $? in
-  0) ;;
-  {stop}) return 1 ;;
-  *) echo "ci-matrix: the runner's hook failed, so this job may not be checked or guarded. Tell the runner's owner." ;;
-  esac
-}}
-
-# A hook that was set in the service's environment is hidden by `.env`, but Runner.Listener was started with it.
-hook_of_the_service() {{
-  listener=$(command -p sed -n 's/^PPid:[[:space:]]*//p' "/proc/$PPID/status")
-  command -p tr '\\0' '\\n' <"/proc/$listener/environ" | command -p sed -n '\\,/{name}$,d; s/^{runners}=//p'
-}} 2>/dev/null
-
-# As the runner would have run it.
-run_earlier() {{
-  earlier=${{{earlier}-$(hook_of_the_service)}}
-  case $earlier in
-  '') ;;
-  *.js) for node in "$folder"/../externals/node[0-9][0-9]/bin/node; do :; done && "$node" "$earlier" ;;
-  *.ps1) pwsh -command ". '$earlier'" ;;
-  *) if [ -n "${{BASH:-}}" ]; then "$BASH" --noprofile --norc -e -o pipefail "$earlier"; else sh -e "$earlier"; fi ;;
-  esac
-}}
-
-{order}
-"""
-# The owner's hook may reset the devices before we look at them, and clear the temporary folder after we have read it.
-_ORDER = {"started": "run_earlier && run_ours", "completed": "run_ours\nrun_earlier"}
 
 
 @dataclass(frozen=True)
@@ -104,7 +65,7 @@ def install(runner: Path, settings: HookSettings) -> List[str]:
         raise BadInputError(Problem(cause, "move the runner to a plainer path", str(runner)))
     content = _with_hook(_read_env_file(env_file), folder)
     files = {
-        **{_script_path(folder, event): _script(event) for event in _EVENTS},
+        **{_script_path(folder, event): _SCRIPT_SOURCE.read_bytes() for event in _EVENTS},
         **_agent_files(folder / "lib"),
         folder / _LAUNCHER: LAUNCHER_SOURCE.read_bytes(),
         folder / _SETTINGS_FILE: json.dumps(serialize(settings), indent=1).encode() + b"\n",
@@ -112,7 +73,7 @@ def install(runner: Path, settings: HookSettings) -> List[str]:
     }
     _write_with_env_file(runner, files, content)
     _tidy(folder, set(files))
-    return _earlier_hooks(content)
+    return [os.fsdecode(path) for path in re.findall(rf"(?m)^{_EARLIER}\w+=([^\r\n]+)".encode(), content)]
 
 
 def is_installed(runner: Path) -> bool:
@@ -213,18 +174,6 @@ def _script_path(folder: Path, event: str) -> Path:
     return folder / f"job-{event}.sh"
 
 
-def _script(event: str) -> bytes:
-    return _SCRIPT.format(
-        event=event,
-        launcher=_LAUNCHER,
-        stop=STOP_JOB,
-        name=_script_path(Path(FOLDER), event),
-        runners=_RUNNERS + event.upper(),
-        earlier=_EARLIER + event.upper(),
-        order=_ORDER[event],
-    ).encode()
-
-
 # --- The lines of `.env`. These functions are pure. ---
 
 
@@ -239,11 +188,6 @@ def _without_hook(content: bytes) -> bytes:
     """Removes our lines, and gives an earlier hook's lines their names back."""
     mark, lines = _split_byte_order_mark(content)
     return mark + _rename_variables(_OUR_LINE.sub(b"", lines), _EARLIER, _RUNNERS)
-
-
-def _earlier_hooks(content: bytes) -> List[str]:
-    """Lists the scripts that were set before ours."""
-    return [os.fsdecode(path) for path in re.findall(rf"(?m)^{_EARLIER}\w+=([^\r\n]+)".encode(), content)]
 
 
 def _split_byte_order_mark(content: bytes) -> Tuple[bytes, bytes]:
