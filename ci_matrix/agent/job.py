@@ -143,17 +143,13 @@ class JobState:
         return [step for step in steps if step]
 
     def add_training_run(self, run: Record) -> None:
-        """Saves the metrics, settings and packages of a step's training, if it has any."""
-        if run != Record():
-            write_all({Path(self.home, "training", f"{time.time_ns()}-{os.getpid()}.json"): dump_record(run)})
+        """Saves the metrics, settings and packages of a step's training."""
+        write_state(Path(self.home, "training", f"{time.time_ns()}-{os.getpid()}.json"), run)
 
     def training_runs(self) -> List[Record]:
         """Lists what `add_training_run` has saved, oldest first."""
-        runs = []
-        for path in sorted(Path(self.home).glob("training/[0-9]*.json")):
-            with contextlib.suppress(BadInputError):
-                runs.append(read_record(read_bytes(path, RECORD_LIMIT)))
-        return runs
+        runs = (read_state(path, Record) for path in sorted(Path(self.home).glob("training/[0-9]*.json")))
+        return [run for run in runs if run]
 
     def add_masks(self, masks: Iterable[bytes]) -> None:
         """Saves what a step has given to `::add-mask::`, in a file that only this user can read."""

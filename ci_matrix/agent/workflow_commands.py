@@ -54,6 +54,11 @@ def summary_lines(findings: Iterable[Finding]) -> Iterator[str]:
             yield from (f"  - {label}: {markdown_text(text)}" for label, text in details if text)
 
 
+def table_lines(cells: Mapping[str, str]) -> list[str]:
+    """Returns a Markdown table of one row, whose cells are given by their titles."""
+    return [f"| {' | '.join(row)} |" for row in (cells.keys(), ["---"] * len(cells), cells.values())]
+
+
 def add_summary(markdown: str) -> None:
     """Adds to the step's summary. A full disk costs the text, and not the job."""
     with contextlib.suppress(OSError):

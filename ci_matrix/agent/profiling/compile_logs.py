@@ -62,10 +62,9 @@ class Passes:
 
 def read_compile_log(log: Path, profile: Path, tlparse: str | None, seconds: float = _TLPARSE_SECONDS) -> Passes:
     """Writes the log's diffs into the profile's folder, and tlparse's report if that takes at most `seconds`."""
-    name = _name_of(log, profile)
-    passes = diff_passes(log, profile / DIFFS_FOLDER / f"log-{name}")
+    passes = diff_passes(log, profile / DIFFS_FOLDER / _name_of(log, profile))
     if tlparse:
-        folder = profile / TLPARSE_FOLDER / f"log-{name}"
+        folder = profile / TLPARSE_FOLDER / _name_of(log, profile)
         failure = _run_tlparse(tlparse, log, folder, seconds)
         if failure:
             passes.warnings.append(f"tlparse failed: {failure}")
@@ -76,11 +75,11 @@ def read_compile_log(log: Path, profile: Path, tlparse: str | None, seconds: flo
 
 def read_withheld_log(log: Path, place: Path, profile: Path) -> Passes:
     """Writes the diffs of a log that stays out of the profile, where it would have had that `place`."""
-    return diff_passes(log, profile / DIFFS_FOLDER / f"log-{_name_of(place, profile)}", _operations)
+    return diff_passes(log, profile / DIFFS_FOLDER / _name_of(place, profile), _operations)
 
 
 def _name_of(log: Path, profile: Path) -> str:
-    return "-".join(log.relative_to(profile).with_suffix("").parts).replace("dedicated_log_torch_trace_", "")
+    return "-".join(["log", *log.relative_to(profile).with_suffix("").parts]).replace("dedicated_log_torch_trace_", "")
 
 
 def _operations(graph: list[str]) -> list[str]:

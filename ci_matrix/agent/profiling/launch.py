@@ -11,12 +11,10 @@ import tempfile
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Collection, Iterable, Iterator, Sequence
 
 from ci_matrix.agent.guard import procfs
-from ci_matrix.agent.guard.procfs import initial_variables
 from ci_matrix.agent.profiling.profile import TRACE, absolute, kind_of, read_header
 from ci_matrix.agent.pythons import interpreter_path
 
@@ -129,7 +127,7 @@ class Launch:
         self.commands[words] = None
         folder = procfs.link(pid, "cwd") or "."
         self.working_folders.add(folder)
-        environ = initial_variables(pid)
+        environ = procfs.initial_variables(pid)
         self.output_variables |= _output_variables(environ)
         python = interpreter_path(words[0], folder, environ)
         if python and any(rank in environ for rank in _WORLD_SIZES.values()):
@@ -189,15 +187,6 @@ def _count(text: str | None) -> int | None:
 # --- The search for its files ---
 
 
-@dataclass
-class Found:
-    """Holds what a search has found, and where it may have missed something."""
-
-    files: dict[Path, str] = field(default_factory=dict)  # each with its kind
-    doubtful: list[Path] = field(default_factory=list)  # new traces that another job may have written
-    unfinished: list[Path] = field(default_factory=list)  # folders that were too large to search whole
-
-
 class Search:
     """Finds the files that one command wrote, in its working folder and wherever else it may have put them.
 
@@ -208,12 +197,14 @@ class Search:
         self._launch, self._since = launch, since - _CLOCK_TICK
         self._visited = set(map(_identity, skipped))
         self._links: list[Path] = []
-        self._found = Found()
+        self.files: dict[Path, str] = {}  # each with its kind
+        self.doubtful: list[Path] = []  # new traces that another job may have written
+        self.unfinished: list[Path] = []  # folders that were too large to search whole
 
-    def run(self, own: Sequence[Path], mentions: Iterable[str], storage: Path | None) -> Found:
+    def run(self, own: Sequence[Path], mentions: Iterable[str], storage: Path | None) -> None:
         """Searches the job's `own` folders, then those that the launch or `mentions` name, then the shared ones."""
         for folder in own:
-            self._found.files.update(self._new_files(folder, _OWN_SECONDS, is_outside=False))
+            self.files.update(self._new_files(folder, _OWN_SECONDS, is_outside=False))
         shared = [Path(tempfile.gettempdir()), *_folders_in([os.environ.get("RUNNER_TEMP", ""), "~/."])]
         if storage:
             shared.insert(0, storage)
@@ -227,8 +218,7 @@ class Search:
             seconds = min(_OUTSIDE_SECONDS, deadline - time.monotonic())
             outside.update((path, (kind, is_named)) for path, kind in self._new_files(folder, seconds, True))
         self._take_own(outside)
-        _log.debug("searched %d folders beside the job's own, and found %d files", len(named), len(self._found.files))
-        return self._found
+        _log.debug("searched %d folders beside the job's own, and found %d files", len(named), len(self.files))
 
     def _take_own(self, outside: dict[Path, tuple[str, bool]]) -> None:
         """Takes the command's own files of those outside, each of which has its kind and whether its folder was named.
@@ -243,9 +233,9 @@ class Search:
         for path, (kind, is_named) in outside.items():
             is_near = path.parent in folders or (is_named and (kind != TRACE or not ours))
             if path in ours or (is_near and path not in neighbours):
-                self._found.files[path] = kind
+                self.files[path] = kind
             elif kind == TRACE:
-                self._found.doubtful.append(path)
+                self.doubtful.append(path)
 
     def _launch_texts(self) -> Iterator[str]:
         """Yields the commands' words, variables and folders, and the scripts and configurations that they name."""
@@ -270,12 +260,12 @@ class Search:
             self._visited.add(identity)
             for entry in _entries(folder):
                 if time.monotonic() > deadline:
-                    self._found.unfinished.append(top)
+                    self.unfinished.append(top)
                     return
                 path = Path(entry.path)
                 with contextlib.suppress(OSError):
                     if entry.is_file(follow_symlinks=False):
-                        kind = self._is_new(entry) and kind_of(path, f"{top.name}/{path.relative_to(top).as_posix()}")
+                        kind = self._is_new(entry) and kind_of(path, top)
                         if kind:
                             yield path, kind
                     elif not entry.is_dir() or entry.name in _SKIPPED_FOLDERS:

@@ -13,7 +13,7 @@ import re
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Iterable
 from urllib.parse import quote
 
 from ci_matrix.agent.record import RECORD_FILE, Record
@@ -36,7 +36,7 @@ NO_COMPILE_LOG = (
     "that the step starts"
 )
 
-_RUN_FOLDER = re.compile(r"(?:^|/)run-([0-9]{1,4})-[\w-]{0,40}/")  # a job's profile has one for each step
+_RUN_FOLDER = re.compile(r"/run-([0-9]{1,4})-[\w-]{0,40}/")  # a job's profile has one for each step
 _INDEX_FILE = ".ci-matrix-files"  # what the last run left, since the folder may also hold the user's own files
 _OWN_NAMES = (LOG_FILE, METRICS_FILE, RECORD_FILE, DIFFS_FOLDER, TLPARSE_FOLDER)
 
@@ -70,6 +70,10 @@ class ProfileFile:
         numbers = (f"{name} {n}" for name, n in (("iteration", self.iteration), ("rank", self.rank)) if n is not None)
         return " ".join([self.kind, *numbers])
 
+    def order(self) -> tuple[int, int, int, int, Path]:
+        """Returns the key that sorts files by run, kind, iteration and rank, with traces as the first kind."""
+        return self.run or 0, list(_NAMES).index(self.kind), self.iteration or 0, self.rank or 0, self.path
+
 
 @dataclass(frozen=True)
 class TraceHeader:
@@ -82,9 +86,10 @@ class TraceHeader:
     mesh: dict[str, int] = field(default_factory=dict)  # the sizes of a device mesh's named dimensions
 
 
-def kind_of(path: Path, name: str) -> str | None:
-    """Returns a file's kind by `name`, its path within the searched folder, or by its start if it is a trace."""
-    kind = next((kind for kind, pattern in _NAMES.items() if pattern.search(f"/{name}")), None)
+def kind_of(path: Path, top: Path) -> str | None:
+    """Returns a file's kind by its path within the searched folder `top`, or by its start if it is a trace."""
+    name = _name_below(top, path)
+    kind = next((kind for kind, pattern in _NAMES.items() if pattern.search(name)), None)
     return kind or (TRACE if read_header(path) else None)
 
 
@@ -120,25 +125,22 @@ def read_header(path: Path) -> TraceHeader | None:
     )
 
 
-def profile_files(folder: Path) -> list[ProfileFile]:
-    """Lists the files of a profile by run, kind, iteration and rank, with traces as the first kind."""
-    kinds = list(_NAMES)
-    return sorted(_walk(folder), key=lambda f: (f.run or 0, kinds.index(f.kind), f.iteration or 0, f.rank or 0, f.path))
-
-
-def _walk(top: Path) -> Iterator[ProfileFile]:
+def profile_files(top: Path) -> list[ProfileFile]:
+    """Lists the files of a profile, in order."""
+    found = []
     for folder, subfolders, names in os.walk(top):
         skipped = [TLPARSE_FOLDER, DIFFS_FOLDER, *([EARLIER_FOLDER] if Path(folder) == top else [])]
         subfolders[:] = [name for name in subfolders if name not in skipped and name[0] != "."]
         for path in filter(Path.is_file, (Path(folder, name) for name in names)):
-            name = f"{top.absolute().name}/{path.relative_to(top).as_posix()}"
-            kind = kind_of(path, name)
+            kind = kind_of(path, top)
             if kind:
-                yield describe_file(kind, path, name)
+                found.append(describe_file(kind, path, top))
+    return sorted(found, key=ProfileFile.order)
 
 
-def describe_file(kind: str, path: Path, name: str) -> ProfileFile:
-    """Returns a file with the run, rank and iteration that `name`, its path within the profile, tells."""
+def describe_file(kind: str, path: Path, top: Path) -> ProfileFile:
+    """Returns a file with the run, rank and iteration that its path within the profile `top` tells."""
+    name = _name_below(top, path)
     run = _RUN_FOLDER.search(name)
     name = name[run.end() :] if run else name  # a step's name may have numbers of its own
     # Elsewhere in a path, as in `lora_rank8`, the word may mean something else, so the trace's own word wins.
@@ -146,6 +148,11 @@ def describe_file(kind: str, path: Path, name: str) -> ProfileFile:
     rank = header.rank if header and header.rank is not None else _last_number("rank", name)
     iteration = _last_number("(?:iteration|step)", name)
     return ProfileFile(kind, path, rank, iteration, int(run[1]) if run else None)
+
+
+def _name_below(top: Path, path: Path) -> str:
+    """Returns a path from the folder `top` on. The folders above that say nothing of the file."""
+    return f"/{top.absolute().name}/{path.relative_to(top).as_posix()}"
 
 
 def _last_number(word: str, path: str) -> int | None:
@@ -168,15 +175,16 @@ def new_run_folder(profile: Path, step: str) -> Path:
     return _new_folder(profile, f"run-{{}}-{words}", len(list(profile.glob("run-*"))) + 1)
 
 
-def find_copies(profile: Path, found: Iterable[Path]) -> dict[Path, Path]:
+def find_copies(profile: Path, found: Iterable[Path]) -> dict[Path, ProfileFile]:
     """Returns the found files that are copies of the profile's traces, each with its original.
 
     No two runs write a trace alike, since it names their process.
     """
     headers = {path: read_header(path) for path in found}
     traces = [path for path, header in headers.items() if header and header.pid]
-    kept = [file.path for file in profile_files(profile) if file.kind == TRACE] if traces else []
-    return {new: old for new in traces for old in kept if new.name == old.name and filecmp.cmp(new, old, shallow=False)}
+    kept = [file for file in profile_files(profile) if file.kind == TRACE] if traces else []
+    alike = ((new, old) for new in traces for old in kept if new.name == old.path.name)
+    return {new: old for new, old in alike if filecmp.cmp(new, old.path, shallow=False)}
 
 
 def set_aside_last_run(folder: Path) -> None:

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Iterable, Iterator, Sequence
 from urllib.parse import quote
@@ -21,14 +21,14 @@ from ci_matrix.agent.job import COMPILED_MARK, JobState, job_facts, keeps_output
 from ci_matrix.agent.probe import probe, runner_name
 from ci_matrix.agent.profiling import profile
 from ci_matrix.agent.profiling.compile_logs import Passes, read_compile_log, read_withheld_log, tally, tlparse_program
-from ci_matrix.agent.profiling.launch import Found, Launch, Search
+from ci_matrix.agent.profiling.launch import Launch, Search
 from ci_matrix.agent.profiling.metrics import Metrics, divergence
 from ci_matrix.agent.profiling.profile import COMPILE, TRACE, ProfileFile, Storage, absolute
 from ci_matrix.agent.profiling.settings import ADDITIONS_VARIABLE, CONFIGURATION_FLAGS, launch_settings, read_settings
 from ci_matrix.agent.pythons import python_facts
 from ci_matrix.agent.record import METRIC_TITLES, PROFILE, RECORD_FILE, Record, Step, dump_record, now
 from ci_matrix.agent.redact import Redactor
-from ci_matrix.agent.workflow_commands import add_summary
+from ci_matrix.agent.workflow_commands import add_summary, table_lines
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text, workflow_command
 from ci_matrix.core.files import write_all
@@ -43,20 +43,6 @@ _BLOCK_BYTES = 1 << 20
 _MOST_LINES = 600  # of files; GitHub drops a step's summary that is over 1 MiB
 
 
-@dataclass
-class _Collected:
-    """Holds what one step left in the profile."""
-
-    root: Path  # the folder that is uploaded
-    metrics: Metrics
-    files: list[ProfileFile] = field(default_factory=list)
-    links: dict[Path, str] = field(default_factory=dict)
-    passes: dict[ProfileFile, Passes] = field(default_factory=dict)
-    withheld: dict[Path, Path] = field(default_factory=dict)  # compile logs that stay out, by the place that each lacks
-    notes: list[str] = field(default_factory=list)
-    is_only_copies: bool = False  # of an earlier step's traces, as when it sends them to storage
-
-
 class TrainingStep:
     """Follows one command. The guard gives it the `variables`, and calls `watch`, `keep_output` and `finish`."""
 
@@ -68,6 +54,10 @@ class TrainingStep:
         self._keeps_output = keeps_output(job)
         self._log: IO[bytes] | None = None
         self._is_mid_line = False
+        self._metrics = Metrics()
+        self._files: dict[ProfileFile, Path] = {}  # those that the step left in the profile, and where each came from
+        self._passes: dict[ProfileFile, Passes] = {}
+        self._notes: list[str] = []
         if folder or (job and job.profile):
             try:
                 self._root.mkdir(parents=True, exist_ok=True)
@@ -111,24 +101,29 @@ class TrainingStep:
             shutil.rmtree(self._staging, ignore_errors=True)
 
     def _finish(self, step: Step, redact: Redactor) -> None:
-        collected = _Collected(self._root, Metrics())
         if self._log:
             self._log.seek(0)
             text = self._copy_to_profile(_blocks(self._log), redact) if self._keeps_output else _blocks(self._log)
-            self._collect(_read_log(text, collected.metrics), step.name, collected, redact)
-        run = Record() if collected.is_only_copies else self._run_record(collected)
-        if self._job:
+            if not self._collect(_read_log(text, self._metrics), step.name, redact):
+                if any(map(self._link, self._files)):
+                    self._announce(step.name)
+                return
+        run = self._run_record()
+        has_trained = run != Record()
+        if self._job and has_trained:
             self._job.add_training_run(run)
-        elif self._log:
+        if not self._log:
+            return
+        profile.save_metrics(self._folder, run)
+        if not self._job:
             settings, problems = read_settings(None, self.variables[ADDITIONS_VARIABLE], run.settings)
-            collected.notes += [f"some run settings were not recorded: {problem}" for problem in problems]
+            self._notes += [f"some run settings were not recorded: {problem}" for problem in problems]
             write_all({self._root / RECORD_FILE: dump_record(_local_record(replace(run, settings=settings), step))})
         # In a job, steps that train nothing pass in silence, and the job's end says so if all of them do.
-        is_news = collected.links if collected.is_only_copies else collected.files or run != Record()
-        if self._log and (self._named_folder or is_news):
+        if self._named_folder or self._files or has_trained:
             if step.verdict is not Verdict.CANCELLED:  # which may leave no time, so the record was saved first
-                self._read_compile_logs(collected)
-            self._announce(step.name, collected)
+                self._read_compile_logs()
+            self._announce(step.name)
 
     def _copy_to_profile(self, log: Iterable[str], redact: Redactor) -> Iterator[str]:
         """Passes the log's blocks on, and writes each into the profile on the way."""
@@ -137,58 +132,50 @@ class TrainingStep:
                 kept.write(redact(block))
                 yield block
 
-    def _collect(self, mentions: list[str], step: str, collected: _Collected, redact: Redactor) -> None:
-        """Finds the files that the command wrote, copies them into the profile, and links them."""
+    def _collect(self, mentions: list[str], step: str, redact: Redactor) -> bool:
+        """Finds the files that the command wrote, and copies them into the profile.
+
+        It returns False for a step that is no run: it only copied an earlier one's traces, such as to storage.
+        """
         names = [self.variables["TORCH_TRACE"], ".", os.environ.get("GITHUB_WORKSPACE"), self._named_folder]
         own = [absolute(name) for name in names if name]
         skipped = [self._root / profile.EARLIER_FOLDER]
         if self._job:
             skipped += [Path(self._job.home), self._job.temp_folder]
-        storage, metrics = self._storage(), collected.metrics
-        found = Search(self._launch, self._since, skipped).run(own, mentions, storage.folder if storage else None)
+        search, storage = Search(self._launch, self._since, skipped), self._storage()
+        search.run(own, mentions, storage.folder if storage else None)
 
-        originals = {} if self._named_folder else profile.find_copies(self._root, [*found.files, *found.doubtful])
+        copies = {} if self._named_folder else profile.find_copies(self._root, [*search.files, *search.doubtful])
+        files = {original: copy for copy, original in copies.items()}
         new = {
             source: kind
-            for source, kind in found.files.items()
-            if source not in originals and (self._keeps_output or profile.is_what_its_name_says(kind, source))
+            for source, kind in search.files.items()
+            if source not in copies and (self._keeps_output or profile.is_what_its_name_says(kind, source))
         }
-        collected.is_only_copies = bool(originals) and not (new or metrics.last)
-        if (new or metrics.last) and not self._named_folder:
+        if (new or self._metrics.last) and not self._named_folder:
             self._folder = profile.new_run_folder(self._root, step)
-        sources = {original: copy for copy, original in originals.items()}  # by each file's place in the profile
         for source, kind in new.items():
             place = self._place(source, own)
-            if kind == COMPILE and not self._keeps_output:
-                collected.withheld[place] = source
-                continue
-            sources[place] = source
             try:
-                _copy_file(source, place, redact if kind == COMPILE else None)
+                if not self._is_withheld(kind):
+                    _copy_file(source, place, redact if kind == COMPILE else None)
+                elif self._job:
+                    Path(self._job.home, COMPILED_MARK).touch()
             except OSError as error:
-                collected.notes.append(f"{source} could not be copied: {error.strerror}")
-        profile.save_metrics(self._folder, Record(metrics=metrics.finite, non_finite_metrics=metrics.non_finite))
+                self._notes.append(f"{source} could not be copied: {error.strerror}")
+            else:
+                files[profile.describe_file(kind, place, self._root)] = source
+        self._files = {file: files[file] for file in sorted(files, key=ProfileFile.order)}
         if self._named_folder:
-            profile.write_index(self._root, sources)
+            profile.write_index(self._root, (file.path for file in files if not self._is_withheld(file.kind)))
+        is_a_run = bool(new or self._metrics.last or not copies)
+        if is_a_run:
+            self._notes += _notes_on_missing(files, search)
+        return is_a_run
 
-        self._describe(sources, collected, storage)
-        if not collected.is_only_copies:
-            collected.notes += _notes_on_missing(collected.files, found)
-
-    def _describe(self, sources: dict[Path, Path], collected: _Collected, storage: Storage | None) -> None:
-        """Lists the step's files with their links. `sources` says where each file in the profile came from."""
-        if sources:
-            collected.files = [file for file in profile.profile_files(self._root) if file.path in sources]
-        collected.files += [
-            profile.describe_file(COMPILE, place, str(place.relative_to(self._root))) for place in collected.withheld
-        ]
-        if self._job and collected.withheld:
-            Path(self._job.home, COMPILED_MARK).touch()
-        for file in collected.files:
-            if storage and file.kind != COMPILE:
-                link = storage.link(sources[file.path], file.kind) or storage.link(file.path, file.kind)
-                if link:
-                    collected.links[file.path] = link
+    def _is_withheld(self, kind: str) -> bool:
+        """Says whether files of this kind stay out of the profile, since they quote the program and its values."""
+        return kind == COMPILE and not self._keeps_output
 
     def _place(self, source: Path, own: Sequence[Path]) -> Path:
         """Returns where in the profile a file goes. `own` starts with the folder of compile logs."""
@@ -208,59 +195,94 @@ class TrainingStep:
         folder = Path(os.environ.get("GITHUB_WORKSPACE", "."), keys.get("path-prefix") or self._root)
         return Storage(absolute(folder), keys["url-prefix"], keys.get("perfetto") or profile.PERFETTO)
 
-    def _run_record(self, collected: _Collected) -> Record:
+    def _link(self, file: ProfileFile) -> str | None:
+        storage = self._storage()
+        if not storage or file.kind == COMPILE:
+            return None
+        return storage.link(self._files[file], file.kind) or storage.link(file.path, file.kind)
+
+    def _run_record(self) -> Record:
         """Returns the part of the run record that this step can tell."""
-        traces = [file.path for file in collected.files if file.kind == TRACE]
+        traces = [file.path for file in self._files if file.kind == TRACE]
         headers = list(filter(None, map(profile.read_header, traces[:1] + traces[-1:])))
-        launch, metrics = self._launch, collected.metrics
+        launch, metrics = self._launch, self._metrics
         world_size = launch.world_size(header.world_size for header in headers if header.world_size)
         configuration = None if self._job and self._job.settings else launch.named_file(*CONFIGURATION_FLAGS)
         shown_as = None if self._keeps_output else "the configuration that the command names"  # by an argument
         settings, problems = launch_settings(
             configuration, launch.flags, headers[0].mesh if headers else {}, world_size, shown_as
         )
-        collected.notes += [f"some run settings were not recorded: {problem}" for problem in problems]
+        self._notes += [f"some run settings were not recorded: {problem}" for problem in problems]
         run = Record(metrics=metrics.finite, non_finite_metrics=metrics.non_finite, settings=settings)
-        if self._job and not (launch.python and (collected.files or metrics.last or settings)):
+        if self._job and not (launch.python and (self._files or metrics.last or settings)):
             return run
         python, packages = python_facts(Path(), launch.python)
         return replace(run, python=python, packages=packages)
 
-    def _read_compile_logs(self, collected: _Collected) -> None:
+    def _read_compile_logs(self) -> None:
         """Writes each compile log's diffs and report, for as long as the job can spare."""
         seconds: float = _READING_SECONDS
         if self._job and self._job.deadline:
             seconds = min(seconds, self._job.deadline - time.time() - _UPLOAD_SECONDS)
         deadline = time.monotonic() + seconds
         tlparse = tlparse_program(self._launch.python)
-        for log in (file for file in collected.files if file.kind == COMPILE):
+        for log in (file for file in self._files if file.kind == COMPILE):
             if time.monotonic() >= deadline:
-                collected.notes.append("there was no time to read every compile log; `ci-matrix traces` reads them")
+                self._notes.append("there was no time to read every compile log; `ci-matrix traces` reads them")
                 return
             try:
-                if log.path in collected.withheld:
-                    collected.passes[log] = read_withheld_log(collected.withheld[log.path], log.path, self._root)
+                if self._is_withheld(log.kind):
+                    self._passes[log] = read_withheld_log(self._files[log], log.path, self._root)
                 else:
-                    collected.passes[log] = read_compile_log(log.path, self._root, tlparse, deadline - time.monotonic())
+                    self._passes[log] = read_compile_log(log.path, self._root, tlparse, deadline - time.monotonic())
             except BadInputError as error:
-                collected.notes.append(str(error))
+                self._notes.append(str(error))
 
-    def _announce(self, step: str, collected: _Collected) -> None:
+    # --- The summary and the log ---
+
+    def _announce(self, step: str) -> None:
         """Tells the summary and the log what the profile holds, and how to open it."""
         if self._job and self._job.can_upload and not self._named_folder:
-            command, is_artifact = _download_command(self._job.record()), True
+            command = _download_command(self._job.record())
+            upload = "The `finish` step uploads these files as an artifact. "
         else:
-            command, is_artifact = _serve_command(self._named_folder or str(self._root)), False
-        add_summary(_step_summary(step, collected, command, is_artifact))
+            command, upload = _serve_command(self._named_folder or str(self._root)), ""
+        opening = ["", f"{upload}To open them:", "", markdown_block(command)] if self._files else []
+        add_summary("\n".join([f"### Profile of {markdown_code(step)}", "", *self._summary_lines(), *opening, ""]))
+
         if self._is_mid_line:  # as a progress bar leaves it
             write_out(2, b"\n")
-        for line in _log_lines(collected, command):
+        counts = Counter(file.kind for file in self._files if not self._is_withheld(file.kind))
+        if counts:
+            kept = ", ".join(f"{count} {kind}{'' if count == 1 else 's'}" for kind, count in counts.items())
+            _say(f"the profile has {kept}; to open it: {command}")
+        warnings = dict.fromkeys(warning for passes in self._passes.values() for warning in passes.warnings)
+        for line in (*warnings, *self._notes):
             _say(line)
-        warning = divergence(collected.metrics)
+        warning = divergence(self._metrics)
         if warning and os.environ.get("GITHUB_ACTIONS"):
             write_out(2, f"{workflow_command('warning', warning, title='ci-matrix')}\n".encode())
         elif warning:
             _say(warning)
+
+    def _summary_lines(self) -> Iterator[str]:
+        """Yields the Markdown that shows the last metrics, the files and the notes."""
+        warning = divergence(self._metrics)
+        if warning:
+            yield from (f"**{warning}**", "")
+        if self._metrics.last:
+            cells = {METRIC_TITLES[name]: f"{value:,.10g}" for name, value in self._metrics.last.items()}
+            yield from ("The last training step:", "", *table_lines(cells), "")
+        for file in list(self._files)[:_MOST_LINES]:
+            link, place = self._link(file), _shown(file.path, self._root)
+            if self._is_withheld(file.kind):
+                place = "left out, since it quotes the program and its values; `upload-output: true` adds it"
+            yield f"- {file}: [{place}]({quote(link, safe=':/#!?=%+@')})" if link else f"- {file}: {place}"
+            if file in self._passes:
+                yield from _pass_lines(self._passes[file], self._root)
+        if len(self._files) > _MOST_LINES:
+            yield f"- and {len(self._files) - _MOST_LINES:,} more files"
+        yield from (f"- **Note**: {markdown_text(note)}" for note in self._notes)
 
 
 def _read_log(log: Iterable[str], metrics: Metrics) -> list[str]:
@@ -314,16 +336,16 @@ def _say(message: str) -> None:
 # --- The words for the summary and the log. These functions are pure. ---
 
 
-def _notes_on_missing(files: list[ProfileFile], found: Found) -> list[str]:
+def _notes_on_missing(files: Iterable[ProfileFile], search: Search) -> list[str]:
     """Says why a trace or a compile log is not there."""
     kinds = {file.kind for file in files}
     notes = [] if COMPILE in kinds else [profile.NO_COMPILE_LOG]
     if TRACE in kinds:
         return notes
-    doubts = [f"{folder} was too large to search whole" for folder in found.unfinished[:3]]
-    if found.doubtful:
+    doubts = [f"{folder} was too large to search whole" for folder in search.unfinished[:3]]
+    if search.doubtful:
         return [
-            f"{found.doubtful[0]} and any traces beside it were left out, since nothing shows that this command wrote "
+            f"{search.doubtful[0]} and any traces beside it were left out, since nothing shows that this command wrote "
             "them; write traces below the working folder, or name their folder on the command line",
             *notes,
         ]
@@ -349,53 +371,17 @@ def _serve_command(folder: str) -> str:
     return shlex.join(["ci-matrix", "traces", folder, "--serve"])
 
 
-def _log_lines(collected: _Collected, command: str) -> Iterator[str]:
-    counts = Counter(file.kind for file in collected.files if file.path not in collected.withheld)
-    if counts:
-        kept = ", ".join(f"{count} {kind}{'' if count == 1 else 's'}" for kind, count in counts.items())
-        yield f"the profile has {kept}; to open it: {command}"
-    yield from dict.fromkeys(warning for passes in collected.passes.values() for warning in passes.warnings)
-    yield from collected.notes
-
-
-def _step_summary(step: str, collected: _Collected, command: str, is_artifact: bool) -> str:
-    """Returns the Markdown that shows a step's last metrics and its files."""
-    lines = [f"### Profile of {markdown_code(step)}", ""]
-    metrics, warning = collected.metrics.last, divergence(collected.metrics)
-    if warning:
-        lines += [f"**{warning}**", ""]
-    if metrics:
-        titles = [METRIC_TITLES[name] for name in metrics]
-        rows = (titles, ["---"] * len(titles), [f"{value:,.10g}" for value in metrics.values()])
-        lines += ["The last training step:", "", *(f"| {' | '.join(row)} |" for row in rows), ""]
-    lines += [line for file in collected.files[:_MOST_LINES] for line in _file_lines(file, collected)]
-    if len(collected.files) > _MOST_LINES:
-        lines.append(f"- and {len(collected.files) - _MOST_LINES:,} more files")
-    lines += [f"- **Note**: {markdown_text(note)}" for note in collected.notes]
-    if collected.files:
-        upload = "The `finish` step uploads these files as an artifact. " if is_artifact else ""
-        lines += ["", f"{upload}To open them:", "", markdown_block(command)]
-    return "\n".join([*lines, ""])
-
-
-def _file_lines(file: ProfileFile, collected: _Collected) -> Iterator[str]:
-    """Yields a file's item in the summary, with what its passes changed if it is a compile log."""
-
-    def place(path: Path) -> str:
-        return markdown_code(path.relative_to(collected.root).as_posix())
-
-    link, passes = collected.links.get(file.path), collected.passes.get(file)
-    if file.path in collected.withheld:
-        yield f"- {file}: left out, since it quotes the program and its values; `upload-output: true` adds it"
-    else:
-        yield f"- {file}: " + (f"[{place(file.path)}]({quote(link, safe=':/#!?=%+@')})" if link else place(file.path))
-    if not passes:
-        return
+def _pass_lines(passes: Passes, root: Path) -> Iterator[str]:
+    """Yields the items of the summary that say what a compile log's passes changed."""
     if passes.diffs:
         names = markdown_code(tally(name for name, _ in passes.diffs)[:600])
-        yield f"  - passes that changed the graph: {names}, with diffs in {place(passes.diffs[0][1].parent)}"
+        yield f"  - passes that changed the graph: {names}, with diffs in {_shown(passes.diffs[0][1].parent, root)}"
     elif passes.unchanged and not passes.warnings:
         yield "  - no pass changed the graph"
     yield from (f"  - {markdown_text(warning)}" for warning in list(dict.fromkeys(passes.warnings))[:3])
     if passes.report:
-        yield f"  - tlparse's report: {place(passes.report)}"
+        yield f"  - tlparse's report: {_shown(passes.report, root)}"
+
+
+def _shown(path: Path, root: Path) -> str:
+    return markdown_code(path.relative_to(root).as_posix())
