@@ -163,7 +163,8 @@ def judge(request: Request, observed: Observed, environ: Mapping[str, str]) -> P
         findings += [*devices.visible_problems(reading, environ, driver), *of_software, *note_slices(host)]
         if not software or software.kind == host.kind:
             findings += _judge_needs(request.needs, reading, host, environ)
-        findings += _driver_problems(request, driver)
+        if driver.problem and (request.runs_here or driver.problem.verdict is not Verdict.MISMATCH):
+            findings.append(driver.problem)  # a library that only does not fit is no matter to an image with its own
         findings += _drift(request, reading.host, environ) if entries else [_untracked(request)]
         findings += _held_at_start(reading, request.needs.devices, environ)
         variable = VENDORS[host.kind].rules.hiding_variable(environ)
@@ -269,12 +270,6 @@ def _judge_needs(needs: Needs, reading: Reading, host: Host, environ: Mapping[st
         yield Finding.of("devices", Verdict.WARN, f"{selection.variable} hides every device from the job", fix)
 
 
-def _driver_problems(request: Request, driver: DriverAnswer) -> Iterator[Finding]:
-    """Yields the problem of the driver's library, unless it only does not fit and the job's image brings its own."""
-    if driver.problem and (request.runs_here or driver.problem.verdict is not Verdict.MISMATCH):
-        yield driver.problem
-
-
 def _held_at_start(reading: Reading, needed: int | None, environ: Mapping[str, str]) -> Iterator[Finding]:
     """Warns of memory that is already in use on the job's devices.
 
@@ -325,19 +320,16 @@ def _drift(request: Request, live: Host, environ: Mapping[str, str]) -> list[Fin
     is_part = devices.sees_a_part(environ) or has_its_share
     options = []
     for entry in _runner_files(request):
-        found = find_drift(replace(entry.host, devices=None) if is_part else entry.host, live)
-        if may_be_a_share:
-            found = [_as_a_share(each) if each.rule == "device-missing" else each for each in found]
-        if not entry.names and not entry.globs:
-            # It may be a smaller machine that nobody has recorded.
-            counts = {"subject": "devices", "expected": str(entry.host.devices), "actual": str(live.devices)}
-            found = [
-                each.with_verdict(Verdict.DRIFT, **counts) if each.rule == "device-missing" else each for each in found
-            ]
+        found = []
+        for finding in find_drift(replace(entry.host, devices=None) if is_part else entry.host, live):
+            if finding.rule == "device-missing" and may_be_a_share:
+                message = f"{finding.message}, which may be this job's share"
+                fix = "if it is meant to have a share of them, say how many with the job's `devices`"
+                finding = finding.with_verdict(Verdict.WARN, message=message, fix=fix)
+            if finding.rule == "device-missing" and not entry.names and not entry.globs:
+                # It may be a smaller machine that nobody has recorded.
+                counts = {"subject": "devices", "expected": str(entry.host.devices), "actual": str(live.devices)}
+                finding = finding.with_verdict(Verdict.DRIFT, **counts)
+            found.append(finding)
         options.append(found)
     return min(options, key=len)
-
-
-def _as_a_share(missing: Finding) -> Finding:
-    fix = "if it is meant to have a share of them, say how many with the job's `devices`"
-    return missing.with_verdict(Verdict.WARN, message=f"{missing.message}, which may be this job's share", fix=fix)

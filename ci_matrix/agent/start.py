@@ -11,7 +11,7 @@ import json
 import os
 import platform
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Callable, Mapping, TypeVar
@@ -121,20 +121,6 @@ def main(argv: list[str]) -> int:
 # --- The action's inputs ---
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """Holds the input `plan`, in which render passes on what the project's files say."""
-
-    image_on_host: bool = False
-    driver: tuple[Bound, ...] = ()
-    firmware: tuple[Bound, ...] = ()
-    team_rules: tuple[TeamRule, ...] = ()
-    fleet: tuple[TrackedHost, ...] = ()
-    traces: dict[str, str] = field(default_factory=dict)
-    step_names: dict[str, str] = field(default_factory=dict)
-    uploads_with_v3: bool = False
-
-
 def _read_inputs(
     environ: Mapping[str, str], home: Path, container_image: str | None
 ) -> tuple[Request, JobState, JobFacts]:
@@ -157,30 +143,26 @@ def _read_inputs(
     # action.yml and setup.sh act on these two, and cannot tell of a misspelling.
     read("finish", _one_of("false", "true"))
     read("guard-steps", _one_of("all", "named"))
-    plan = read("plan", _parse_plan) or _Plan()
-    image = read("image", str) or (None if plan.image_on_host else container_image)
+    unplanned = Request(runner_name(environ)), JobState(str(home), can_upload=not is_enterprise_server(environ))
+    request, job = read("plan", functools.partial(_with_plan, *unplanned)) or unplanned
+    image = read("image", str) or (None if job.image_on_host else container_image)
     software = declared_software(read("software", parse_software), software_of_image(image) if image else None)
-    needs = Needs(software, read("devices", _parse_count), read("model", str), plan.driver, plan.firmware)
+    needs = replace(request.needs, software=software, devices=read("devices", _parse_count), model=read("model", str))
+    request = replace(request, needs=needs, image=image, in_image=job.in_container and not job.image_on_host)
     limits = {name: read(name, functools.partial(_checked_limit, name)) for name in LIMITS}
-    job = JobState(
-        home=str(home),
+    job = replace(
+        job,
         limits={name: text for name, text in limits.items() if text},
         preflight=read("preflight", _one_of(ENFORCE, WARN, OFF)) or ENFORCE,
         profile=read("profile", _one_of("true", "false")) == "true",
         settings=read("settings", str),
-        traces=plan.traces,
-        image_on_host=plan.image_on_host,
         upload_output=read("upload-output", _one_of("true", "false")) == "true",
-        step_names=plan.step_names,
         nonce=os.urandom(4).hex(),
-        can_upload=plan.uploads_with_v3 or not is_enterprise_server(environ),
     )
     target = read("target", str) or environ.get("CI_MATRIX_TARGET") or None
     facts = job_facts(environ, target, read("job-timeout-minutes", _parse_minutes))
     if problems:
         raise BadInputError(*problems)
-    in_image = job.in_container and not plan.image_on_host
-    request = Request(runner_name(environ), needs, image, in_image, plan.image_on_host, plan.team_rules, plan.fleet)
     return request, job, facts
 
 
@@ -213,21 +195,26 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def _parse_plan(text: str) -> _Plan:
-    """Reads the JSON that render writes as the input `plan`."""
+def _with_plan(request: Request, job: JobState, text: str) -> tuple[Request, JobState]:
+    """Adds the input `plan`, the JSON in which render passes on what the project's files say."""
     try:
         plan = json.loads(text)
         requires = plan.get("requires", {})
-        return _Plan(
+        job = replace(
+            job,
             image_on_host=plan.get("container") is False,
-            driver=_bounds(requires.get("driver", ())),
-            firmware=_bounds(requires.get("firmware", ())),
-            team_rules=tuple(map(_team_rule, plan.get("compatibility", ()))),
-            fleet=tuple(map(_tracked_host, plan.get("runners", ()))),
             traces={key: str(text) for key, text in plan.get("traces", {}).items()},
             step_names={key: str(name) for key, name in plan.get("steps", {}).items()},
-            uploads_with_v3=plan.get("upload-v3") is True,
+            can_upload=job.can_upload or plan.get("upload-v3") is True,
         )
+        request = replace(
+            request,
+            needs=Needs(driver=_bounds(requires.get("driver", ())), firmware=_bounds(requires.get("firmware", ()))),
+            image_on_host=job.image_on_host,
+            team_rules=tuple(map(_team_rule, plan.get("compatibility", ()))),
+            fleet=tuple(map(_tracked_host, plan.get("runners", ()))),
+        )
+        return request, job
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise InvalidValueError("it is not as render writes it", "run `ci-matrix render`, or leave it out") from None
 
@@ -334,8 +321,8 @@ def _preflight_summary(record: Record, is_stopped: bool) -> str:
         "Firmware": host.firmware,
         "Software": record.software,
     }
-    cells = [markdown_code(fact) if fact else "unknown" for fact in facts.values()]
-    lines += ["", *(f"| {' | '.join(row)} |" for row in (list(facts), ["---"] * len(facts), cells))]
+    cells = {title: markdown_code(fact) if fact else "unknown" for title, fact in facts.items()}
+    lines += ["", *workflow_commands.table_lines(cells)]
     if record.image:
         lines += ["", f"Image: {markdown_code(record.image)}"]
     return "\n".join([*lines, ""])

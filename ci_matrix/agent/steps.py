@@ -15,6 +15,7 @@ import shlex
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Collection, Iterator, NamedTuple, Sequence
 
@@ -217,8 +218,6 @@ class StepName(NamedTuple):
 
 
 class _Script(NamedTuple):
-    """Describes the file in which the runner has put a step's script."""
-
     id: str
     step: StepName
     written_at: int
@@ -297,16 +296,18 @@ def unguarded_steps(job: JobState) -> dict[str, Finding]:
 
 
 def show_unguarded_steps(job: JobState) -> None:
-    """Adds to the log and the summary each unguarded step that no earlier call has shown."""
-    new = []
+    """Prints each unguarded step that no earlier call has shown, and each fix once. The action adds a summary."""
+    items, shown_fixes = "", set()
     for script, finding in unguarded_steps(job).items():
-        with contextlib.suppress(OSError):
+        try:
             Path(job.home, "seen", f"{script}.told").touch(exist_ok=False)
-            new.append(finding)
-    if new:
-        print(*(f"ci-matrix: {as_text(finding)}" for finding in new), sep="\n", flush=True)
-        texts = (f"{finding.message}; {finding.fix}" if finding.fix else finding.message for finding in new)
-        items = "".join(f"- {markdown_text(text)}\n" for text in texts)
+        except OSError:
+            continue
+        fix = "" if finding.fix in shown_fixes else finding.fix
+        shown_fixes.add(fix)
+        print(f"ci-matrix: {as_text(replace(finding, fix=fix))}", flush=True)
+        items += f"- {markdown_text(f'{finding.message}; {fix}' if fix else finding.message)}\n"
+    if items and not job.kept_by_hook:
         workflow_commands.add_summary(f"\n### Steps that ran unguarded\n\n{items}\n")
 
 

@@ -38,7 +38,6 @@ from ci_matrix.agent.recheck import save_baseline
 from ci_matrix.agent.record import now
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.core.formats import as_text
 from ci_matrix.vendors.model import Needs
 from ci_matrix.vendors.registry import VENDORS, software_of_image
 
@@ -224,17 +223,9 @@ def _job_completed(folder: Path, settings: HookSettings) -> int:
     if is_kept:
         _say(f"this job's evidence is kept on the runner, in {place}")
     if own.guards_all and len(jobs) == 1:  # the action tells of these itself
-        _show_unguarded_steps(own)
+        steps.show_unguarded_steps(own)
     _remove_homes()
     return 0
-
-
-def _show_unguarded_steps(job: JobState) -> None:
-    """Prints a line for each step that ran unguarded, and each fix only once."""
-    shown_fixes = set()
-    for finding in steps.unguarded_steps(job).values():
-        print(f"ci-matrix: {as_text(replace(finding, fix='') if finding.fix in shown_fixes else finding)}")
-        shown_fixes.add(finding.fix)
 
 
 def keep_evidence(source: Path, place: Path) -> bool:
