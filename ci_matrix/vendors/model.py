@@ -14,6 +14,7 @@ from ci_matrix.core.versions import Bound
 # These are named, so that Python 3.8 can read them back from a file.
 Bounds = Tuple[Bound, ...]
 Slices = Tuple[str, ...]
+Findings = Tuple[Finding, ...]
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,16 @@ class Device:
     uuid: str | None = None
 
 
+Devices = Tuple[Device, ...]
+
+
 @dataclass(frozen=True)
 class Reading:
     """What a vendor's tool said of a machine."""
 
     host: Host
-    devices: tuple[Device, ...] = ()
-    problems: tuple[Finding, ...] = ()  # faults, and warnings
+    devices: Devices = ()
+    problems: Findings = ()  # faults, and warnings
     timed_out: bool = False  # the tool did not answer, which the first problem says
 
     @property
