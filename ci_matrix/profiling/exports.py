@@ -120,8 +120,9 @@ def _to_csv(export: Export) -> str:
     """Adds the run's row to a CSV file, or updates it. Text that a spreadsheet would run as a formula is quoted."""
     out = export.out or Path()
     path = out if out.suffix.lower() == ".csv" else out / "ci-matrix-runs.csv"
-    rows = list(csv.DictReader(io.StringIO(read_text(path, _LARGEST_CSV)))) if path.exists() else []
-    if any("key" not in row or None in row for row in rows):
+    reader = csv.DictReader(io.StringIO(read_text(path, _LARGEST_CSV) if path.exists() else ""))
+    rows, columns = list(reader), reader.fieldnames or ["key"]
+    if "key" not in columns or any(None in row for row in rows):
         raise ValueError(f"{path} is not a file that export wrote, or has lost its commas")
     values = {"key": f"k{export.key}", **export.facts, **{name: export.metrics.get(name) for name in METRIC_TITLES}}
     new = {
@@ -131,7 +132,7 @@ def _to_csv(export: Export) -> str:
     by_key = {row["key"]: row for row in rows}
     by_key[new["key"]] = {**by_key.get(new["key"], {}), **new}
     text = io.StringIO()
-    writer = csv.DictWriter(text, list({**(rows[0] if rows else {}), **new}))
+    writer = csv.DictWriter(text, list(dict.fromkeys([*columns, *new])))
     writer.writeheader()
     writer.writerows(by_key.values())
     write_all({path: text.getvalue().encode()})

@@ -66,6 +66,12 @@ def test_csv_has_one_row_for_a_run_and_no_formula(record, tmp_path):
     assert first["runner"].startswith("'=") and SECRET not in text
 
 
+def test_csv_leaves_someone_elses_file_alone_even_if_it_has_one_line(record, tmp_path):
+    (tmp_path / "runs.csv").write_text("name,score\n")
+    assert ci_matrix(tmp_path, "export", record, "--to", "csv", "--out", "runs.csv").code == 3
+    assert (tmp_path / "runs.csv").read_text() == "name,score\n"
+
+
 def test_versions_and_a_loss_that_is_not_finite_are_exported(tmp_path):
     (path,) = save(tmp_path, night(1, python="3.12.3", non_finite_metrics={"loss": "nan", "tflops": "=1+1"}))
     assert ci_matrix(tmp_path, "export", path, "--to", "csv", "--out", "runs.csv").code == 0
