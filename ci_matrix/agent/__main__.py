@@ -61,10 +61,13 @@ def _run_command(name: str, argv: list[str]) -> int:
 
 def _guard(argv: list[str]) -> int:
     """Runs the guard. In a job, it first tells of steps that ran unguarded, as the job may have no `finish` step."""
+    gc.disable()  # loading code leaves no garbage, and looking for it costs every step 3 ms
     from ci_matrix.agent import steps
     from ci_matrix.agent.guard.run import main as guard
     from ci_matrix.agent.job import current_job
 
+    gc.freeze()
+    gc.enable()
     job = current_job()
     if not job:
         return guard(argv)
