@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Sequence
 
 from ci_matrix.agent import docker, recheck, steps, workflow_commands
-from ci_matrix.agent.job import COMPILED_MARK, JobState, current_job
+from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.profiling.profile import METRICS_FILE, NO_COMPILE_LOG, NO_TRACE, save_metrics
 from ci_matrix.agent.profiling.settings import ADDITIONS_VARIABLE, read_settings
 from ci_matrix.agent.pythons import python_facts
@@ -139,8 +139,9 @@ def _main_run(runs: Sequence[Record]) -> Record:
 
 
 def _warn_of_empty_profile(record: Record, job: JobState) -> None:
+    # A compile log that is withheld leaves its folder.
     has_files = any(path.name != METRICS_FILE for path in job.profile_folder.glob("run-*/*"))
-    if job.stopped_by or has_files or Path(job.home, COMPILED_MARK).exists():
+    if job.stopped_by or has_files:
         return
     if record.steps:
         reason = f"{NO_TRACE}. Also, {NO_COMPILE_LOG}"

@@ -15,7 +15,6 @@ It lies beside RUNNER_TEMP, which a step may empty, and lasts until the next job
     running/                one file for each guard that has not ended
     steps/                  one file for each guarded step, so that steps side by side need no lock
     training/               one file for each step that trained, with its part of the run record
-    compiled                is there once a step has written a compile log that stays out of the profile
     whole-evidence/         in the hook's home: what it will keep on the machine
 
 What is large, or may hold the job's own words, is in a folder of RUNNER_TEMP, which the runner clears:
@@ -50,7 +49,6 @@ T = TypeVar("T")
 HOME_VARIABLE = "CI_MATRIX_HOME"
 PASTED_SECRET = "CI_MATRIX_SECRET_"  # and a number: under upload-output, render's copy of a secret in a script
 WHOLE_EVIDENCE = "whole-evidence"
-COMPILED_MARK = "compiled"
 STOP_JOB = 78  # the scripts take any other exit code of preflight for our own bug, which must not stop a job
 CLEAN_UP_SECONDS = 120.0  # for which a step may stall once preflight has stopped the job
 LAUNCHER_SOURCE = Path(__file__).with_name("launcher.sh")

@@ -176,6 +176,7 @@ def test_steps_that_the_hook_missed_are_named_once_the_job_is_over(runner):
     job.plain_step("echo missed", "/bin/sh {0}")
     assert job.plain_step("echo guarded").stdout == "guarded\n"
     assert job.call(COMPLETED).stdout.count("ran unguarded") == 1
+    assert not job.read("GITHUB_STEP_SUMMARY")
 
 
 def test_an_owners_command_that_hangs_is_stopped(runner, monkeypatch):

@@ -224,22 +224,18 @@ def named_settings(document: Mapping[str, Any]) -> tuple[dict[str, Scalar], list
 
 def _read(path: Path | str | None, problems: list[Problem], name: str | None = None) -> dict[str, Any]:
     """Returns a file's content. One that cannot be read counts as empty, and adds to `problems`."""
+    if not path:
+        return {}
+    name = name or str(path)
     try:
-        return _document(Path(path), name or str(path)) if path else {}
+        text = read_text(Path(path), _LARGEST_FILE, name)
+        return _toml_scalars(text) if Path(path).suffix.lower() == ".toml" else parse_hjson(text)
     except BadInputError as error:
         problems.extend(error.problems)
-        return {}
-
-
-def _document(path: Path, name: str) -> dict[str, Any]:
-    text = read_text(path, _LARGEST_FILE, name)
-    if path.suffix.lower() == ".toml":
-        return _toml_scalars(text)
-    try:
-        return parse_hjson(text)
     except json.JSONDecodeError as error:
         cause = f"it is not a JSON or Hjson object: {error.msg}"
-        raise BadInputError(Problem(cause, "give DeepSpeed's JSON or torchtitan's TOML", name, error.lineno)) from None
+        problems.append(Problem(cause, "give DeepSpeed's JSON or torchtitan's TOML", name, error.lineno))
+    return {}
 
 
 def _toml_scalars(text: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 from ci_matrix import __version__
 from ci_matrix.agent.guard.relay import write_out
-from ci_matrix.agent.job import COMPILED_MARK, JobState, job_facts, keeps_output
+from ci_matrix.agent.job import JobState, job_facts, keeps_output
 from ci_matrix.agent.probe import probe, runner_name
 from ci_matrix.agent.profiling import profile
 from ci_matrix.agent.profiling.compile_logs import Passes, read_compile_log, read_withheld_log, tally, tlparse_program
@@ -157,10 +157,9 @@ class TrainingStep:
         for source, kind in new.items():
             place = self._place(source, own)
             try:
+                place.parent.mkdir(parents=True, exist_ok=True)
                 if not self._is_withheld(kind):
                     _copy_file(source, place, redact if kind == COMPILE else None)
-                elif self._job:
-                    Path(self._job.home, COMPILED_MARK).touch()
             except OSError as error:
                 self._notes.append(f"{source} could not be copied: {error.strerror}")
             else:
@@ -303,7 +302,6 @@ def _blocks(file: IO[bytes]) -> Iterator[str]:
 
 def _copy_file(source: Path, destination: Path, redact: Redactor | None) -> None:
     """Copies a file, without the secrets that `redact` knows where that is given."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
     if redact:
         staged = destination.with_name(f".{destination.name}")
         with source.open("rb") as reader, staged.open("w", encoding="utf-8", newline="") as writer:

@@ -280,7 +280,6 @@ def _judge_row(row: Row) -> Iterator[Finding]:
 
 
 def _without_slices(index: str) -> Finding:
-    """Returns the finding on a GPU that is in MIG mode and has no instance."""
     message = f"GPU {index} is in MIG mode with no instance, so nothing can run on it"
     fix = "have the host's owner create instances with `nvidia-smi mig`, or turn MIG off"
     return Finding.of("device-warning", Verdict.WARN, message, fix)

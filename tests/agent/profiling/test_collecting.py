@@ -57,6 +57,15 @@ def test_a_profile_and_settings_reach_the_record_even_after_a_hang(job):
     assert "hiding" not in job.uploaded() + job.finished.stdout
 
 
+@pytest.mark.parametrize(("name", "is_empty"), [("dedicated_log_torch_trace_x.log", False), ("other.log", True)])
+def test_a_profile_is_not_called_empty_for_a_compile_log_that_is_withheld(job, name, is_empty):
+    job.preflight(profile="true")
+    job.step(f'echo private >"$TORCH_TRACE/{name}"')
+    job.finish()
+    assert ("The profile is empty" in job.read("GITHUB_STEP_SUMMARY")) == is_empty
+    assert "profile-artifact=" not in job.read("GITHUB_OUTPUT")
+
+
 def test_by_default_a_profile_has_traces_metrics_and_the_operations_of_graphs_but_no_log(job):
     def graph(side, operation):
         header = json.dumps({"artifact": {"name": f"{side}_fusion"}, "has_payload": ""})
