@@ -11,7 +11,7 @@ from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.preflight import Request, TrackedHost, check
 from ci_matrix.agent.pythons import PythonUse
 from ci_matrix.agent.record import Step
-from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.core.findings import Verdict
 from ci_matrix.core.versions import Bound
 from ci_matrix.vendors.model import Host, Needs, TeamRule
 from ci_matrix.vendors.registry import parse_software

@@ -47,12 +47,12 @@ class GuardedCommand:
         self, argv: Sequence[str], environ: Mapping[str, str], outputs: tuple[int, int], mask: Iterable[int]
     ) -> None:
         """Starts it, with `outputs` as its stdout and stderr. `mask` is what `hold_signals` returned."""
-        prctl = _prctl()
-        prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a child that leaves its session is then still ours to find
+        prctl = procfs.c_function("prctl")  # without it, orphans are known only if a sample saw them first
+        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a child that leaves its session is then still ours to find
         inherited = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, its exit code would be lost
 
         def in_child() -> None:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # the one signal that cannot be forwarded
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # the one signal that cannot be forwarded
             signal.signal(signal.SIGCHLD, inherited)
             _restore_sigpipe()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -137,17 +137,6 @@ class _Witness:
 def _exit_code(status: int) -> int:
     """Turns a status of `waitpid` into an exit code, which is negative for a signal."""
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-
-
-def _prctl() -> Callable[[int, int], object]:
-    """Returns the C library's `prctl`, or a function that does nothing where there is none."""
-    try:
-        import ctypes
-
-        call = ctypes.CDLL(None).prctl
-    except (ImportError, OSError, AttributeError):  # orphans are then known only if a sample saw them first
-        return lambda option, value: None
-    return lambda option, value: call(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def _restore_sigpipe() -> None:

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import logging
 import re
-import signal
 import time
 from collections import defaultdict
 from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.command import KILL_SECONDS
-from ci_matrix.agent.guard.containers import ContainerActivity, ContainerEvidence, ContainerProcess, EngineCall, Shim
-from ci_matrix.agent.guard.procfs import Process, parse_stat
+from ci_matrix.agent.guard.containers import EngineCall
+from ci_matrix.agent.guard.evidence import ContainerProcess, HangEvidence
+from ci_matrix.agent.guard.procfs import Process, parse_stat, parse_variables, with_descendants
 from ci_matrix.agent.guard.ranks import Rank, absences, own_ranks, rank_of, with_ranks
 from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.signs import ActivityMeter, Sample, Sign
@@ -44,7 +44,6 @@ _LOG_LINES = "500"
 # Under `--pid=host` /proc lists the whole machine, and only its mounts tell that a process is the container's.
 LOOK = r"""cd /proc || exit
 grep -s '' [0-9]*/stat [0-9]*/io
-grep -s SigCgt [0-9]*/status
 grep -s -m 1 '' [0-9]*/mountinfo
 for pid in $(grep -ls "$1" [0-9]*/environ); do
   pid=${pid%/*}; [ -n "$1" ] || [ "$pid/ns/mnt" -ef $$/ns/mnt ] || continue
@@ -99,15 +98,26 @@ class WatchedContainer(NamedTuple):
         return run_bounded([*self.engine, *words], seconds).output
 
 
-class ContainerWatch:
-    """Finds the containers of the step's calls, and samples, dumps and stops the step's processes in them."""
+class ContainerActivity(NamedTuple):
+    """Holds what the step's work in containers has done since the last sample."""
 
-    def __init__(self, shim: Shim, output: Output, longest_turn: float) -> None:
-        self._shim, self._output, self._longest_turn = shim, output, longest_turn
+    clients: Collection[int] = ()  # the pids whose work this accounts for; any other client waits for unseen work
+    signs: Sequence[Sign] = ()
+    has_written: bool = False  # bytes that the guard cannot read, which are work unless `progress` is set
+
+
+class ContainerWatch:
+    """Finds the containers of the step's calls, and samples, dumps and stops the step's processes in them.
+
+    The guard calls one method at a time, off its main thread. So each may run other programs, with a time limit.
+    """
+
+    def __init__(self, mark: str, output: Output, longest_turn: float) -> None:
+        self._mark, self._output, self._longest_turn = mark, output, longest_turn
         self._calls: dict[int, EngineCall] = {}  # by the client's pid
         self._clients: list[int] = []  # those that lived at the last look
         self._started_by: dict[EngineCall, WatchedContainer] = {}
-        self._views: dict[WatchedContainer, tuple[float, ContainerView]] = {}
+        self._views: dict[WatchedContainer, ContainerView] = {}
         self._meters: dict[WatchedContainer, tuple[ActivityMeter, Wakeups]] = {}
         self._activity, self._look_at = ContainerActivity(), 0.0
 
@@ -124,7 +134,7 @@ class ContainerWatch:
         alive = {process.pid for process in processes}
         clients = {call.client: self._container_of(call) for call in self._calls.values() if call.client in alive}
         self._clients = list(clients)
-        earlier, self._views = self._views, dict(self._look())
+        earlier, self._views = self._views, self._look()
         self._forget_finished(alive)
         # A client whose container cannot be seen, as while its image is pulled, is left out as a remote one.
         compared = [container for container in self._views if container in earlier]
@@ -132,32 +142,25 @@ class ContainerWatch:
         self._activity = ContainerActivity(
             clients=seen | {process.pid for process in processes if process.parent in seen},
             signs=list(self._signs()),
-            has_written=any(has_written(earlier[each][1], self._views[each][1]) for each in compared),
+            has_written=any(has_written(earlier[each], self._views[each]) for each in compared),
         )
         _log.debug("in %s: %s", ", ".join(map(str, self._views)) or "no container", self._activity)
         self._look_at = time.monotonic() + _SHORTEST_INTERVAL
         return self._activity
 
-    def evidence(self, seconds: float, may_harm: bool) -> ContainerEvidence:
+    def evidence(self, seconds: float, may_harm: bool) -> HangEvidence:
         """Returns the step's processes in the containers, their stacks, and the ranks that are missing."""
-        deadline = time.monotonic() + seconds
-        stacks: list[Stack] = []
-        missing: list[str] = []
-        listing: list[ContainerProcess] = []
-        for container, (_, view) in self._look():
-            described = read_descriptions(container.run(DESCRIBE, *(p.pid for p in view.own)))
-            listing += [
-                ContainerProcess(str(container), p.pid, p.program, described[p.pid].command, described[p.pid].variables)
-                for p in view.own
-                if p.pid in described
-            ]
-            pythons = [process for process in view.own if process.pid in described and described[process.pid].is_python]
-            ranks = own_ranks(pythons, {process.pid: rank_of(described[process.pid].variables) for process in pythons})
-            stacks += self._stacks(container, view, [process.pid for process in pythons], ranks, deadline, may_harm)
+        deadline, found = time.monotonic() + seconds, HangEvidence()
+        for container, view in self._look().items():
+            described = describe(str(container), view.own, container.run(DESCRIBE, *(p.pid for p in view.own)))
+            found.in_containers += described
+            pythons = {each.pid: rank_of(each.variables) for each in described if each.is_python}
+            ranks = own_ranks(view.own, pythons)
+            found.stacks += self._stacks(container, view.own, pythons, ranks, deadline, may_harm)
             # Where each rank has a container of its own, the others are not missing.
             if len(self._views) == 1:
-                missing += absences(view.own, ranks, (), ())
-        return ContainerEvidence(stacks, listing, missing)
+                found.absences += absences(view.own, ranks, (), ())
+        return found
 
     def stop(self, grace: float) -> list[Finding]:
         """Ends the step's processes and the containers that it started. Returns a finding on each that would not end.
@@ -179,13 +182,15 @@ class ContainerWatch:
             for container in {*left, *self._own_containers()}
         ]
 
-    def _look(self) -> Iterator[tuple[WatchedContainer, tuple[float, ContainerView]]]:
-        """Yields each container in which the step has processes that can be seen."""
+    def _look(self) -> dict[WatchedContainer, ContainerView]:
+        """Returns a view of each container in which the step has processes that can be seen."""
         entered = {self._container_of(call) for call in self._calls.values() if call.verb == "exec"}
+        views = {}
         for container in {*self._own_containers(), *(each for each in entered if each)}:
-            view = read_view(container.run(LOOK, "" if container.is_own else self._shim.mark))
+            view = read_view(container.run(LOOK, "" if container.is_own else self._mark))
             if view and view.own:
-                yield container, (time.monotonic(), view)
+                views[container] = view
+        return views
 
     def _forget_finished(self, alive: set[int]) -> None:
         """Forgets each `exec` that has left nothing running, so that its container is not entered again."""
@@ -195,13 +200,13 @@ class ContainerWatch:
 
     def _own_containers(self) -> Iterator[WatchedContainer]:
         for engine in {call.engine for call in self._calls.values() if call.verb != "exec"}:
-            yield from _labelled(engine, self._shim.mark)
+            yield from _labelled(engine, self._mark)
 
     def _container_of(self, call: EngineCall) -> WatchedContainer | None:
         if call.verb == "exec":
             return WatchedContainer(call.engine, call.container, call.user) if call.container else None
         if call not in self._started_by:
-            for container in _labelled(call.engine, f"{self._shim.mark}={call.client}"):
+            for container in _labelled(call.engine, f"{self._mark}={call.client}"):
                 self._started_by[call] = container
         return self._started_by.get(call)
 
@@ -209,16 +214,16 @@ class ContainerWatch:
         self._meters = {
             each: self._meters.get(each) or (ActivityMeter(self._longest_turn), Wakeups()) for each in self._views
         }
-        for container, (at, view) in self._views.items():
+        for container, view in self._views.items():
             meter, wakeups = self._meters[container]
             signs = wakeups.signs(view.own, view.sleeps, view.ranks)
-            for sign in meter.signs(Sample(at, _without_monitors(view.processes), signs)):
+            for sign in meter.signs(Sample(view.at, _without_monitors(view.processes), signs)):
                 yield Sign(sign.activity, f"{sign.what}, in {container}")  # its pid means another process out here
 
     def _signal_processes(self, *names: str) -> list[WatchedContainer]:
         """Sends these signals to the step's processes, and returns the containers that still had some."""
-        views = dict(self._look())
-        for container, (_, view) in views.items():
+        views = self._look()
+        for container, view in views.items():
             for name in names:
                 container.run(SIGNAL, name, *(process.pid for process in view.own))
         return list(views)
@@ -226,8 +231,8 @@ class ContainerWatch:
     def _stacks(
         self,
         container: WatchedContainer,
-        view: ContainerView,
-        pythons: Sequence[int],
+        processes: Sequence[Process],
+        pythons: Collection[int],
         ranks: Mapping[int, Rank],
         deadline: float,
         may_harm: bool,
@@ -239,14 +244,14 @@ class ContainerWatch:
             found[pid] = parse_py_spy(pid, container.run(spy, pid, seconds=(deadline - time.monotonic()) / 2))
             if not found[pid]:  # py-spy is not there, or may not trace
                 break
-        lacking = [pid for pid in pythons if not found.get(pid)]
+        lacking = {each.pid: each for each in processes if each.pid in pythons and not found.get(each.pid)}
         if lacking and may_harm:
             # Frozen first: as soon as one rank dies, its peers leave the places where they hung.
-            container.run(SIGNAL, "STOP", *(process.pid for process in view.own))
-            for pid in in_order_of_ending([each for each in view.own if each.pid in lacking], ranks, deadline):
+            container.run(SIGNAL, "STOP", *(process.pid for process in processes))
+            for pid in in_order_of_ending(lacking.values(), ranks, deadline):
                 if time.monotonic() < deadline:
-                    found[pid] = self._end_for_stack(container, pid, pid in view.catch_abort)
-        return with_ranks([stack for stack in found.values() if stack], ranks, view.own)
+                    found[pid] = self._end_for_stack(container, pid, lacking[pid].catches_abort)
+        return with_ranks([stack for stack in found.values() if stack], ranks, processes)
 
     def _end_for_stack(self, container: WatchedContainer, pid: int, has_faulthandler: bool) -> Stack | None:
         """Has a Python print its stack as it ends: through a client, to a file inside, or to the container's log."""
@@ -272,21 +277,13 @@ def _labelled(engine: tuple[str, ...], label: str) -> list[WatchedContainer]:
 class ContainerView(NamedTuple):
     """Holds what the LOOK script showed of a container at one moment."""
 
+    at: float
     processes: Sequence[Process]  # all of the container's, since a step's client may be waiting for a server there
     own: Sequence[Process]  # those that this step started
-    catch_abort: Collection[int]
     written: Mapping[str, int]  # counters of the step's output that does not reach the screen
     captured: Mapping[str, int]  # counters of that which a parent reads
     sleeps: Mapping[int, Sleeps]
     ranks: Collection[int]
-
-
-class ProcessDescription(NamedTuple):
-    """Holds what the DESCRIBE script showed of one process."""
-
-    command: str
-    is_python: bool
-    variables: Mapping[str, str]
 
 
 def read_view(text: str) -> ContainerView | None:
@@ -298,22 +295,21 @@ def read_view(text: str) -> ContainerView | None:
         return None
     mounts = {pid: lines.get("mountinfo") for pid, lines in facts.items()}
     within = {pid for pid in facts if mounts[pid] == mounts[min(probe)] or "marked" in facts[pid]}
-    within = _with_descendants(within, everyone) - _with_descendants(probe, everyone)
+    within = with_descendants(within, everyone) - with_descendants(probe, everyone)
     processes = [process for process in everyone if process.pid in within]
-    own = _with_descendants({process.pid for process in processes if "marked" in facts[process.pid]}, processes)
-    masks = ((pid, int(line.split()[-1], 16)) for pid in own for line in facts[pid].get("status", ()))
+    own = with_descendants({process.pid for process in processes if "marked" in facts[process.pid]}, processes)
     of_step = [process for process in processes if process.pid in own]
     of_job = {process.pid: facts[process.pid] for process in _without_monitors(of_step)}
     opened = _opened(of_job)
     threaded = {pid: lines for pid, lines in of_job.items() if "thread" in lines}
     return ContainerView(
+        time.monotonic(),
         processes,
         of_step,
-        {pid for pid, mask in masks if mask >> (signal.SIGABRT - 1) & 1},
         dict(_output_counters(of_job, opened)),
         dict(_captured_counters(of_job, opened)),
         {pid: parse_sleeps(pid, lines["program"][0], "\n".join(lines["thread"])) for pid, lines in threaded.items()},
-        own_ranks(of_step, {pid: rank_of(_variables(facts[pid])) for pid in own}),
+        own_ranks(of_step, {pid: rank_of(parse_variables(facts[pid].get("variable", ()))) for pid in own}),
     )
 
 
@@ -328,18 +324,15 @@ def has_written(before: ContainerView, after: ContainerView) -> bool:
     return has_captured or any(count > before.written.get(name, 0) for name, count in after.written.items())
 
 
-def read_descriptions(text: str) -> dict[int, ProcessDescription]:
-    """Parses DESCRIBE's output, and returns the processes by pid."""
-    described = {}
-    for pid, lines in _facts(text).items():
-        command, program = ("".join(lines.get(key, ())).strip() for key in ("command", "program"))
-        name = (program or command).partition(" ")[0].rpartition("/")[2]
-        described[pid] = ProcessDescription(command, bool(re.fullmatch(patterns.PYTHONS, name)), _variables(lines))
+def describe(place: str, processes: Sequence[Process], text: str) -> list[ContainerProcess]:
+    """Returns those of the processes that DESCRIBE's output tells of, with their commands and variables."""
+    facts, described = _facts(text), []
+    for process in (process for process in processes if process.pid in facts):
+        command, program = ("".join(facts[process.pid].get(key, ())).strip() for key in ("command", "program"))
+        is_python = bool(re.fullmatch(patterns.PYTHONS, (program or command).partition(" ")[0].rpartition("/")[2]))
+        variables = parse_variables(facts[process.pid].get("variable", ()))
+        described.append(ContainerProcess(place, process.pid, process.program, command, variables, is_python))
     return described
-
-
-def _variables(lines: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    return dict(line.partition("=")[::2] for line in lines.get("variable", ()))
 
 
 def _facts(text: str) -> _Facts:
@@ -363,11 +356,6 @@ def _process(lines: Mapping[str, Sequence[str]]) -> Iterable[Process]:
             is_runnable=process.state in "RD",
             new_input=io.get("rchar", 0),  # where it reads cannot be seen from here, and doubt spares
         )
-
-
-def _with_descendants(pids: set[int], processes: Sequence[Process]) -> set[int]:
-    children = {process.pid for process in processes if process.parent in pids} - pids
-    return _with_descendants(pids | children, processes) if children else pids
 
 
 def _opened(facts: _Facts) -> _Opened:

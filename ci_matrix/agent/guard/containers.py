@@ -1,4 +1,4 @@
-"""Marks the work that a step starts through `docker` or `podman`, and has it watched once there is any.
+"""Marks the work that a step starts through `docker` or `podman`, so that `container_watch` can find it.
 
 An engine's daemon starts a container, so nothing else ties it to the step. With the mark, the guard can be sure that
 it never touches another job's container, or another step's process in a shared one.
@@ -10,27 +10,19 @@ of the step's own that CI_MATRIX_ENGINE_SHIM names.
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import shlex
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Collection, Mapping, NamedTuple, Sequence
+from typing import Iterable, Mapping, NamedTuple
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.procfs import Process
-from ci_matrix.agent.guard.relay import Output
-from ci_matrix.agent.guard.signs import Sign
 from ci_matrix.agent.job import ENGINES, JobState, add_program, link_in_container
 from ci_matrix.core.findings import Finding, Verdict
 
-if TYPE_CHECKING:
-    from ci_matrix.agent.guard.container_watch import ContainerWatch
-    from ci_matrix.agent.guard.stacks import Stack
-
 _STARTING_VERBS = frozenset(("run", "exec", "up"))
-
 _VARIABLE = "CI_MATRIX_ENGINE_SHIM"
 
 # It is plain sh, so that the step's `docker` works whatever the step does to its Pythons. A command line that it does
@@ -105,91 +97,6 @@ exec "$cm_real" "$@"
 """
 
 
-class ContainerActivity(NamedTuple):
-    """Holds what the step's work in containers has done since the last sample."""
-
-    clients: Collection[int] = ()  # the pids whose work this accounts for; any other client waits for unseen work
-    signs: Sequence[Sign] = ()
-    has_written: bool = False  # bytes that the guard cannot read, which are work unless `progress` is set
-
-
-class ContainerProcess(NamedTuple):
-    """Describes one of the step's processes in a container."""
-
-    place: str
-    pid: int
-    program: str
-    command: str = ""
-    variables: Mapping[str, str] = {}  # they are never saved
-
-
-class ContainerEvidence(NamedTuple):
-    """Holds the evidence that was gathered in containers."""
-
-    stacks: Sequence[Stack] = ()
-    processes: Sequence[ContainerProcess] = ()
-    absences: Sequence[str] = ()
-
-
-class Containers:
-    """Watches and stops the step's work in containers. Until the step calls an engine, it costs only the shim.
-
-    The guard calls one method at a time, off its main thread, and records any exception. So a method may run other
-    programs, each with a time limit.
-    """
-
-    def __init__(self, output: Output, longest_turn: float) -> None:
-        self._output, self._longest_turn = output, longest_turn
-        self._shim: Shim | None = None
-        self._watch: ContainerWatch | None = None
-        self._clients: list[Process] = []
-
-    def prepare(self, environ: Mapping[str, str], job: JobState | None) -> dict[str, str]:
-        """Installs the shim before the command starts, and returns the environment that the command gets."""
-        with contextlib.suppress(OSError):  # without the shim, an engine's client counts as a remote one
-            installed = install_shim(environ, job)
-            if installed:
-                self._shim, variables = installed
-                return {**environ, **variables}
-        return dict(environ)
-
-    def sample(self, processes: Sequence[Process], is_quiet: bool) -> ContainerActivity:
-        """Returns what has happened in containers. It is given the command's processes, up to ten times a second."""
-        self._clients = [process for process in processes if process.name in ENGINES]
-        watch = self._current_watch()
-        return watch.sample(processes, is_quiet) if watch else ContainerActivity()
-
-    def evidence(self, seconds: float, may_harm: bool) -> ContainerEvidence:
-        """Returns the stacks and processes in containers. `may_harm` is true only when `stop` follows."""
-        watch = self._current_watch()
-        return watch.evidence(seconds, may_harm) if watch else ContainerEvidence()
-
-    def stop(self, grace: float) -> list[Finding]:
-        """Ends the step's work in containers, and returns findings on what may still be running."""
-        unmarked, watch = self._unmarked(), self._current_watch()
-        return [*unmarked, *watch.stop(grace)] if watch else unmarked
-
-    def _current_watch(self) -> ContainerWatch | None:
-        """Returns the watch, which now knows of the latest calls, or None while the step has made none."""
-        calls = self._shim.new_calls() if self._shim else []
-        if self._shim and calls:
-            from ci_matrix.agent.guard.container_watch import ContainerWatch
-
-            self._watch = self._watch or ContainerWatch(self._shim, self._output, self._longest_turn)
-            self._watch.note(calls)
-        return self._watch
-
-    def _unmarked(self) -> list[Finding]:
-        """Returns a warning if a client has started work without going through the shim."""
-        for client in self._clients:
-            line = procfs.command_line(client.pid)
-            if _STARTING_VERBS.intersection(line.split()) and not (self._shim and self._shim.mark in line):
-                message = f"the guard cannot tell which container is this step's, so {client.name} may have left it"
-                fix = f"use `{client.name} run` or `exec` with no sudo or full path, or remove it in a last step"
-                return [Finding.of("unwatched-container", Verdict.WARN, f"{message} running", fix)]
-        return []
-
-
 class EngineCall(NamedTuple):
     """Describes one `run`, `create` or `exec` that went through the shim."""
 
@@ -243,6 +150,17 @@ def install_shim(environ: Mapping[str, str], job: JobState | None) -> tuple[Shim
         _stand_in_for_job(job, engines)
         return shim, {_VARIABLE: str(shim.script)}
     return shim, {_VARIABLE: str(shim.script), "PATH": _path_with_stand_ins(path, engines)}
+
+
+def unmarked_work(processes: Iterable[Process], shim: Shim | None) -> list[Finding]:
+    """Returns a warning if an engine's client has started work without going through the shim."""
+    for client in (process for process in processes if process.name in ENGINES):
+        line = procfs.command_line(client.pid)
+        if _STARTING_VERBS.intersection(line.split()) and not (shim and shim.mark in line):
+            message = f"the guard cannot tell which container is this step's, so {client.name} may have left it running"
+            fix = f"use `{client.name} run` or `exec` with no sudo or full path, or remove it in a last step"
+            return [Finding.of("unwatched-container", Verdict.WARN, message, fix)]
+    return []
 
 
 def _stand_in_for_job(job: JobState, engines: list[str]) -> None:

@@ -9,11 +9,10 @@ import stat
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import patterns, procfs
 from ci_matrix.agent.guard.command import freeze
-from ci_matrix.agent.guard.containers import ContainerEvidence
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.procfs import Process, initial_variables
 from ci_matrix.agent.guard.ranks import Rank, absences, group_stacks, own_ranks, rank_of, with_ranks
@@ -25,7 +24,6 @@ from ci_matrix.agent.guard.stacks import (
     in_order_of_ending,
     interrupt_for_task,
     read_with_py_spy,
-    sleeps_in_an_event_loop,
 )
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.probe import probe
@@ -47,6 +45,17 @@ _DUMP_SECONDS = 3
 _MOST_DUMP_BYTES = 30_000_000
 
 
+class ContainerProcess(NamedTuple):
+    """Describes one of the step's processes in a container."""
+
+    place: str
+    pid: int
+    program: str
+    command: str = ""
+    variables: Mapping[str, str] = {}  # they are never saved
+    is_python: bool = False
+
+
 @dataclass
 class HangEvidence:
     """Holds all that was gathered of a command. `report.py` decides what of it may leave the machine."""
@@ -64,11 +73,11 @@ class HangEvidence:
     absences: list[str] = field(default_factory=list)  # ranks that have died or never started, in words
     devices: Reading | None = None
     flight: dict[str, bytes] = field(default_factory=dict)
-    containers: ContainerEvidence = field(default_factory=ContainerEvidence)
+    in_containers: list[ContainerProcess] = field(default_factory=list)
 
     @property
     def environments(self) -> list[Mapping[str, str]]:
-        return [*self.variables.values(), *(process.variables for process in self.containers.processes)]
+        return [*self.variables.values(), *(process.variables for process in self.in_containers)]
 
     @property
     def running_tests(self) -> list[str]:
@@ -101,8 +110,7 @@ class _Gathering:
         self._began = time.monotonic()
         self._evidence = HangEvidence(strip_ansi(supervisor.output.tail()), self._began)
         self._stacks: dict[int, Stack | None] = {}
-        self._event_loops: list[int] = []  # the Pythons that sleep in one
-        self._in_containers = ContainerEvidence()
+        self._of_containers = HangEvidence()
 
     def run(self) -> HangEvidence:
         self._run_until(0.25, {"reading the processes": self._read_processes})
@@ -116,13 +124,12 @@ class _Gathering:
         if self._may_harm:
             self._run_until(1.05, {"having stacks dumped": self._end_for_stacks})
 
-        evidence, sampler = self._evidence, self._supervisor.sampler
-        evidence.containers = self._in_containers
-        evidence.stacks = [*self._ranked_stacks(), *evidence.containers.stacks]
+        evidence, inside, sampler = self._evidence, self._of_containers, self._supervisor.sampler
+        evidence.in_containers = inside.in_containers
+        evidence.stacks = [*self._ranked_stacks(), *inside.stacks]
         waiting = [stack.pid for stack in evidence.stacks if stack.waits_for_a_peer]
         ended = list(sampler.roster.ended.values()) if sampler else []
-        missing = absences(evidence.processes, self._ranks(), ended, waiting)
-        evidence.absences = [*missing, *evidence.containers.absences]
+        evidence.absences = [*absences(evidence.processes, self._ranks(), ended, waiting), *inside.absences]
         return evidence
 
     def _run_until(self, share: float, parts: Mapping[str, Callable[[], None]]) -> None:
@@ -140,9 +147,8 @@ class _Gathering:
         evidence.processes = tree.members()
         pids = [process.pid for process in evidence.processes]
         evidence.pythons = [pid for pid in pids if procfs.is_python(pid)]
-        self._event_loops.extend(filter(sleeps_in_an_event_loop, evidence.pythons))
+        evidence.kernel_waits = {pid: procfs.read(pid, "wchan").decode(errors="replace") for pid in pids}
         for pid in pids:
-            evidence.kernel_waits[pid] = procfs.read(pid, "wchan").decode(errors="replace")
             evidence.commands[pid] = procfs.command_line(pid)
             evidence.variables[pid] = initial_variables(pid)
         if sampler:
@@ -173,13 +179,16 @@ class _Gathering:
         self._evidence.flight.update(flight_dumps(pids, since, may_ask=self._may_harm))
 
     def _look_into_containers(self) -> None:
-        self._in_containers = self._supervisor.containers.evidence(self._seconds_until(0.8), self._may_harm)
+        containers = self._supervisor.containers()
+        if containers:
+            self._of_containers = containers.evidence(self._seconds_until(0.8), self._may_harm)
 
     def _end_for_stacks(self) -> None:
         """Ends each Python of which py-spy gave no stack, and each event loop, so that it prints where it stood."""
         evidence, output, deadline = self._evidence, self._supervisor.output, self._began + self._seconds
+        loops = [pid for pid in evidence.pythons if re.search(patterns.EVENT_WAITS, evidence.kernel_waits.get(pid, ""))]
         # pytest would swallow an interrupted task's traceback, and the test's id says as much.
-        loops = [pid for pid in self._event_loops if not current_test(evidence.variables.get(pid, {}))]
+        loops = [pid for pid in loops if not current_test(evidence.variables.get(pid, {}))]
         wanted = [pid for pid in evidence.pythons if not self._stacks.get(pid) or pid in loops]
         if wanted:
             # As soon as one rank dies, its peers and their launcher would leave the places where they hung.

@@ -12,11 +12,12 @@ from typing import Callable, Mapping, Sequence
 
 from ci_matrix.agent.devices import memory_still_held
 from ci_matrix.agent.guard.command import stop_all
+from ci_matrix.agent.guard.containers import unmarked_work
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.evidence import HangEvidence, gather
 from ci_matrix.agent.guard.judge import Stop
 from ci_matrix.agent.guard.procfs import Process
-from ci_matrix.agent.guard.report import FIXES, Report, make_report, name_tests, redacted, typed_facts
+from ci_matrix.agent.guard.report import FIXES, Report, name_tests, redacted, typed_facts
 from ci_matrix.agent.guard.supervisor import Note, Supervisor
 from ci_matrix.agent.job import JobState, is_in_a_job, keeps_output
 from ci_matrix.agent.record import Step
@@ -35,9 +36,9 @@ _DRAIN_SECONDS = 2
 # On a cancel, GitHub's runner sends SIGINT, then SIGTERM after 7.5 seconds, and kills 2.5 seconds later.
 _CANCEL_EVIDENCE_SECONDS, _CANCEL_PATIENCE, _CANCEL_GRACE = 2.0, 6.5, 1.0
 _CLEAN_UP_FIX = "mend what stopped the job: after that, a step may stall for two minutes at most"
+_CANCEL_FIX = "if timeout-minutes did it, raise that, or lower the guard's limits if the command hung"
 _MOST_WARNINGS = 10  # in the record
 _ERRORS_FILE = "guard-errors.txt"
-
 _PRINT_SECONDS = 5
 
 
@@ -109,11 +110,12 @@ class Reporter:
     def cancelled(self, will_be_killed: bool, checkpoint: Callable[[], None]) -> None:
         """Saves what can be had before the command hears of the cancel, and more once it has had its time to end."""
         supervisor, began = self._supervisor, time.monotonic()
-        finding = _cancel_finding(supervisor.judge.quiet_for(began))
+        quiet = format_duration(supervisor.judge.quiet_for(began))
+        message = f"the command was cancelled from outside, {quiet} after its last progress"
+        findings = [Finding.of("guard-cancelled", Verdict.CANCELLED, message, _CANCEL_FIX)]
         evidence = self._gather(_CANCEL_EVIDENCE_SECONDS, may_harm=False)
-        self._save([finding], evidence)
+        self._save(findings, evidence)
         checkpoint()
-        findings = [finding]
         while supervisor.command.code is None and time.monotonic() < began + _CANCEL_PATIENCE:
             supervisor.command.wait(0.05)
         if will_be_killed and supervisor.limits.on_hang == "stop":
@@ -144,7 +146,12 @@ class Reporter:
     def _stop_all(self, grace: float) -> list[Finding]:
         """Ends the step's work in containers and then its processes. Returns a finding on what would not end."""
         supervisor = self._supervisor
-        containers = Task(supervisor.errors, "stopping containers", lambda: supervisor.containers.stop(grace))
+
+        def stop_containers() -> list[Finding]:
+            unmarked, watch = unmarked_work(supervisor.tree.members(), supervisor.shim), supervisor.containers()
+            return [*unmarked, *watch.stop(grace)] if watch else unmarked
+
+        containers = Task(supervisor.errors, "stopping containers", stop_containers)
         containers.has_ended(grace + _CONTAINER_SECONDS)
         survivors = stop_all(supervisor.tree.members, supervisor.command.wait, grace)
         supervisor.command.wait(0)
@@ -155,13 +162,13 @@ class Reporter:
         summary = self._supervisor.observer.summary
         result, tests = summary.text if summary else None, name_tests(evidence, has_summary=bool(summary))
         redact = self._redactor(*evidence.environments)
-        typed = make_report(findings, self._name, result, tests, typed_facts(evidence))
-        whole = make_report(findings, self._name, result, tests, redacted(evidence, redact))
+        typed = Report(findings, self._name, result, tests, typed_facts(evidence))
+        whole = Report(findings, self._name, result, tests, redacted(evidence, redact))
         if not note:
             self._lines = typed.fact_lines
         saved = whole if keeps_output(self._job) else typed
         subfolder = note or (f"report-{self._reports + 1}" if self._reports else "")
-        where = self._folders.save(saved.evidence_files, whole.evidence_files, subfolder)
+        where = self._folders.save(saved.files, whole.files, subfolder)
         return typed if is_in_a_job(self._job) else whole, where
 
     def _publish(self, findings: Sequence[Finding], evidence: HangEvidence) -> None:
@@ -175,12 +182,6 @@ class Reporter:
             lines = [f"ci-matrix guard: {finding.verdict}: {finding.message}" for finding in report.findings]
             annotation = as_annotation(replace(report.findings[0], message="\n".join([*lines, *report.lines])))
             self._supervisor.output.say(1, f"{annotation}\n", _PRINT_SECONDS)
-
-
-def _cancel_finding(quiet: float) -> Finding:
-    message = f"the command was cancelled from outside, {format_duration(quiet)} after its last progress"
-    fix = "if timeout-minutes did it, raise that, or lower the guard's limits if the command hung"
-    return Finding.of("guard-cancelled", Verdict.CANCELLED, message, fix)
 
 
 def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:

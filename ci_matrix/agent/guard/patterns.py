@@ -169,7 +169,7 @@ LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL
 THREAD_WAITS = rb"futex"  # for another thread, or a process that shares its memory
 DEAF_WAITS = rb"futex|nanosleep|do_wait|pipe_read"  # no connection ends these
 LOCK_WAITS = rb"lock_inode_wait|lock_file_wait|fcntl_setlk"
-EVENT_WAITS = rb"ep_poll|epoll_wait"
+EVENT_WAITS = r"ep_poll|epoll_wait"
 
 # Stacks, matched against FILE:FUNCTION, where the function's name is without its class
 

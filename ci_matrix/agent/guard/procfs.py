@@ -8,7 +8,7 @@ import re
 import shlex
 import signal
 import time
-from typing import Collection, Iterable, Iterator, NamedTuple, Tuple
+from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Tuple
 
 from ci_matrix.agent.guard import patterns
 
@@ -46,6 +46,7 @@ class Process(NamedTuple):
     script: str = ""  # the name of the file that it interprets; like `name`, it is not for messages
     command: int = 0  # a hash of its arguments, or 0 where they are unknown
     ignores_interrupt: bool = False  # as what a shell puts in the background does
+    catches_abort: bool = False  # as a Python with faulthandler does
 
     @property
     def program(self) -> str:
@@ -150,6 +151,23 @@ class Tree:
                 yield process
 
 
+def ancestors(pid: int, parents: Mapping[int, int]) -> Iterator[int]:
+    """Yields a process's parent, that one's parent, and so on."""
+    for _ in parents:  # a pid that was used again could make a circle
+        if pid not in parents:
+            return
+        pid = parents[pid]
+        yield pid
+
+
+def with_descendants(pids: set[int], processes: Collection[Process]) -> set[int]:
+    found = set(pids)
+    while pids:
+        pids = {process.pid for process in processes if process.parent in pids} - found
+        found |= pids
+    return found
+
+
 def list_processes() -> dict[int, int]:
     """Returns the inode of each pid's folder, which tells when a pid has been used again."""
     with os.scandir("/proc") as entries:
@@ -244,24 +262,19 @@ def arguments(pid: int) -> list[str]:
 
 def initial_variables(pid: int) -> dict[str, str]:
     """Returns the variables with which a process started."""
-    return parse_variables(read(pid, "environ").split(b"\0"))
+    return parse_variables(os.fsdecode(read(pid, "environ")).split("\0"))
 
 
-def parse_variables(assignments: Iterable[bytes]) -> dict[str, str]:
-    return dict(os.fsdecode(each).partition("=")[::2] for each in assignments if each)
+def parse_variables(assignments: Iterable[str]) -> dict[str, str]:
+    return dict(each.partition("=")[::2] for each in assignments if each)
 
 
 def first_argument(pid: int) -> str:
     return os.fsdecode(read(pid, "cmdline").partition(b"\0")[0])
 
 
-def interpreter_name(pid: int) -> str:
-    """Returns the name of the file that a process runs, or else of its first argument, so it is not for messages."""
-    return (executable_path(pid) or first_argument(pid)).rpartition("/")[2]
-
-
 def is_python(pid: int) -> bool:
-    return bool(re.fullmatch(patterns.PYTHONS, interpreter_name(pid)))
+    return bool(re.fullmatch(patterns.PYTHONS, (executable_path(pid) or first_argument(pid)).rpartition("/")[2]))
 
 
 def command_line(pid: int) -> str:
@@ -289,7 +302,7 @@ def parse_stat(text: bytes) -> Process | None:
     """Parses the text of /proc/PID/stat, which is empty for a process that has gone."""
     head, _, rest = text.rpartition(b") ")
     fields = rest.split()
-    if len(fields) < 31:
+    if len(fields) < 32:
         return None
     born = int(fields[19])
     return Process(
@@ -303,6 +316,7 @@ def parse_stat(text: bytes) -> Process | None:
         children_faults=int(fields[8]),
         memory=int(fields[21]) * _PAGE,
         ignores_interrupt=bool(int(fields[30]) >> (signal.SIGINT - 1) & 1),
+        catches_abort=bool(int(fields[31]) >> (signal.SIGABRT - 1) & 1),
         threads=int(fields[17]),
         is_fork=bool(int(fields[6]) & _FORKED_WITHOUT_EXEC),
         # A process whose main thread alone has ended also reads as a zombie.
@@ -313,3 +327,13 @@ def parse_stat(text: bytes) -> Process | None:
 def _has_runnable_thread(pid: int) -> bool:
     stats = (read(pid, f"task/{thread}/stat") for thread in entries(pid, "task")[:_MOST_THREADS])
     return any(stat.rpartition(b") ")[2][:1] in (b"R", b"D") for stat in stats)
+
+
+def c_function(name: str) -> Callable[..., int]:
+    """Returns a function of the C library. Where there is none, it returns one that fails with -1."""
+    try:
+        import ctypes
+
+        return ctypes.CDLL(None)[name]
+    except (ImportError, OSError, AttributeError):
+        return lambda *arguments: -1

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import pickle
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Callable, Iterator, Sequence
 
 from ci_matrix.agent.guard import patterns
-from ci_matrix.agent.guard.containers import ContainerEvidence, ContainerProcess
-from ci_matrix.agent.guard.evidence import HangEvidence
+from ci_matrix.agent.guard.evidence import ContainerProcess, HangEvidence
 from ci_matrix.agent.guard.progress import shorten
 from ci_matrix.agent.guard.ranks import group_stacks, name_group
 from ci_matrix.agent.guard.stacks import CURRENT_TEST, MAIN_THREAD, TASK, Stack, Thread
@@ -43,7 +42,6 @@ _WORD = r"[A-Za-z0-9]+"
 
 def typed_facts(evidence: HangEvidence) -> HangEvidence:
     """Returns the part of the evidence that may go anywhere. A field that is not named here is left out."""
-    in_containers = [ContainerProcess(p.place, p.pid, p.program) for p in evidence.containers.processes]
     return HangEvidence(
         at=evidence.at,
         processes=evidence.processes,
@@ -53,20 +51,19 @@ def typed_facts(evidence: HangEvidence) -> HangEvidence:
         absences=evidence.absences,
         devices=evidence.devices,
         flight={name: data for name, data in evidence.flight.items() if data.startswith(pickle.PROTO)},  # and no log
-        containers=ContainerEvidence(processes=in_containers),
+        in_containers=[ContainerProcess(p.place, p.pid, p.program) for p in evidence.in_containers],
     )
 
 
 def redacted(evidence: HangEvidence, redact: Callable[[str], str]) -> HangEvidence:
     """Returns all of the evidence, less the secrets that can be recognised."""
-    in_containers = [process._replace(command=redact(process.command)) for process in evidence.containers.processes]
     return replace(
         evidence,
         output=redact(evidence.output or ""),
         commands={pid: redact(command) for pid, command in evidence.commands.items()},
         files={redact(path): redact(text) for path, text in evidence.files.items()},
         stacks=[s._replace(threads=tuple(t._replace(name=redact(t.name)) for t in s.threads)) for s in evidence.stacks],
-        containers=evidence.containers._replace(processes=in_containers),
+        in_containers=[process._replace(command=redact(process.command)) for process in evidence.in_containers],
     )
 
 
@@ -93,7 +90,7 @@ def _without_values(test: str, values: set[str], source: str) -> str:
 
 def _arguments(evidence: HangEvidence) -> Iterator[str]:
     """Yields the processes' arguments, but for those that name a test."""
-    for command in (*evidence.commands.values(), *(process.command for process in evidence.containers.processes)):
+    for command in (*evidence.commands.values(), *(process.command for process in evidence.in_containers)):
         yield from (word.strip("'").rpartition("=")[2] for word in command.split()[1:] if "::" not in word)
 
 
@@ -108,27 +105,27 @@ def _with_numbered_threads(stack: Stack) -> Stack:
 # The words and the files
 
 
-@dataclass(frozen=True)
 class Report:
-    """Holds the words on a hang, a cancel or a note. It shows as much as the evidence that it was made of."""
+    """Words a hang, a cancel or a note. It shows as much as the evidence that it is made of."""
 
-    step: str
-    findings: Sequence[Finding]  # the hang or the cancel, and then any fault
-    facts: Sequence[tuple[str, str]]
-    culprit_stack: str
-    files: dict[str, bytes]
-
-    @property
-    def lines(self) -> list[str]:
-        return [f"Step: {self.step}", *self.fact_lines]
-
-    @property
-    def fact_lines(self) -> list[str]:
-        return [f"{label}: {text}" for label, text in self.facts]
-
-    @property
-    def evidence_files(self) -> dict[str, bytes]:
-        return {"report.txt": self.as_text(".").encode(errors="replace"), **self.files}
+    def __init__(
+        self, findings: Sequence[Finding], step: str, tests_result: str | None, test: str | None, evidence: HangEvidence
+    ) -> None:
+        """Takes as its `findings` the hang, the cancel or the note, and then any fault."""
+        self.findings, self.step = findings, step[:400]
+        groups = group_stacks(evidence.stacks)
+        is_over = not test or findings[0].rule == "exit-timeout"  # a forked child still has the test that left it
+        named = [("The tests' own result", tests_result if is_over else None), ("Test", test)]
+        named += [("Missing", absence) for absence in evidence.absences[:_GROUPS_SHOWN]]
+        named += [*_held_by_the_kernel(evidence), *_places(groups), *_awaited_program(evidence)]
+        problems = evidence.devices.problems if evidence.devices else ()
+        faults = [problem.message for problem in problems if problem.verdict is Verdict.RUNNER_FAULT]
+        named.append(("The vendor's tool", "; ".join(faults)))
+        self.facts = [(label, text[:400]) for label, text in named if text]
+        self.fact_lines = [f"{label}: {text}" for label, text in self.facts]
+        self.lines = [f"Step: {self.step}", *self.fact_lines]
+        self.culprit_stack = "\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3)) if groups else ""
+        self.files = {"report.txt": self.as_text(".").encode(errors="replace"), **_files(evidence, groups)}
 
     def as_text(self, where: str | None) -> str:
         """Returns the report for the log. A note has nothing to fix."""
@@ -154,25 +151,7 @@ class Report:
         return "\n".join([*lines, ""])
 
 
-def make_report(
-    findings: Sequence[Finding], step: str, tests_result: str | None, test: str | None, evidence: HangEvidence
-) -> Report:
-    """Returns the report on the findings, of which the first is the hang, the cancel or the note."""
-    groups = group_stacks(evidence.stacks)
-    is_over = not test or findings[0].rule == "exit-timeout"  # a forked child still has the test that left it behind
-    named = [("The tests' own result", tests_result if is_over else None), ("Test", test)]
-    named += [("Missing", absence) for absence in evidence.absences[:_GROUPS_SHOWN]]
-    named += [*_held_by_the_kernel(evidence), *_places(groups), *_awaited_program(evidence)]
-    problems = evidence.devices.problems if evidence.devices else ()
-    faults = [problem.message for problem in problems if problem.verdict is Verdict.RUNNER_FAULT]
-    named.append(("The vendor's tool", "; ".join(faults)))
-    facts = [(label, text[:400]) for label, text in named if text]
-    culprit_stack = "\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3)) if groups else ""
-    return Report(step[:400], findings, facts, culprit_stack, _files(evidence, groups))
-
-
 def _files(evidence: HangEvidence, groups: Sequence[Sequence[Stack]]) -> dict[str, bytes]:
-    """Returns the files of the evidence, by name."""
     stacks = [line for members in groups for line in (*_stack_lines(members, 200, threads=100), "")]
     lacking = sorted(set(evidence.pythons) - {stack.pid for stack in evidence.stacks})
     stacks += [
@@ -185,10 +164,8 @@ def _files(evidence: HangEvidence, groups: Sequence[Sequence[Stack]]) -> dict[st
     }
     if evidence.output is not None:
         texts["output.txt"] = _last_lines(evidence.output)
-    for process in evidence.containers.processes:
-        texts.setdefault("containers.txt", []).append(
-            f"{process.place}: {process.pid} {process.command or process.program}"
-        )
+    if evidence.in_containers:
+        texts["containers.txt"] = [f"{p.place}: {p.pid} {p.command or p.program}" for p in evidence.in_containers]
     for path, text in evidence.files.items():
         texts.setdefault("logs.txt", []).extend([f"==> {path}", *_last_lines(text)])
     files = {name: "".join(f"{line}\n" for line in lines).encode(errors="replace") for name, lines in texts.items()}

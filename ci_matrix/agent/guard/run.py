@@ -27,7 +27,7 @@ from ci_matrix.agent.guard.command import (
     release_signals,
     stop_all,
 )
-from ci_matrix.agent.guard.containers import Containers
+from ci_matrix.agent.guard.containers import Shim, install_shim
 from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.judge import Stop
 from ci_matrix.agent.guard.progress import OutputReader
@@ -35,12 +35,12 @@ from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.supervisor import Note, Supervisor
 from ci_matrix.agent.job import CLEAN_UP_SECONDS, JobState, current_job, is_in_a_job
 from ci_matrix.agent.record import Step, now
-from ci_matrix.agent.steps import StepName, after_step, name_step
+from ci_matrix.agent.steps import after_step, name_step
 from ci_matrix.core.durations import OFF
 from ci_matrix.core.errors import CiMatrixError
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.core.limits import Limits, resolve_limits
+from ci_matrix.core.limits import resolve_limits
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.hang import Reporter
@@ -80,7 +80,7 @@ def guard(argv: Sequence[str], flags: Mapping[str, str | None]) -> int:
     """
     run = None
     try:
-        run = _prepare(argv, flags)
+        run = GuardedRun(argv, flags)
         return run.run()
     except Exception as error:
         if isinstance(error, CiMatrixError) or (run and run.has_started):
@@ -92,31 +92,23 @@ def guard(argv: Sequence[str], flags: Mapping[str, str | None]) -> int:
     return exec_unguarded(argv)
 
 
-def _prepare(argv: Sequence[str], flags: Mapping[str, str | None]) -> GuardedRun:
-    job = current_job()
-    seconds_left = job.deadline - time.time() if job and job.deadline else OFF
-    limits = resolve_limits(flags, os.environ, job.limits if job else {}, seconds_left)
-    name = name_step(argv, job)
-    if job and job.stopped_by:
-        limits = limits.for_clean_up(CLEAN_UP_SECONDS)
-    _log.debug("guarding %s under %s", name, limits)
-    return GuardedRun(argv, name, limits, job, flags)
-
-
 class GuardedRun:
     """Takes one command from its start to its exit code and its record."""
 
-    def __init__(
-        self, argv: Sequence[str], name: StepName, limits: Limits, job: JobState | None, flags: Mapping[str, str | None]
-    ) -> None:
-        self._argv, self._name, self._limits, self._job = argv, name, limits, job
+    def __init__(self, argv: Sequence[str], flags: Mapping[str, str | None]) -> None:
+        job = current_job()
+        seconds_left = job.deadline - time.time() if job and job.deadline else OFF
+        limits = resolve_limits(flags, os.environ, job.limits if job else {}, seconds_left)
+        if job and job.stopped_by:
+            limits = limits.for_clean_up(CLEAN_UP_SECONDS)
+        self._argv, self._name, self._limits, self._job = argv, name_step(argv, job), limits, job
+        _log.debug("guarding %s under %s", self._name, limits)
         self._evidence_folder = flags.get("evidence")
         self._errors = Errors()
         self._training = _training_step(argv, flags.get("profile"), job)
         self._output = Output(self._errors, self._training.keep_output if self._training else None)
         self._heartbeat = Heartbeat(job.home if job else None)
-        self._containers = Containers(self._output, limits.longest_turn)
-        self._started_at = now()
+        self._first_step = Step(self._name.name, Verdict.FAILED, now(), number=self._name.number)
         self.has_started = False  # the command, which must never run twice
         self._made_reporter: Reporter | None = None
         self._supervisor: Supervisor
@@ -132,19 +124,20 @@ class GuardedRun:
     def _run(self) -> int:
         """Starts the command, watches it, stops it if need be, and records the step."""
         mask = hold_signals()
-        environ, outputs = self._environment(), self._output.write_ends
+        environ, shim = self._environment()
+        outputs = self._output.write_ends
         self.has_started = True
         try:
             command = GuardedCommand(self._argv, environ, outputs, mask)
         except OSError as error:
             self._say(f"cannot run {self._argv[0]}: {error.strerror}; check its name, PATH and permissions")
             code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
-            return self._finish(replace(self._new_step(), exit_code=code))
+            return self._finish(replace(self._first_step, exit_code=code))
         self._output.start()
         with self._errors.caught("following the training"):
             if self._training:
                 self._training.watch(command.pid)
-        self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, self._containers, self._job)
+        self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, shim, self._job)
         with self._errors.caught("preparing to report a hang"):
             _load_reporter_soon()
 
@@ -154,7 +147,9 @@ class GuardedRun:
         if isinstance(stop, Stop):
             step = self._stop_hang(step, stop)
         elif isinstance(stop, Finding):
-            step = self._stop_on_wheel(step, stop)
+            with self._errors.caught("stopping the job for a wheel"):
+                self._reporter.stop_job(stop)
+            step = replace(step, verdict=stop.verdict, exit_code=1)
         command.witness.close()
         if not stop:
             step = self._end_by_itself(step)
@@ -195,12 +190,6 @@ class GuardedRun:
         self._say(f"{Verdict.HUNG}: {stop.reason}")
         return stopped
 
-    def _stop_on_wheel(self, step: Step, mismatch: Finding) -> Step:
-        """Stops a command whose tests or training have started on a wheel that cannot run."""
-        with self._errors.caught("stopping the job for a wheel"):
-            self._reporter.stop_job(mismatch)
-        return replace(step, verdict=mismatch.verdict, exit_code=1)
-
     def _end_by_itself(self, step: Step) -> Step:
         """Passes on the last output of a command that has ended, and returns its step with the final exit code."""
         release_signals()
@@ -236,8 +225,7 @@ class GuardedRun:
         Neither a full disk nor a fault of the guard's changes that code.
         """
         with self._errors.caught("keeping the step's record"):
-            if self._job:
-                self._record(step)
+            self._record(step)
             if self._job and self._job.upload_output:
                 self._job.add_masks(self._output.masks)
             if self._training:
@@ -253,15 +241,16 @@ class GuardedRun:
                 self._say(f"guard-error: the guard failed after the step: {type(error).__name__}")
         return step.exit_code or 0
 
-    def _environment(self) -> dict[str, str]:
+    def _environment(self) -> tuple[dict[str, str], Shim | None]:
+        """Returns the command's variables, and the shim. Without one, an engine's client counts as a remote one."""
         environ = {**command_environment(), HEARTBEAT_VARIABLE: str(self._heartbeat.path)}
         environ.update(self._training.variables if self._training else {})
-        with self._errors.caught("preparing to watch containers"):
-            return self._containers.prepare(environ, self._job)
-        return environ
-
-    def _new_step(self) -> Step:
-        return Step(self._name.name, Verdict.FAILED, self._started_at, number=self._name.number)
+        with self._errors.caught("preparing to watch containers"), contextlib.suppress(OSError):
+            installed = install_shim(environ, self._job)
+            if installed:
+                shim, variables = installed
+                return {**environ, **variables}, shim
+        return environ, None
 
     def _step(self) -> Step:
         """Returns the step as it stands now, without what has been reported of it."""
@@ -274,7 +263,7 @@ class GuardedRun:
         else:
             verdict = Verdict.UNKNOWN if code is None else Verdict.FAILED
         return replace(
-            self._new_step(),
+            self._first_step,
             verdict=verdict,
             seconds=round(at - supervisor.started, 2),
             exit_code=code,

@@ -4,135 +4,99 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
-from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, Collection, Iterator, Mapping, Sequence
 
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.command import Heartbeat
-from ci_matrix.agent.guard.containers import ContainerActivity, Containers
-from ci_matrix.agent.guard.descriptors import (
-    Connections,
-    DescriptorTable,
-    FileKey,
-    OpenFile,
-    file_key,
-    read_connections,
-)
-from ci_matrix.agent.guard.hidden_output import FileChange, StdoutBuffers, WrittenFiles
-from ci_matrix.agent.guard.procfs import Process, initial_variables
+from ci_matrix.agent.guard.descriptors import Connections, DescriptorTable, FileKey, file_key, read_connections
+from ci_matrix.agent.guard.hidden_output import StdoutBuffers, WrittenFiles
+from ci_matrix.agent.guard.procfs import Process, ancestors, initial_variables
 from ci_matrix.agent.guard.progress import OutputReader
 from ci_matrix.agent.guard.ranks import Roster, rank_of
+from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.signs import REPEAT, Activity, ActivityMeter, Sample, Sign
-from ci_matrix.agent.guard.transfers import (
-    Monitors,
-    MonitorSplit,
-    Reads,
-    Transfer,
-    UnreadWrites,
-    Writes,
-    transfers_between,
-)
+from ci_matrix.agent.guard.transfers import Monitors, Reads, Writes, transfers_between
 from ci_matrix.agent.guard.waits import Locks, Waits, Wakeups, read_kernel_waits, read_sleeps
 from ci_matrix.agent.job import job_identity
 
+if TYPE_CHECKING:
+    from ci_matrix.agent.guard.container_watch import ContainerWatch
+
 _OUR_PROGRAM = "ci_matrix.agent"  # in the arguments of a guard and of its relay
-
-
-class Screen(NamedTuple):
-    """Describes the guard's own pipes, through which the command prints."""
-
-    inodes: Collection[int] = ()
-    size: Callable[[], int] = lambda: 0  # of all that went through them
-
-
-class SampleResult(NamedTuple):
-    """Holds all that one look at the processes found."""
-
-    sample: Sample
-    changes: Sequence[FileChange]
-    has_unread_output: bool  # bytes that could be counted but not read
-    cost: float  # seconds of CPU
-    has_monitors: bool = False  # so what is on the screen may be theirs
-    has_job_written: bool = True  # a process other than a monitor has, in this interval or the last
-    is_deadlocked: bool = False  # see Waits.is_deadlocked
 
 
 class Sampler:
     """Looks at one tree of processes again and again, and says what they have done since the last look."""
 
     def __init__(
-        self, tree: procfs.Tree, screen: Screen, containers: Containers | None, started: float, longest_turn: float
+        self,
+        tree: procfs.Tree,
+        started: float,
+        longest_turn: float,
+        screen: Output | None = None,
+        containers: Callable[[], ContainerWatch | None] = lambda: None,
     ) -> None:
         """Takes when the command `started`, as a time.time(). See `Limits` for `longest_turn`."""
         self.roster = Roster(lambda pid: rank_of(initial_variables(pid)))
         self.files = WrittenFiles(_own_files(), started)
         self._tree, self._screen, self._containers, self._longest_turn = tree, screen, containers, longest_turn
-        self._descriptors = DescriptorTable(screen.inodes, started)
+        self._descriptors = DescriptorTable(screen.inodes if screen else (), started)
         self._writes, self._buffers, self._monitors = Writes(), StdoutBuffers(), Monitors()
         self._reads, self._wakeups, self._connections = Reads(), Wakeups(), Connections()
         self._locks = Locks()
         self._processes: Sequence[Process] = ()
-        self._printed = self._job_bytes = self._monitors_bytes = 0  # the last two: in the last interval
-        self._monitors_files: set[FileKey] = set()
+        self._screen_size = 0
         self._clients: Collection[int] = ()
         self._awaited_clients: Mapping[int, str] = {}  # the remote ones at the last look: their names, by pid
 
-    def look(self, is_quiet: bool, counts_captured_output: bool = True) -> SampleResult:
+    def look(self, is_quiet: bool, counts_captured_output: bool = True) -> Sample:
         """Takes one sample. What the processes read, wait for and hold in buffers is read only while it `is_quiet`."""
         at, began = time.monotonic(), time.thread_time()
         everyone = self._tree.sample()
         before, self._processes = self._processes, everyone
         self.roster.update(everyone, self._tree.zombies(), at)
         transfers = transfers_between(before, everyone)
-        printed, self._printed = self._screen.size() - self._printed, self._screen.size()
-        open_files, changes = self._file_changes(transfers, printed)
-        split = self._monitors.split(transfers, self._descriptors.by_pid)
-        changes, has_job_written = self._without_monitors(changes, open_files, split)
-        unread = self._writes.account(split.job, self._descriptors.by_pid, printed, changes, self._clients)
-        processes = [each.process for each in split.job]
-        signs = _signs_of(unread, counts_captured_output)
-        if split.monitors_bytes:
+        screen_size = self._screen.size if self._screen else 0
+        printed, self._screen_size = screen_size - self._screen_size, screen_size
+
+        writers = {each.process.pid for each in transfers if each.most_written or each.stored}
+        open_files, held = self._descriptors.refresh(everyone, writers), self._descriptors.by_pid
+        folders = (procfs.link(pid, "cwd") or procfs.link(os.getpid(), "cwd") for pid in writers)
+        changes = self.files.changes(open_files, sum(each.most_written for each in transfers) - printed, folders)
+        job = self._monitors.leave_out(transfers, held, open_files, changes)
+        changes, processes = job.changes, [each.process for each in job.transfers]
+        unread = self._writes.account(job.transfers, held, printed, changes, self._clients)
+
+        signs = []
+        if unread.talker:
+            signs.append(Sign(Activity.POLL, f"{unread.talker.program} keeps writing to a pipe or a socket"))
+        if unread.captured and counts_captured_output:
+            what = f"the captured output of {unread.captured.program} keeps growing"
+            signs.append(Sign(Activity.WORK, what, unread.captured.pid))
+        if job.have_monitors_written:
             signs.append(REPEAT)
         is_deadlocked = False
         if is_quiet:
             changes += self._buffers.changes(processes)
             signs += self._traffic(processes)
-            processes = self._reads.with_new_input(split.job, self._descriptors.by_pid, self._connections.moved)
+            processes = self._reads.with_new_input(job.transfers, held, self._connections.moved)
             waiting, is_deadlocked = self._waiting([each for each in processes if each.pid not in self._clients], at)
             signs += waiting
         else:
             self._reads, self._wakeups = Reads(), Wakeups()
         cost = time.thread_time() - began
-        inside = self._containers.sample(everyone, is_quiet) if self._containers else ContainerActivity()
-        self._clients = inside.clients
-        sample = Sample(at, processes if everyone else None, [*signs, *inside.signs])
-        has_unread_output = unread.is_output or inside.has_written
-        return SampleResult(
-            sample, changes, has_unread_output, cost, split.has_monitors, has_job_written, is_deadlocked
+
+        has_unread_output, containers = unread.is_output, self._containers()
+        if containers:
+            inside = containers.sample(everyone, is_quiet)
+            self._clients = inside.clients
+            signs += inside.signs
+            has_unread_output |= inside.has_written
+        found = processes if everyone else None
+        return Sample(
+            at, found, signs, changes, has_unread_output, job.has_monitors, job.has_written, is_deadlocked, cost
         )
-
-    def _file_changes(self, transfers: Sequence[Transfer], printed: int) -> tuple[list[OpenFile], list[FileChange]]:
-        """Returns the files that the writers hold open, and what has been added to the command's files."""
-        writers = {each.process.pid for each in transfers if each.written or each.stored or each.process.is_opaque}
-        open_files = self._descriptors.refresh([each.process for each in transfers], writers)
-        folders = (procfs.link(pid, "cwd") or procfs.link(os.getpid(), "cwd") for pid in writers)
-        written = sum(map(_most_written, transfers))
-        return open_files, self.files.changes(open_files, written - printed, folders)
-
-    def _without_monitors(
-        self, changes: Sequence[FileChange], open_files: Sequence[OpenFile], split: MonitorSplit
-    ) -> tuple[list[FileChange], bool]:
-        """Returns the changes that are not a monitor's, and whether the job has written in the last two samples."""
-        job_bytes = sum(map(_most_written, split.job))
-        of_job, of_monitors = job_bytes + self._job_bytes, split.monitors_bytes + self._monitors_bytes
-        self._job_bytes, self._monitors_bytes = job_bytes, split.monitors_bytes
-        if not split.has_monitors and not of_monitors:
-            return list(changes), True
-        self._monitors_files.update(file.key for file in open_files if file.pid in split.monitors)
-        self._monitors_files.difference_update(file.key for file in open_files if file.pid not in split.monitors)
-        kept = [each for each in changes if each.key not in self._monitors_files and each.size <= 2 * of_job]
-        return kept, of_job > 0
 
     def _traffic(self, processes: Sequence[Process]) -> list[Sign]:
         """Returns a sign if data has moved over one of the processes' sockets."""
@@ -168,21 +132,6 @@ class Sampler:
         return signs, waits.is_deadlocked()
 
 
-def _signs_of(unread: UnreadWrites, counts_captured_output: bool) -> list[Sign]:
-    signs = []
-    if unread.talker:
-        signs.append(Sign(Activity.POLL, f"{unread.talker.program} keeps writing to a pipe or a socket"))
-    if unread.captured and counts_captured_output:
-        what = f"the captured output of {unread.captured.program} keeps growing"
-        signs.append(Sign(Activity.WORK, what, unread.captured.pid))
-    return signs
-
-
-def _most_written(transfer: Transfer) -> int:
-    """Returns how much a process may have written: anything, if it cannot be counted, as under `sudo`."""
-    return sys.maxsize if transfer.process.is_opaque else transfer.written
-
-
 def _own_files() -> set[FileKey]:
     """Returns the guard's own stdout and stderr. What it writes there has been judged on its way."""
     found = set()
@@ -202,19 +151,19 @@ class EarlierSteps:
         """Takes this step's heartbeat, if that lies in a folder which only the job's steps share."""
         self._heartbeat = heartbeat
         self._beats = heartbeat.others() if heartbeat else set()
-        self._sampler = Sampler(OtherStepsTree(os.environ), Screen(), None, time.time(), longest_turn)
+        self._sampler = Sampler(OtherStepsTree(os.environ), time.time(), longest_turn)
         self._reader, self._meter = OutputReader(None), ActivityMeter(longest_turn)
 
     def look(self) -> list[Sign]:
         """Returns a sign if one of them has made progress or worked since the last call."""
         seen = self._sampler.look(is_quiet=True)
         before, self._beats = self._beats, self._heartbeat.others() if self._heartbeat else set()
-        texts = [text for _, text in self._reader.read_files(seen.changes, seen.sample.at, is_pressing=True)]
+        texts = [text for _, text in self._reader.read_files(seen.changes, seen.at, is_pressing=True)]
         has_printed = bool(self._beats - before) and seen.has_job_written
         has_progress = has_printed or seen.has_unread_output or any(not text or text.is_progress for text in texts)
         if has_progress:
             self._meter.start_again()
-        works = any(sign.activity is Activity.WORK for sign in self._meter.signs(seen.sample))
+        works = any(sign.activity is Activity.WORK for sign in self._meter.signs(seen))
         what = "something that another step has started still gets on"
         return [Sign(Activity.OUTSIDE_WAIT, what)] if has_progress or works else []
 
@@ -232,9 +181,10 @@ class OtherStepsTree(procfs.Tree):
 
     def _candidates(self) -> Iterator[Process]:
         processes = self._of_the_job() if self._job else {}
-        this_step = _lineage(os.getpid(), processes)
+        parents = {pid: process.parent for pid, process in processes.items()}
+        this_step = {os.getpid(), *ancestors(os.getpid(), parents)} & processes.keys()
         for pid, process in processes.items():
-            if not this_step & _lineage(pid, processes) and not _is_a_guard(process):
+            if this_step.isdisjoint([pid, *ancestors(pid, parents)]) and not _is_a_guard(process):
                 yield process
 
     def _of_the_job(self) -> dict[int, Process]:
@@ -251,15 +201,6 @@ class OtherStepsTree(procfs.Tree):
                 pids.add(process.pid)
                 found[process.pid] = process
         return found
-
-
-def _lineage(pid: int, of_the_job: Mapping[int, Process]) -> set[int]:
-    """Returns a process and those of its ancestors that are the job's."""
-    lineage: set[int] = set()
-    while pid in of_the_job and pid not in lineage:
-        lineage.add(pid)
-        pid = of_the_job[pid].parent
-    return lineage
 
 
 def _is_a_guard(process: Process) -> bool:

@@ -9,10 +9,13 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
 
 from ci_matrix.agent.guard.procfs import Process, ProcessKey
 from ci_matrix.agent.guard.progress import RecentMap
+
+if TYPE_CHECKING:
+    from ci_matrix.agent.guard.hidden_output import FileChange
 
 WINDOW = 6  # samples over which CPU use is judged: a quarter of the shortest limit, or up to a minute
 
@@ -52,11 +55,17 @@ REPEAT = Sign(Activity.REPEAT, "the output only repeats itself")
 
 
 class Sample(NamedTuple):
-    """Holds the processes of one tree at one moment."""
+    """Holds all that one look at a tree of processes found."""
 
     at: float
     processes: Sequence[Process] | None  # None where they could not be read
-    signs: Sequence[Sign] = ()  # seen since the last sample by other means than these counters
+    signs: Sequence[Sign] = ()  # seen since the last sample by other means than their counters
+    changes: Sequence[FileChange] = ()
+    has_unread_output: bool = False  # bytes that could be counted but not read
+    has_monitors: bool = False  # so what is on the screen may be theirs
+    has_job_written: bool = True  # a process other than a monitor has, in this interval or the last
+    is_deadlocked: bool = False  # see Waits.is_deadlocked
+    cost: float = 0  # the guard's own seconds of CPU
 
 
 class ActivityMeter:

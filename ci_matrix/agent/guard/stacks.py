@@ -166,9 +166,6 @@ def _test_frame(frames: tuple[Frame, ...]) -> Frame | None:
 # From py-spy
 
 
-# From py-spy
-
-
 def sample_stacks(pids: Sequence[int], seconds: float, testers: Sequence[Process]) -> StackSample:
     """Returns the stacks of processes that may be healthy, and so does not pause them.
 
@@ -258,12 +255,8 @@ def _loops_around(lines: Sequence[str], number: int) -> Iterator[str]:
 # From a process that is ended for it
 
 
-def sleeps_in_an_event_loop(pid: int) -> bool:
-    return bool(re.search(patterns.EVENT_WAITS, procfs.read(pid, "wchan")))
-
-
 def in_order_of_ending(
-    processes: Sequence[Process], ranks: Collection[int], deadline: float, last: Collection[int] = ()
+    processes: Collection[Process], ranks: Collection[int], deadline: float, last: Collection[int] = ()
 ) -> Iterator[int]:
     """Yields the pids in the order in which to end the processes for their stacks, with those in `last` at the end.
 
@@ -340,12 +333,7 @@ def _signal_main_thread(pid: int, number: int) -> bool:
     """
     if procfs.state(pid) != "T" or procfs.has_signal(pid, "SigBlk", number):  # it could not answer
         return False
-    try:
-        import ctypes
-
-        return bool(ctypes.CDLL(None).tgkill(pid, pid, number) == 0)
-    except (ImportError, OSError, AttributeError):  # glibc has it since 2.30
-        return False
+    return procfs.c_function("tgkill")(pid, pid, number) == 0  # glibc has it since 2.30
 
 
 def _other_outputs(pid: int, output: Output, stack: contextlib.ExitStack) -> Iterator[int]:
@@ -423,7 +411,7 @@ def current_variables(pid: int) -> dict[str, str]:
     with contextlib.suppress(OSError), Path(f"/proc/{pid}/mem").open("rb", buffering=0) as file:
         entries = _assignments(pid, file.fileno())
         if entries:
-            return procfs.parse_variables(entries)
+            return procfs.parse_variables(map(os.fsdecode, entries))
     return initial_variables(pid)
 
 

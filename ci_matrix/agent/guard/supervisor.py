@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 from ci_matrix.agent import steps
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.command import GuardedCommand, Heartbeat
-from ci_matrix.agent.guard.containers import Containers
+from ci_matrix.agent.guard.containers import Shim
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.judge import Observer, Stop
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.progress import OutputReader, TextSigns
 from ci_matrix.agent.guard.relay import Output
-from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sign
+from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sample, Sign
 from ci_matrix.agent.job import JobState, job_identity
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line
@@ -25,8 +25,9 @@ from ci_matrix.core.findings import Finding
 from ci_matrix.core.limits import HANG_LIMITS, Limits
 
 if TYPE_CHECKING:
+    from ci_matrix.agent.guard.container_watch import ContainerWatch
     from ci_matrix.agent.guard.device_work import DeviceSigns, DeviceWork
-    from ci_matrix.agent.guard.sampler import EarlierSteps, Sampler, SampleResult
+    from ci_matrix.agent.guard.sampler import EarlierSteps, Sampler
     from ci_matrix.agent.guard.wheels import WheelWatch
 
 _log = logging.getLogger(__name__)
@@ -57,10 +58,10 @@ class Supervisor:
         output: Output,
         limits: Limits,
         heartbeat: Heartbeat,
-        containers: Containers,
+        shim: Shim | None,
         job: JobState | None = None,
     ) -> None:
-        self.command, self.output, self.limits, self.containers = command, output, limits, containers
+        self.command, self.output, self.limits, self.shim = command, output, limits, shim
         self.errors = output.errors
         self.started, self.started_on_the_clock = time.monotonic(), time.time()
         self.observer = Observer(limits, self.started)
@@ -70,6 +71,7 @@ class Supervisor:
         self.wheels: WheelWatch | None = None
         self._heartbeat, self._job, self._step_began = heartbeat, job, steps.step_began()
         self._reader = OutputReader(limits.progress)
+        self._containers: ContainerWatch | None = None
         self._devices: DeviceWork | None = None
         self._earlier_steps: EarlierSteps | None = None
         self._task: Task[Any] | None = None
@@ -126,6 +128,16 @@ class Supervisor:
                     self._use_result(task.result)
                     return
             self.judge.excuse(time.monotonic())
+
+    def containers(self) -> ContainerWatch | None:
+        """Returns the watch of the step's containers, with its latest calls, or None while it has called no engine."""
+        calls = self.shim.new_calls() if self.shim else []
+        if self.shim and calls:
+            from ci_matrix.agent.guard.container_watch import ContainerWatch
+
+            self._containers = self._containers or ContainerWatch(self.shim.mark, self.output, self.limits.longest_turn)
+            self._containers.note(calls)
+        return self._containers
 
     def _longest_rest(self, now: float) -> float:
         """Returns the seconds after which something is due that must not wait for a cheaper moment."""
@@ -200,26 +212,24 @@ class Supervisor:
         """Says whether the command has been quiet for so long that a flood is worth searching for progress."""
         return self.judge.quiet_for(now) >= self.observer.interval * 2
 
-    def _sample(self) -> SampleResult:
+    def _sample(self) -> Sample:
         """Samples the command's processes, and once it has been quiet for long, those of earlier steps too."""
-        from ci_matrix.agent.guard.sampler import EarlierSteps, Sampler, Screen  # a short step does not pay for it
+        from ci_matrix.agent.guard.sampler import EarlierSteps, Sampler  # a short step does not pay for it
 
         now, turn = time.monotonic(), self.limits.longest_turn
-        if not self.sampler:
-            screen = Screen(self.output.inodes, lambda: self.output.size)
-            self.sampler = Sampler(self.tree, screen, self.containers, self.started_on_the_clock, turn)
+        self.sampler = self.sampler or Sampler(self.tree, self.started_on_the_clock, turn, self.output, self.containers)
         is_quiet = self.judge.quiet_for(self._sampled_at) >= self.observer.interval  # files show only in a sample
         seen = self.sampler.look(is_quiet, not self.limits.progress)
         if seen.is_deadlocked or not job_identity(os.environ) or not self.observer.has_been_quiet(now):
             return seen
         began = time.thread_time()
         self._earlier_steps = self._earlier_steps or EarlierSteps(self._heartbeat if self._job else None, turn)
-        sample = seen.sample._replace(signs=[*seen.sample.signs, *self._earlier_steps.look()])
-        return seen._replace(sample=sample, cost=seen.cost + time.thread_time() - began)
+        signs = [*seen.signs, *self._earlier_steps.look()]
+        return seen._replace(signs=signs, cost=seen.cost + time.thread_time() - began)
 
-    def _saw_sample(self, seen: SampleResult) -> None:
+    def _saw_sample(self, seen: Sample) -> None:
         """Passes a sample on to the observer, with the text that it found in files, and sets the time of the next."""
-        began, at, clock_offset = time.thread_time(), seen.sample.at, time.time() - time.monotonic()
+        began, at, clock_offset = time.thread_time(), seen.at, time.time() - time.monotonic()
         self._confirm_screen(seen)
         for change, text in self._reader.read_files(seen.changes, at, self._is_pressing(at)):
             written_at = min(max(change.at - clock_offset, self._sampled_at), time.monotonic())
@@ -230,12 +240,12 @@ class Supervisor:
         if seen.has_unread_output and not self.limits.progress:
             self.judge.saw(Sign(Activity.WORK, "output that the guard cannot read keeps growing"), at)
             self.observer.saw_it_go_on(self._sampled_at)
-        self.observer.saw_sample(seen.sample)
-        self._processes = seen.sample.processes or ()
+        self.observer.saw_sample(seen)
+        self._processes = seen.processes or ()
         _log.debug(
             "%d processes, %d files written, unread output: %s, no progress for %.1f s, spared %.1f s ago, signs: %s",
             *(len(self._processes), len(seen.changes), seen.has_unread_output, self.judge.quiet_for(at)),
-            *(at - self.judge.spared_at, [sign.what for sign in seen.sample.signs]),
+            *(at - self.judge.spared_at, [sign.what for sign in seen.signs]),
         )
         rest = min((seen.cost + time.thread_time() - began) * _REST, self.observer.shortest_limit / 8, 30)
         self._sampled_at, self._sample_at = at, at + max(self.observer.interval * 0.95, rest)
@@ -290,12 +300,12 @@ class Supervisor:
             text.is_progress = False
         self._saw_text(text, at)
 
-    def _confirm_screen(self, seen: SampleResult) -> None:
+    def _confirm_screen(self, seen: Sample) -> None:
         """Counts the new text beside a monitor as progress, if the sample shows that the job has written too."""
         times = self._unconfirmed or []
         if times and seen.has_job_written:
             self.judge.saw(PROGRESS, max(times))
-        self._unconfirmed = [at for at in times if at > seen.sample.at] if seen.has_monitors else None
+        self._unconfirmed = [at for at in times if at > seen.at] if seen.has_monitors else None
 
     def _saw_text(self, text: TextSigns, at: float) -> None:
         if text.is_progress or not self.limits.progress:

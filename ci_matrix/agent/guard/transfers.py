@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import patterns, procfs
-from ci_matrix.agent.guard.descriptors import Descriptors, FileKey, HeldFile, held_files
+from ci_matrix.agent.guard.descriptors import Descriptors, FileKey, HeldFile, OpenFile, held_files
 from ci_matrix.agent.guard.hidden_output import FileChange
-from ci_matrix.agent.guard.procfs import Process, ProcessKey
+from ci_matrix.agent.guard.procfs import Process, ProcessKey, ancestors, with_descendants
 from ci_matrix.agent.guard.progress import RecentMap
 
 _IN_A_ROW = 2  # samples with such bytes
@@ -33,6 +34,11 @@ class Transfer(NamedTuple):
     written_itself: int  # none for a process that is new, and so may be one turn of a poll
     stored: int
 
+    @property
+    def most_written(self) -> int:
+        """Returns how much it may have written: anything, if that cannot be counted, as under `sudo`."""
+        return sys.maxsize if self.process.is_opaque else self.written
+
 
 def transfers_between(before: Sequence[Process], now: Sequence[Process]) -> list[Transfer]:
     """Returns what each process of a sample has read and written since the sample before."""
@@ -41,7 +47,7 @@ def transfers_between(before: Sequence[Process], now: Sequence[Process]) -> list
     # The counters of a child that has ended are added to those of the ancestor that waited for it.
     ended_children: dict[int, list[Process]] = {process.pid: [] for process in now}
     for key in earlier.keys() - {process.key for process in now}:
-        heir = next((pid for pid in _ancestors(earlier[key].pid, parents) if pid in ended_children), None)
+        heir = next((pid for pid in ancestors(earlier[key].pid, parents) if pid in ended_children), None)
         if heir:
             ended_children[heir].append(earlier[key])
     transfers = []
@@ -117,7 +123,7 @@ class Writes:
         self._captured = {output: self._captured.get(output, 0) for pid in by_pid for output in outputs[pid]}
         found = None
         for pid, writer in by_pid.items():
-            readers = [by_pid[each] for each in _ancestors(pid, parents) if each in by_pid] if writer.written else []
+            readers = [by_pid[each] for each in ancestors(pid, parents) if each in by_pid] if writer.written else []
             if not readers:
                 continue
             for output in outputs[pid]:
@@ -185,22 +191,13 @@ def _pipelines(transfers: Sequence[Transfer], held: Mapping[int, Descriptors]) -
         holds = held.get(reader.process.pid) or Descriptors()
         pipes = holds.read_pipes if reader.process.name in patterns.SHELLS else holds.read_pipes & {holds.stdin}
         for pipe in pipes & writers.keys():
-            ancestors = {reader.process.pid, *_ancestors(reader.process.pid, parents)}
+            lineage = {reader.process.pid, *ancestors(reader.process.pid, parents)}
             feeders = (
                 writer
                 for writer in writers[pipe]
-                if writer.process.pid not in ancestors or pipe in held[writer.process.pid].standard_outputs
+                if writer.process.pid not in lineage or pipe in held[writer.process.pid].standard_outputs
             )
             yield pipe, reader, sum(writer.written for writer in feeders)
-
-
-def _ancestors(pid: int, parents: Mapping[int, int]) -> Iterator[int]:
-    """Yields a process's parent, that one's parent, and so on."""
-    for _ in parents:  # a pid that was used again could make a circle
-        if pid not in parents:
-            return
-        pid = parents[pid]
-        yield pid
 
 
 # Reads
@@ -274,13 +271,14 @@ def _briefly_held(pid: int) -> list[HeldFile]:
 # Monitors
 
 
-class MonitorSplit(NamedTuple):
-    """Holds one sample's transfers, divided between the job and its monitors."""
+class JobsPart(NamedTuple):
+    """Holds what is left of one sample without the monitors."""
 
-    monitors: Collection[int]  # their pids
-    job: list[Transfer]  # the other processes, without what a loop's monitors wrote
-    monitors_bytes: int
+    transfers: list[Transfer]
+    changes: list[FileChange]
+    has_written: bool  # in this sample or the last; with no monitor about, it is taken for granted
     has_monitors: bool  # one runs now, or a loop runs one again and again
+    have_monitors_written: bool
 
 
 class Monitors:
@@ -289,9 +287,17 @@ class Monitors:
     def __init__(self) -> None:
         self._runs: dict[ProcessKey, Counter[int]] = {}  # how often each shell has run each monitor's command
         self._seen: set[ProcessKey] = set()
+        self._files: set[FileKey] = set()  # those that only monitors write
+        self._job_bytes = self._monitors_bytes = 0  # in the last sample
 
-    def split(self, transfers: Sequence[Transfer], held: Mapping[int, Descriptors]) -> MonitorSplit:
-        """Divides a sample. What a monitor starts or feeds through a pipe is a monitor too."""
+    def leave_out(
+        self,
+        transfers: Sequence[Transfer],
+        held: Mapping[int, Descriptors],
+        open_files: Sequence[OpenFile],
+        changes: list[FileChange],
+    ) -> JobsPart:
+        """Returns the job's part of a sample. What a monitor starts or feeds through a pipe is a monitor too."""
         processes = [each.process for each in transfers]
         loops = self._loops(processes)
         in_loops = loops | {
@@ -312,8 +318,16 @@ class Monitors:
             for each in transfers
             if each.process.pid not in monitors
         ]
+        job_bytes = sum(each.most_written for each in job)
         monitors_bytes = sum(each.written for each in transfers) - sum(each.written for each in job)
-        return MonitorSplit(monitors, job, monitors_bytes, has_monitors)
+        of_job, of_monitors = job_bytes + self._job_bytes, monitors_bytes + self._monitors_bytes
+        self._job_bytes, self._monitors_bytes = job_bytes, monitors_bytes
+        if not has_monitors and not of_monitors:
+            return JobsPart(job, changes, has_written=True, has_monitors=False, have_monitors_written=False)
+        self._files.update(file.key for file in open_files if file.pid in monitors)
+        self._files.difference_update(file.key for file in open_files if file.pid not in monitors)
+        kept = [each for each in changes if each.key not in self._files and each.size <= 2 * of_job]
+        return JobsPart(job, kept, of_job > 0, has_monitors, bool(monitors_bytes))
 
     def _loops(self, processes: Sequence[Process]) -> set[int]:
         """Returns the shells that have run one monitor again and again, and no program of the job's in between."""
@@ -332,11 +346,7 @@ class Monitors:
 
 def monitors_among(processes: Sequence[Process]) -> set[int]:
     """Returns the pids of the monitors' own programs, and of their children."""
-    found: set[int] = set()
-    for process in sorted(processes, key=lambda process: process.start_order):
-        if process.names & patterns.MONITORS or process.parent in found:
-            found.add(process.pid)
-    return found
+    return with_descendants({process.pid for process in processes if process.names & patterns.MONITORS}, processes)
 
 
 def _is_part_of_a_loop(process: Process) -> bool:

@@ -208,14 +208,12 @@ class _LockOpens:
         if not watched:
             return set()
         opened: set[FileKey | None] = set()
-        with contextlib.suppress(ImportError, AttributeError, OSError):
-            import ctypes
-
-            libc, mask = ctypes.CDLL(None), ctypes.c_uint32(_IN_OPEN | _IN_ONESHOT)
-            if self._inotify is None:
-                self._inotify = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-            for key, path in watched:
-                self._watches[libc.inotify_add_watch(self._inotify, os.fsencode(path), mask)] = key
+        if self._inotify is None:
+            self._inotify = procfs.c_function("inotify_init1")(os.O_NONBLOCK | os.O_CLOEXEC)
+        add_watch = procfs.c_function("inotify_add_watch")
+        for key, path in watched:
+            self._watches[add_watch(self._inotify, os.fsencode(path), _IN_OPEN | _IN_ONESHOT)] = key
+        with contextlib.suppress(OSError):
             for watch, event in struct.iter_unpack(_EVENT, os.read(self._inotify, 1 << 12)):
                 file = self._watches.pop(watch, None)  # a watch ends with its first event
                 opened.add(file if event & _IN_OPEN else None)

@@ -57,9 +57,8 @@ class Engines:
                 del processes[int(pid)]
             return ""
         listed = {**processes, 99: (0, False)}
-        rest = f"{' 0' * 9} {self.cpu}{' 0' * 39}"
+        rest = f"{' 0' * 9} {self.cpu}{' 0' * 19} {int(self.caught, 16)}{' 0' * 19}"
         lines = [f"{pid}/stat:{pid} (python) S {parent}{rest}" for pid, (parent, _) in listed.items()]
-        lines += [f"{pid}/status:SigCgt: {self.caught}" for pid in listed]
         lines += [f"5/io:write_bytes: {self.stored}"] * (5 in listed)
         return "\n".join([*lines, *(f"{pid}/marked:" for pid in listed if listed[pid][1]), "99/done:"])
 
@@ -70,7 +69,7 @@ def engines(tmp_path, monkeypatch):
     engines = Engines(shim.mark)
     monkeypatch.setattr(container_watch, "run_bounded", engines.answer)
     monkeypatch.setattr(container_watch, "time", SimpleNamespace(monotonic=lambda: engines.now))
-    engines.watch = container_watch.ContainerWatch(shim, None, 900)
+    engines.watch = container_watch.ContainerWatch(shim.mark, None, 900)
     return engines
 
 
@@ -175,7 +174,7 @@ def test_a_rank_is_missing_only_where_no_other_container_could_hold_it(engines, 
     engines.watch.sample([Process(100), Process(200)], is_quiet=True)
     evidence = engines.watch.evidence(30, may_harm=False)
     assert any("rank 1" in absence for absence in evidence.absences) is is_missed
-    assert 5 in [process.pid for process in evidence.processes]
+    assert 5 in [process.pid for process in evidence.in_containers]
 
 
 def test_work_in_a_container_is_named_and_one_that_cannot_be_seen_into_is_not_accounted_for(engines, monkeypatch):

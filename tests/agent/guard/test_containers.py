@@ -171,7 +171,7 @@ def test_only_marked_processes_and_their_children_are_the_steps_and_their_files_
     assert {process.pid for process in after.own} == {step.pid, child}
     assert os.getpid() in {process.pid for process in after.processes}
     assert (container_watch.has_written(before, idle), container_watch.has_written(idle, after)) == (False, True)
-    description = container_watch.read_descriptions(described.stdout)[step.pid]
+    (description,) = container_watch.describe("here", after.own, described.stdout)
     assert (description.command, description.is_python, description.variables[mark]) == (f"sh -c {script}", False, "1")
 
 

@@ -8,7 +8,6 @@ from unittest.mock import MagicMock
 import pytest
 
 from ci_matrix.agent.guard import evidence, procfs, stacks
-from ci_matrix.agent.guard.containers import ContainerEvidence
 from ci_matrix.agent.guard.errors import Errors
 
 TEST = {"PYTEST_CURRENT_TEST": "test_a.py::test_a (call)"}
@@ -53,7 +52,7 @@ def test_a_rank_whose_memory_is_not_read_in_time_is_not_missing_and_its_secrets_
     ranks = [start(RANK=rank, WORLD_SIZE="3", DB_PASS="otter") for rank in "01"]
     supervisor = MagicMock(errors=Errors(), sampler=None, started_on_the_clock=0)
     supervisor.output.tail.return_value, supervisor.tree.members.return_value = "", ranks
-    supervisor.containers.evidence.return_value = ContainerEvidence()
+    supervisor.containers.return_value = None
     monkeypatch.setattr(evidence, "current_variables", late_read)
     monkeypatch.setattr(evidence, "probe", lambda *_: None)
     monkeypatch.setattr(evidence, "flight_dumps", lambda *_, may_ask: {})

@@ -28,7 +28,7 @@ def act(monkeypatch, tmp_path):
         supervisor = MagicMock(limits=Limits(on_hang=on_hang), errors=Errors())
         supervisor.observer.summary, supervisor.command.code = None, None
         supervisor.judge.quiet_for.return_value, supervisor.output.tail.return_value = 1, ""
-        supervisor.containers.stop = lambda grace: done.append("stop containers") or outside
+        supervisor.containers().stop = lambda grace: done.append("stop containers") or outside
 
         def gather(supervisor, kind, seconds, may_harm):
             done.append("dump" if may_harm else "look")

@@ -4,18 +4,17 @@ import sys
 
 import pytest
 
-from ci_matrix.agent.guard.containers import ContainerEvidence, ContainerProcess
-from ci_matrix.agent.guard.evidence import HangEvidence
+from ci_matrix.agent.guard.evidence import ContainerProcess, HangEvidence
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.progress import Progress
-from ci_matrix.agent.guard.report import make_report, name_tests, typed_facts
+from ci_matrix.agent.guard.report import Report, name_tests, typed_facts
 from ci_matrix.core.findings import Finding, Verdict
 from tests.support.programs import guarded
 
 
 def facts(evidence, limit="stall-timeout"):
     test = name_tests(evidence, has_summary=True)
-    return make_report([Finding.of(limit, Verdict.HUNG, "", "")], "step", "3 passed", test, evidence).facts
+    return Report([Finding.of(limit, Verdict.HUNG, "", "")], "step", "3 passed", test, evidence).facts
 
 
 def test_a_process_that_is_suspended_or_stuck_in_a_driver_is_named():
@@ -91,8 +90,6 @@ def test_a_real_tests_parameters_are_read_against_its_file(tmp_path):
 
 
 def test_typed_facts_have_no_command_of_a_container_and_no_log_that_is_named_like_a_dump():
-    containers = ContainerEvidence(
-        processes=[ContainerProcess("container a", 1, "curl", "curl violet", {"A": "violet"})]
-    )
-    typed = typed_facts(HangEvidence(containers=containers, flight={"rank_0": b"\x80\x02}.", "rank_1": b"violet"}))
+    containers = [ContainerProcess("container a", 1, "curl", "curl violet", {"A": "violet"})]
+    typed = typed_facts(HangEvidence(in_containers=containers, flight={"rank_0": b"\x80\x02}.", "rank_1": b"violet"}))
     assert "violet" not in repr(typed) and "curl" in repr(typed) and list(typed.flight) == ["rank_0"]

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ci_matrix.agent.guard.containers import ContainerActivity
+from ci_matrix.agent.guard.container_watch import ContainerActivity
 from ci_matrix.agent.guard.procfs import Process
-from ci_matrix.agent.guard.sampler import Sampler, Screen
+from ci_matrix.agent.guard.sampler import Sampler
 from ci_matrix.agent.guard.signs import Activity
 
 PID = 2**22 + 1  # above any real pid
@@ -18,11 +18,11 @@ PID = 2**22 + 1  # above any real pid
 def sampler_of(processes, clients=()):
     tree = SimpleNamespace(sample=processes, zombies=list, root=PID)
     elsewhere = SimpleNamespace(sample=lambda processes, is_quiet: ContainerActivity(clients))
-    return Sampler(tree, Screen(), elsewhere, 1, 900)
+    return Sampler(tree, 1, 900, containers=lambda: elsewhere)
 
 
 def seen_by(sampler, activity):
-    return [sign.what for sign in sampler.look(is_quiet=True).sample.signs if sign.activity is activity]
+    return [sign.what for sign in sampler.look(is_quiet=True).signs if sign.activity is activity]
 
 
 @pytest.mark.parametrize(
@@ -62,5 +62,5 @@ def test_traffic_on_a_socket_is_a_poll_and_counts_as_input():
         sampler.look(is_quiet=True)
         client.send(b"weights")
         look = sampler.look(is_quiet=True)
-    assert "data keeps moving over a socket" in [sign.what for sign in look.sample.signs]
-    assert look.sample.processes[0].new_input >= len(b"weights") and not look.has_unread_output
+    assert "data keeps moving over a socket" in [sign.what for sign in look.signs]
+    assert look.processes[0].new_input >= len(b"weights") and not look.has_unread_output

@@ -9,7 +9,6 @@ from ci_matrix.agent.guard import stacks, supervisor
 from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.hidden_output import FileChange
 from ci_matrix.agent.guard.procfs import Process
-from ci_matrix.agent.guard.sampler import SampleResult
 from ci_matrix.agent.guard.signs import Activity, Sample, Sign
 from ci_matrix.agent.guard.stacks import StackSample
 from ci_matrix.core.durations import OFF
@@ -64,10 +63,9 @@ class World:
         return [text] if text else [], False
 
     def look(self, is_quiet, counts_captured_output):
-        sample = Sample(self.now, [Process(1, written_itself=self.written)], self._does("signs") or ())
-        return SampleResult(
-            sample, self._does("files") or [], bool(self._does("unread")), 0, *self._does("monitors") or ()
-        )
+        processes, signs = [Process(1, written_itself=self.written)], self._does("signs") or ()
+        changes, has_unread_output = self._does("files") or [], bool(self._does("unread"))
+        return Sample(self.now, processes, signs, changes, has_unread_output, *self._does("monitors") or ())
 
     def was_touched(self):
         return self._does("heartbeat")
@@ -282,12 +280,12 @@ def test_tests_that_began_in_a_file_go_on_until_it_is_written_anew(ending, is_re
 
 def test_processes_that_cannot_be_read_get_the_busy_limit(ending):
     world = World()
-    world.look = lambda *_: SampleResult(Sample(world.now, None), [], False, 0)
+    world.look = lambda *_: Sample(world.now, None)
     assert ending(world) == "busy-timeout" and not world.errors.text()
 
 
 @pytest.mark.parametrize(("cost", "samples"), [(0, 40), (1, 14)])
 def test_samples_that_cost_much_are_taken_less_often(ending, cost, samples):
     world, taken = World(screen=steps), []
-    world.look = lambda *_: taken.append(world.now) or SampleResult(Sample(world.now, [Process(1)]), [], False, cost)
+    world.look = lambda *_: taken.append(world.now) or Sample(world.now, [Process(1)], cost=cost)
     assert ending(world) is None and sum(now <= 20 for now in taken) == samples
