@@ -15,10 +15,9 @@ from ci_matrix.agent.guard.command import stop_all
 from ci_matrix.agent.guard.containers import unmarked_work
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.evidence import HangEvidence, gather
-from ci_matrix.agent.guard.judge import Stop
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.report import FIXES, Report, name_tests, redacted, typed_facts
-from ci_matrix.agent.guard.supervisor import Note, Supervisor
+from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.job import JobState, is_in_a_job, keeps_output
 from ci_matrix.agent.record import Step
 from ci_matrix.agent.redact import Redactor
@@ -67,7 +66,7 @@ class Reporter:
         verdict = worst(stops) if stops else step.verdict
         return replace(step, verdict=verdict, findings=self._findings, lines=self._lines, evidence=self._folders.inside)
 
-    def stop(self, stop: Stop) -> None:
+    def stop(self, hang: Finding) -> None:
         """Gathers the evidence of a hang, stops the command, and publishes the report.
 
         Whether a device has broken is judged after that, by `recheck`, so the report does not wait for the driver.
@@ -75,9 +74,8 @@ class Reporter:
         limits = self._supervisor.limits
         seconds = min(_EVIDENCE_SECONDS, max(limits.timeout / 6, 8))
         evidence = self._gather(seconds, may_harm=True)
-        is_clean_up = self._job and self._job.stopped_by and stop.limit == "stall-timeout"
-        fix = _CLEAN_UP_FIX if is_clean_up else FIXES[stop.limit]
-        findings = [Finding.of(stop.limit, Verdict.HUNG, stop.reason, fix)]
+        is_clean_up = self._job and self._job.stopped_by and hang.rule == "stall-timeout"
+        findings = [replace(hang, fix=_CLEAN_UP_FIX if is_clean_up else FIXES[hang.rule])]
         findings += self._stop_all(max(min(_GRACE_SECONDS, limits.stall / 2, limits.timeout / 10), 1))
         with self._supervisor.errors.caught("asking the devices"):
             stopped = {process.pid for process in evidence.processes}
@@ -93,18 +91,17 @@ class Reporter:
             self._job.stop(mismatch)
         show_step_findings(self._findings)
 
-    def note(self, note: Note) -> None:
+    def note(self, note: Finding) -> None:
         """Says where a command stands that is left to go on. It is no alarm, so there is no annotation."""
-        finding = Finding.of(note.rule, Verdict.OK, note.message)
-        report, where = self._save([finding], self._gather(_HARMLESS_SECONDS, may_harm=False), note.rule)
-        self._findings.append(finding)
+        report, where = self._save([note], self._gather(_HARMLESS_SECONDS, may_harm=False), note.rule)
+        self._findings.append(note)
         self._supervisor.output.say(2, report.as_text(where), 1)
 
-    def warn(self, stop: Stop) -> None:
+    def warn(self, hang: Finding) -> None:
         """Reports a hang under `on-hang: warn`, without pausing or signalling any process."""
-        message = f"the command looks hung, and is left to go on since on-hang is warn: {stop.reason}"
+        message = f"the command looks hung, and is left to go on since on-hang is warn: {hang.message}"
         del self._findings[_MOST_WARNINGS - 1 :]
-        finding = Finding.of(stop.limit, Verdict.WARN, message, FIXES[stop.limit])
+        finding = hang.with_verdict(Verdict.WARN, message=message, fix=FIXES[hang.rule])
         self._publish([finding], self._gather(_HARMLESS_SECONDS, may_harm=False))
 
     def cancelled(self, will_be_killed: bool, checkpoint: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ from ci_matrix.agent.guard import patterns
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.signs import WINDOW, Activity, ActivityMeter, Sample, Sign
 from ci_matrix.core.durations import OFF, format_duration
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.limits import Limits
 
 if TYPE_CHECKING:
@@ -33,15 +34,7 @@ _LONGEST_LOOK = 15  # seconds for which the busy limit waits for a last sample
 _SAMPLE_LAG = 0.25  # seconds; on a crowded machine a sample may count writes that bear a time this much after its own
 _RUNNING = (Activity.SPIN, Activity.WAKE, Activity.SIDE_WAKE)  # a stack can tell whether that is only a wait
 _MAY_FOLLOW_THE_END = (Activity.WAKE, Activity.SIDE_WAKE, Activity.AWAITED_REPLY, Activity.REPEAT)
-
 _CLOCK_SLACK = 0.05  # between a write and the guard's reading of it
-
-
-class Stop(NamedTuple):
-    """Says which limit has fired, and why."""
-
-    limit: str  # the one that fired, as its flag spells it
-    reason: str
 
 
 class Period(NamedTuple):
@@ -111,19 +104,20 @@ class Judge:
         """Starts the limits again, since the command was suspended, nobody read its output, or the guard failed."""
         self._last[Activity.PROGRESS] = max(self.progress_at, at), ""
 
-    def verdict(self, now: float, observed: ObservedPeriods) -> Stop | None:
-        """Returns the limit that has run out, if any.
+    def verdict(self, now: float, observed: ObservedPeriods) -> Finding | None:
+        """Returns a hang if a limit has run out. Its rule is the name of that limit.
 
         Each hang is returned once, and the overall limit once, since the command may be left to go on.
         """
         due = next((each for each in self._countdowns(now, observed) if each.left <= 0), None)
         if due and not self._has_reported_hang:
             self._has_reported_hang, self._hung_at = True, now
-            return Stop(due.limit, due.reason)
+            return Finding.of(due.limit, Verdict.HUNG, due.reason)
         if now - self._started >= self.limits.timeout and not self._has_reported_timeout:
             self._has_reported_timeout = True
             ran, quiet = format_duration(now - self._started), format_duration(self.quiet_for(now))
-            return Stop("timeout", f"still running after {ran}, the overall limit; the last progress was {quiet} ago")
+            reason = f"still running after {ran}, the overall limit; the last progress was {quiet} ago"
+            return Finding.of("timeout", Verdict.HUNG, reason)
         return None
 
     def notice(self, now: float, observed: ObservedPeriods) -> str | None:

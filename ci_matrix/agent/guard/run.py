@@ -29,10 +29,9 @@ from ci_matrix.agent.guard.command import (
 )
 from ci_matrix.agent.guard.containers import Shim, install_shim
 from ci_matrix.agent.guard.errors import Errors
-from ci_matrix.agent.guard.judge import Stop
 from ci_matrix.agent.guard.progress import OutputReader
 from ci_matrix.agent.guard.relay import Output
-from ci_matrix.agent.guard.supervisor import Note, Supervisor
+from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.job import CLEAN_UP_SECONDS, JobState, current_job, is_in_a_job
 from ci_matrix.agent.record import Step, now
 from ci_matrix.agent.steps import after_step, name_step
@@ -144,9 +143,9 @@ class GuardedRun:
         stop = self._watch()
 
         step = self._step()
-        if isinstance(stop, Stop):
+        if stop and stop.verdict is Verdict.HUNG:
             step = self._stop_hang(step, stop)
-        elif isinstance(stop, Finding):
+        elif stop:
             with self._errors.caught("stopping the job for a wheel"):
                 self._reporter.stop_job(stop)
             step = replace(step, verdict=stop.verdict, exit_code=1)
@@ -156,7 +155,7 @@ class GuardedRun:
         wheels = self._supervisor.wheels
         return self._finish(step, list(wheels.uses.values()) if wheels else ())
 
-    def _watch(self) -> Stop | Finding | None:
+    def _watch(self) -> Finding | None:
         """Watches the command until it ends, or returns the hang or the wheel's mismatch for which it must be stopped.
 
         A cancel, a note, and a hang under `on-hang: warn` are reported on the way, and the watch goes on.
@@ -170,24 +169,24 @@ class GuardedRun:
                 awaits_cancel = False
                 with self._errors.caught("reporting a cancel"):
                     self._reporter.cancelled(will_be_killed, lambda: self._record(self._step()))
-            elif isinstance(stop, Note):
+            elif stop and stop.verdict is Verdict.OK:
                 with self._errors.caught("taking a note's evidence"):
                     self._reporter.note(stop)
-            elif isinstance(stop, Stop) and self._limits.on_hang == "warn":
+            elif stop and stop.verdict is Verdict.HUNG and self._limits.on_hang == "warn":
                 with self._errors.caught("reporting a hang"):
                     self._reporter.warn(stop)
                     self._record(self._step())
             else:
                 return stop
 
-    def _stop_hang(self, step: Step, stop: Stop) -> Step:
+    def _stop_hang(self, step: Step, stop: Finding) -> Step:
         """Takes the evidence, stops the command and reports the hang. If that fails, the command is still stopped."""
         stopped = replace(step, verdict=Verdict.HUNG, exit_code=STOPPED)
         with self._errors.caught("reporting a hang"):
             self._reporter.stop(stop)
             return stopped
         stop_all(self._supervisor.tree.members, self._supervisor.command.wait, grace=1)
-        self._say(f"{Verdict.HUNG}: {stop.reason}")
+        self._say(f"{Verdict.HUNG}: {stop.message}")
         return stopped
 
     def _end_by_itself(self, step: Step) -> Step:

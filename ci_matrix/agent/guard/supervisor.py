@@ -6,14 +6,14 @@ import functools
 import logging
 import os
 import time
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from ci_matrix.agent import steps
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.command import GuardedCommand, Heartbeat
 from ci_matrix.agent.guard.containers import Shim
 from ci_matrix.agent.guard.errors import Task
-from ci_matrix.agent.guard.judge import Observer, Stop
+from ci_matrix.agent.guard.judge import Observer
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.progress import OutputReader, TextSigns
 from ci_matrix.agent.guard.relay import Output
@@ -21,7 +21,7 @@ from ci_matrix.agent.guard.signs import PROGRESS, REPEAT, Activity, Sample, Sign
 from ci_matrix.agent.job import JobState, job_identity
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line
-from ci_matrix.core.findings import Finding
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.limits import HANG_LIMITS, Limits
 
 if TYPE_CHECKING:
@@ -37,13 +37,6 @@ _STACK_SECONDS = 10
 _LEAST_TOOL_SECONDS, _MOST_TOOL_SECONDS = 5, 60  # for a vendor's tool; between them, the stall limit
 _REST = 300  # times as long as a look took, where the limits allow it, so that looking takes 0.3% of a core
 _WHEELS_REST, _LONGEST_WHEELS_REST = 500, 3  # likewise, and in seconds
-
-
-class Note(NamedTuple):
-    """Asks for evidence that does no harm, of a command that is left to go on."""
-
-    rule: str
-    message: str
 
 
 class Supervisor:
@@ -84,8 +77,8 @@ class Supervisor:
         self._mismatch: Finding | None = None
         self._noted: set[str] = set()
 
-    def watch(self, until_cancelled: bool) -> Stop | Note | Finding | None:
-        """Watches until there is a hang, a note, or a finding on a wheel that the command must not use, and returns it.
+    def watch(self, until_cancelled: bool) -> Finding | None:
+        """Watches until there is a finding, and returns it: `hung`, a wheel's `mismatch`, or `ok` for a note.
 
         Returns None when the command has ended, or with `until_cancelled`, when it is being cancelled.
         """
@@ -144,12 +137,12 @@ class Supervisor:
         until_wheels = 0 if self._task else self._check_wheels_at - now
         return min(until_wheels, self.limits.timeout / 50, self.limits.github_timeout / 50)
 
-    def _verdict(self, now: float) -> Stop | None:
-        """Returns the judge's stop, if there is one, and prints its notice of a stop that is near."""
+    def _verdict(self, now: float) -> Finding | None:
+        """Returns the judge's hang, if there is one, and prints its notice of one that is near."""
         observed = self.observer.observed(now)
         stop = self.judge.verdict(now, observed)
         notice = None if stop else self.judge.notice(now, observed)
-        is_about_a_hang = notice or (stop and stop.limit in HANG_LIMITS)
+        is_about_a_hang = notice or (stop and stop.rule in HANG_LIMITS)
         if is_about_a_hang and steps.is_in_background(self._step_began):
             self.judge.limits = self.limits.without_hang_limits()
             stop, notice = None, "this step runs in the background, so it is not stopped for being quiet"
@@ -157,17 +150,17 @@ class Supervisor:
             self.output.say(2, log_line(f"ci-matrix guard: note: {notice}") + "\n", 0.1)
         return stop
 
-    def _note(self, now: float) -> Note | None:
-        """Returns a note that is due. Each kind comes once in a step."""
-        silence, ran = self.judge.long_silence(now), now - self.started
-        due = [Note("long-silence", silence)] if silence else []
+    def _note(self, now: float) -> Finding | None:
+        """Returns a note that is due, on a command that is left to go on. Each kind comes once in a step."""
+        due, ran = {"long-silence": self.judge.long_silence(now)}, now - self.started
         if ran >= self.limits.last_look_at and self.limits.github_timeout < self.limits.timeout:
             left = format_duration(max(self.limits.github_timeout - ran, 0))
-            due.append(Note("near-timeout", f"GitHub's timeout-minutes will end this step in about {left}"))
-        note = next((note for note in due if note.rule not in self._noted), None)
-        if note:
-            self._noted.add(note.rule)
-        return note
+            due["near-timeout"] = f"GitHub's timeout-minutes will end this step in about {left}"
+        for rule, message in due.items():
+            if message and rule not in self._noted:
+                self._noted.add(rule)
+                return Finding.of(rule, Verdict.OK, message)
+        return None
 
     def _look(self, now: float) -> None:
         """Reads the heartbeat and the new output, and starts the next task that is due."""

@@ -7,16 +7,14 @@ import pytest
 from ci_matrix.agent.guard import hang
 from ci_matrix.agent.guard.errors import Errors
 from ci_matrix.agent.guard.evidence import HangEvidence
-from ci_matrix.agent.guard.judge import Stop
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.stacks import Frame, Stack, Thread
-from ci_matrix.agent.guard.supervisor import Note
 from ci_matrix.agent.record import Step
 from ci_matrix.agent.redact import Redactor
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.limits import Limits
 
-STALLED = Stop("stall-timeout", "no progress")
+STALLED = Finding.of("stall-timeout", Verdict.HUNG, "no progress")
 STACK = Stack(1, (Thread("MainThread", (Frame("train.py", 1, "main"),)),))
 
 
@@ -61,7 +59,7 @@ def test_a_warning_only_looks(act):
 
 
 def test_a_note_only_looks(act):
-    assert act(lambda reporter: reporter.note(Note("near-timeout", "soon"))) == (["look"], "passed")
+    assert act(lambda reporter: reporter.note(Finding.of("near-timeout", Verdict.OK, "soon"))) == (["look"], "passed")
 
 
 @pytest.mark.parametrize(

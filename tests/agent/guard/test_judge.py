@@ -21,7 +21,7 @@ def first_stop(activity, until=300, **state):
         if activity and minute <= until:
             judge.saw(Sign(activity, "it does so"), 60 * minute)
         if stop := judge.verdict(60 * minute, observed(60 * minute, **state)):
-            return stop.limit, minute
+            return stop.rule, minute
     return None
 
 
@@ -72,7 +72,7 @@ def test_the_reason_is_the_plainest_sign_since_the_command_was_last_spared():
     judge.saw(Sign(Activity.WAKE, "it wakes"), 3000)
     assert judge.notice(3000, observed(3000)).startswith("no progress for 50m, and it wakes; unless")
     judge.saw(REPEAT, 3001)
-    assert judge.verdict(3610, observed(3610)).reason.endswith("and the output only repeats itself")
+    assert judge.verdict(3610, observed(3610)).message.endswith("and the output only repeats itself")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_times_count_from_the_start_of_the_command_and_work_ends_a_gap():
     judge.saw(Sign(Activity.WORK), 1040)
     nothing = ObservedPeriods(Period(1000, 1000), 1000)
     assert (judge.verdict(1059, nothing), judge.longest_gap(1059), judge.quiet_for(1059)) == (None, 40, 59)
-    assert judge.verdict(1060, nothing).reason.startswith("still running after 1m,")
+    assert judge.verdict(1060, nothing).message.startswith("still running after 1m,")
 
 
 def test_the_notice_is_of_the_limit_that_is_nearest_and_never_follows_the_report():

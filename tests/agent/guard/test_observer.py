@@ -67,7 +67,7 @@ class Night:
                 observer.saw_stacks(now, self._stacks(now))
             self.stop = verdict(observer, now)
             if self.stop:
-                return self.stop.limit, round(now / 60)
+                return self.stop.rule, round(now / 60)
             self.notices += filter(None, [observer.judge.notice(now, observer.observed(now))])
         return None
 
@@ -102,7 +102,7 @@ def repeats(observer, now):
     ],
 )
 def test_the_default_limits(night, expected, reason):
-    assert night.next_stop() == expected and reason in night.stop.reason
+    assert night.next_stop() == expected and reason in night.stop.message
 
 
 def test_limits_that_are_off_never_fire_and_are_never_mentioned():
@@ -112,7 +112,7 @@ def test_limits_that_are_off_never_fire_and_are_never_mentioned():
 
 def test_idle_processes_are_not_said_to_work():
     night = Night(idle, stall=OFF)
-    assert night.next_stop() == BUSY and night.stop.reason == "no progress for 1h"
+    assert night.next_stop() == BUSY and night.stop.message == "no progress for 1h"
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_time_that_no_sample_covered_is_not_idleness():
     observer = without_devices(Limits())
     for now in range(5):
         observer.saw_sample(Sample(1000 + now, idle(now)))
-    assert verdict(observer, 3600) is None and verdict(observer, 3615).limit == "busy-timeout"
+    assert verdict(observer, 3600) is None and verdict(observer, 3615).rule == "busy-timeout"
 
 
 def test_idleness_counts_from_the_first_sample():
@@ -182,7 +182,7 @@ def test_idleness_counts_from_the_first_sample():
     for now in range(100, 111):
         assert verdict(observer, now) is None
         observer.saw_sample(Sample(now, idle(now)))
-    assert verdict(observer, 110).limit == "stall-timeout"
+    assert verdict(observer, 110).rule == "stall-timeout"
 
 
 @pytest.mark.parametrize("night", [Night(idle, output=summary), Night(lingering, output=summary, exit=OFF)])
@@ -322,7 +322,7 @@ def test_no_limit_fires_before_the_devices_have_been_seen_flat_or_their_tool_has
 
 def test_a_look_that_is_stuck_in_a_driver_holds_the_busy_limit_back_only_for_a_while():
     observer = Observer(Limits(), 0)
-    assert verdict(observer, 3790) is None and verdict(observer, 3800).limit == "busy-timeout"
+    assert verdict(observer, 3790) is None and verdict(observer, 3800).rule == "busy-timeout"
 
 
 # Who may have printed a test summary at second 100, and still lingers.

@@ -90,9 +90,9 @@ def ending(monkeypatch):
         watcher = supervisor.Supervisor(world, world, limits, world, None)
         watcher.sampler = world
         watcher.observer.saw_no_devices()
-        while isinstance(stop := watcher.watch(until_cancelled), supervisor.Note):
+        while (stop := watcher.watch(until_cancelled)) and stop.verdict == "ok":
             world.notes.append((stop.rule, round(world.now)))
-        return stop and stop.limit
+        return stop and stop.rule
 
     return watch
 
