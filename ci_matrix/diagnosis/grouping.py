@@ -34,29 +34,15 @@ def group_by_cause(results: Sequence[JobResult], open_keys: Collection[str] = ()
     Each has a narrow group, such as its runner's. Three of those join in a wide one, such as their pool's. So does any
     whose wide group is among `open_keys`, since an open issue goes on collecting.
     """
-    with_facts = [each for each in results if each.cause.compared]
     stuck = {pool_labels(each.labels) for each in results if each.verdict is Verdict.STUCK_IN_QUEUE}
     troubled = stuck | {pool_labels(each.labels) for each in results if each.verdict is Verdict.RUNNER_FAULT}
-    narrow = [_narrow(_best_told(each, with_facts), stuck) for each in results]
+    narrow = [_narrow(each, stuck) for each in results]
     wide = [_wide(each, stuck, troubled) or own for each, own in zip(results, narrow, strict=True)]
     members: dict[str, set[str]] = defaultdict(set)
     for own, shared in zip(narrow, wide, strict=True):
         members[shared.key].add(own.key)
     joined = {key for key, own in members.items() if len(own) >= _NO_COINCIDENCE or key in own or key in open_keys}
     return [shared if shared.key in joined else own for own, shared in zip(narrow, wide, strict=True)]
-
-
-def _best_told(result: JobResult, with_facts: Sequence[JobResult]) -> JobResult:
-    """Returns the result whose facts stand for this one's. An older action tells none, and only its rule.
-
-    That is the latest with the same rule in the same pool, and of the same job if there is one.
-    """
-    if result.cause.compared:
-        return result
-    pool = pool_labels(result.labels)
-    alike = [each for each in with_facts if each.cause.is_like(result.cause) and pool_labels(each.labels) == pool]
-    of_its_job = [each for each in alike if each.cell == result.cell]
-    return max(of_its_job or alike, key=lambda each: (each.attempt_began, each.order), default=result)
 
 
 def _narrow(result: JobResult, stuck: Collection[_Pool]) -> CauseGroup:
@@ -74,7 +60,7 @@ def _narrow(result: JobResult, stuck: Collection[_Pool]) -> CauseGroup:
     workflow = result.workflow_id or result.workflow  # a saved record has no id
     if cause.verdict is Verdict.FAILED:
         # A test or an exception is one cause everywhere, but unrelated workflows can meet one rule.
-        return _group(result, cause.reason, cause.key, None if cause.cause else workflow)
+        return _group(result, cause.reason, cause.key, None if cause.detail else workflow)
     # Nothing says why a job hung, so only the rows and shards of one job are taken to share a cause.
     job = without_row(result.name)
     title = f"{result.workflow} / {job}" if result.workflow and job else result.workflow or job

@@ -288,7 +288,7 @@ def unseen_runners(labels: Sequence[str], waited: str) -> tuple[str, str]:
 def _no_runner(job: Job, rule: str, what: str) -> Cause:
     reason = f"no runner {_wanted(job.labels)} took the job: {what}"
     labels = ",".join(sorted(label.lower() for label in job.labels))
-    return Cause(Verdict.STUCK_IN_QUEUE, rule, reason, _QUEUE_FIX, cause=f"no-runner:{labels}")
+    return Cause(Verdict.STUCK_IN_QUEUE, rule, reason, _QUEUE_FIX, detail=f"no-runner:{labels}")
 
 
 def _wanted(labels: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ci_matrix.agent.record import JobFacts, Record
 from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Finding, Level, Verdict, level_of
+from ci_matrix.diagnosis.older_findings import facts_in
 
 if TYPE_CHECKING:  # they load pydantic, which a log does not need
     from ci_matrix.github.model import Job, Run
@@ -36,8 +37,8 @@ class Cause:
     fix: str = ""
     lines: tuple[str, ...] = ()  # what shows it
     line: int | None = None  # where a log shows it
-    cause: str = ""  # for `key`, where the rule alone would join unlike causes or split one
-    facts: tuple[tuple[str, str], ...] = ()  # those of ci-matrix's own finding
+    detail: str = ""  # for `key`, where the rule alone would join unlike causes or split one
+    facts: tuple[tuple[str, str], ...] = ()  # what ci-matrix's own finding of a mismatch or a drift compared
     sure: bool = False  # measured on the machine, or a lost runner; not read from text or judged by time
     suspected: bool = False  # by the clock alone, or by a wait for runners that cannot be seen; the reason says so
     unsettled: bool = False  # either the code or the machine can cause it, and a run record may tell which
@@ -50,30 +51,18 @@ class Cause:
     def of(cls, finding: Finding, *, sure: bool = False) -> Cause:
         """Returns the cause that one of ci-matrix's own findings names."""
         lines = tuple(finding.evidence.split("\n")) if finding.evidence else ()
-        facts = tuple(finding.facts.items())
+        facts: tuple[tuple[str, str], ...] = ()
+        if finding.verdict in COMPARED:
+            facts = tuple(finding.facts.items()) or facts_in(finding.message)
         return cls(finding.verdict, finding.rule, finding.message, finding.fix, lines, facts=facts, sure=sure)
-
-    @property
-    def compared(self) -> tuple[str, ...]:
-        """Returns the values that a mismatch or drift compared, such as a release and a driver's version.
-
-        Their subject is left out, since one version can be told as the driver's or as the firmware's.
-        """
-        if self.verdict not in COMPARED:
-            return ()
-        return tuple(value for name, value in sorted(self.facts) if name != "subject")
 
     @property
     def key(self) -> str:
         """Returns a name for the cause that is the same across jobs, runners and nights."""
+        # The subject is left out, since one version can be told as the driver's or as the firmware's.
+        compared = ",".join(value for name, value in sorted(self.facts) if name != "subject")
         kind = "out-of-time" if self.rule in _OUT_OF_TIME else self.rule
-        return f"{self.verdict}:{','.join(self.compared) or self.cause or kind}"
-
-    def is_like(self, other: Cause) -> bool:
-        """Says whether both may be one cause. Where only one has facts, as an older action's has none, rules decide."""
-        if bool(self.compared) != bool(other.compared):
-            return (self.verdict, self.rule) == (other.verdict, other.rule)
-        return self.key == other.key
+        return f"{self.verdict}:{compared or self.detail or kind}"
 
     def finding(self, subject: str = "", **details: Any) -> Finding:
         """Returns it as a finding. An ordinary failure is only a warning, since it says nothing against the machine."""

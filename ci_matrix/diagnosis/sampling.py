@@ -220,7 +220,7 @@ class Examination:
     def _as_its_issue_has_it(self, job: Job, result: JobResult) -> JobResult:
         """Keeps a job as inferred if reading has only borne that out, so that its issue is edited once, at the end."""
         recalled = self._recalled(job)
-        is_borne_out = recalled and recalled.is_inferred and recalled.cause.is_like(result.cause)
+        is_borne_out = recalled and recalled.is_inferred and recalled.cause.key == result.cause.key
         return replace(result, is_inferred=True) if is_borne_out else result
 
     def _inferred(self, job: Job) -> Cause | None:

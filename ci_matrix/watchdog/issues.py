@@ -293,7 +293,7 @@ def _is_worth_an_issue(found: Occurrence, now: datetime) -> bool:
 
 def _merged(old: Occurrence, new: Occurrence) -> Occurrence:
     """Keeps the old words unless there is news. A time in the reason that has only grown is not worth an edit."""
-    if not old.cause.is_like(new.cause) or (old.rule, old.fix, old.ended) != (new.rule, new.fix, new.ended):
+    if (old.cause.key, old.rule, old.fix, old.ended) != (new.cause.key, new.rule, new.fix, new.ended):
         kept = new
     elif old.is_inferred and not new.is_inferred:
         kept = old.changed(is_inferred=False, lines=())  # they only said that it was not read

@@ -106,43 +106,25 @@ class Occurrence(_Stored):
 
     @classmethod
     def of(cls, result: JobResult) -> Occurrence:
+        """Returns the stored form. A field that is not set here takes the result's or the cause's of its name."""
         cause = result.cause
-        return cls(
-            execution=result.execution,
-            workflow=result.workflow_id,
-            verdict=cause.verdict,
-            at=result.attempt_began,
-            job=quoted(result.name),
-            job_key=result.name and short_hash(result.name),
-            workflow_name=result.workflow,
-            url=result.url,
-            run_id=result.run_id,
-            job_id=result.job_id,
-            event=result.event,
-            runner=result.runner,
-            runner_id=result.runner_id,
-            runner_group=result.runner_group,
-            labels=result.labels,
-            ended=result.ended,
-            is_guarded=result.is_guarded,
-            earlier=tuple(result.earlier),
-            is_inferred=result.is_inferred,
-            was_run_again=result.was_run_again,
-            rule=cause.rule,
-            detail=cause.cause,
-            facts=cause.facts if cause.compared else (),
-            reason=quoted(cause.reason),
-            fix=quoted(cause.fix),
-            lines=tuple(map(quoted, cause.lines[:_LINES_KEPT])),
-            sure=cause.sure,
-            suspected=cause.suspected,
-        )
+        own = {
+            "workflow": result.workflow_id,
+            "workflow_name": result.workflow,
+            "at": result.attempt_began,
+            "job": quoted(result.name),
+            "job_key": result.name and short_hash(result.name),
+            "reason": quoted(cause.reason),
+            "fix": quoted(cause.fix),
+            "lines": [quoted(line) for line in cause.lines[:_LINES_KEPT]],
+        }
+        return cls.model_validate(vars(result) | vars(cause) | own)
 
     @property
     def cause(self) -> Cause:
         words = (self.rule, self.reason, self.fix, self.lines)
         return Cause(
-            self.verdict, *words, cause=self.detail, facts=self.facts, sure=self.sure, suspected=self.suspected
+            self.verdict, *words, detail=self.detail, facts=self.facts, sure=self.sure, suspected=self.suspected
         )
 
     @property
@@ -191,7 +173,7 @@ class Occurrence(_Stored):
     def is_same_as(self, found: Occurrence) -> bool:
         """Says whether `found` is this again. A job that was only inferred is not, once it shows a cause of its own."""
         if self.execution == found.execution:
-            return not self.is_inferred or self.cause.is_like(found.cause)
+            return not self.is_inferred or self.cause.key == found.cause.key
         # An execution is named after the job's start, which GitHub can correct.
         is_same_job = self.job_id == found.job_id if self.job_id else self.at == found.at
         return is_same_job and self.slot == found.slot

@@ -1,6 +1,6 @@
 """Converts the issues of earlier releases as they are loaded, so that no other code knows of them. Pure.
 
-It alone reads ci-matrix's own English, since those releases stored less. tests/released/ has what each one wrote.
+It reads ci-matrix's own English, since those releases stored less. tests/released/ has what each one wrote.
 
 | Release | Differs in that it |
 |---|---|
@@ -20,28 +20,13 @@ from pydantic import AwareDatetime, BaseModel
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.core.durations import format_duration
-from ci_matrix.core.findings import FACTS, Verdict
+from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.grouping import CauseGroup, group_by_cause
 from ci_matrix.diagnosis.judge import QUEUE_LIMIT, by_the_clock, unseen_runners
 from ci_matrix.diagnosis.model import COMPARED, without_row
+from ci_matrix.diagnosis.older_findings import facts_in
 from ci_matrix.github.model import Issue
 from ci_matrix.watchdog.occurrences import MARKER, OVERFLOW, Marker, Occurrence, pack_marker, read_marker, unpack_marker
-
-# The reasons of mismatches and drifts, each with its subject where it does not name that.
-_SOFTWARE, _VERSION = r"(?P<software>[a-z]+ \d[\w.-]*)", r"(?P<actual>[\w.-]+)"
-_REASONS = {
-    r"its number of devices is (?P<actual>\d+), and its runner file says (?P<expected>\d+)": "devices",
-    r"its (?P<subject>\w+) is (?P<actual>.+), and its runner file says (?P<expected>.+?)(?: \[drift\])?$": "",
-    rf"{_SOFTWARE} (?:needs driver \S+ or later, and )?does not fit (?:its )?"
-    rf"(?:(?P<subject>driver|firmware)(?: and firmware)?|version) {_VERSION}": "driver",
-    r"it is a (?P<actual>\w+) machine, and the job's software is (?P<software>[a-z]+(?: \d[\w.-]*)?)": "kind",
-    rf"{_SOFTWARE} (?:needs compute|has no code for it:) .* has compute capability {_VERSION}": "capability",
-    rf"{_SOFTWARE} has no code for its .*? \((?P<actual>gfx\w+)\)": "capability",
-    r"the job needs (?P<expected>\d+) devices, and it has (?P<actual>\d+)": "devices",
-    r"the job needs the model (?P<expected>.+), and its own is (?P<actual>.+?)(?: \[model\]| \(the .*)?$": "model",
-    rf"the job requires (?P<subject>\w+) (?P<expected>\S+), and its own is {_VERSION}": "",
-    rf"its driver {_VERSION} does not meet the image's \w+ \((?P<expected>\S+), or what else": "driver",
-}
 
 _EVIDENCE = re.compile(
     r"^### Evidence\s+(?P<fence>`{3,})text\r?$(?P<lines>.*?)(?:^(?P=fence)\s*?$\s*|\Z)", re.MULTILINE | re.DOTALL
@@ -99,15 +84,6 @@ def without_unmasked_text(body: str) -> str:
     elif not _FIRST_MARKER.search(body):
         return body
     return _EVIDENCE.sub(lambda section: "" if _QUOTED_STEP.search(section[0]) else section[0], body)
-
-
-def facts_in(reason: str) -> tuple[tuple[str, str], ...]:
-    """Returns the facts that the finding with this reason would have today. A log's message has none."""
-    for pattern, subject in _REASONS.items():
-        if found := re.search(pattern, reason):
-            facts = {"subject": subject} | {name: text for name, text in found.groupdict().items() if text}
-            return tuple((name, facts[name]) for name in FACTS if name in facts)
-    return ()
 
 
 def _from_packed(marker: Marker, stored: dict[str, Any]) -> Marker:

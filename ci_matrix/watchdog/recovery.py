@@ -129,7 +129,7 @@ def _outcome_by(later: JobResult, old: Occurrence) -> Outcome | None:
     if not later.ended or later.verdict not in _OF_THE_JOB or old.verdict not in _OF_THE_JOB:
         return None
     hangs_again = later.verdict is Verdict.HUNG and old.verdict is Verdict.HUNG
-    return None if hangs_again or old.cause.is_like(later.cause) else Outcome.OTHER_CAUSE
+    return None if hangs_again or old.cause.key == later.cause.key else Outcome.OTHER_CAUSE
 
 
 def _is_removed(old: Occurrence, watched: Watched) -> bool:

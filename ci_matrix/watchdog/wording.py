@@ -159,7 +159,7 @@ def _job_line(job: Occurrence, lead: Occurrence) -> str:
     """Returns a job's line in the list, with its reason where that is not the one at the top."""
     place = f" on {markdown_code(job.runner)}" if job.runner else ""
     line = f"- {_link(job)}{place}, {job.at:%Y-%m-%d %H:%M} UTC"
-    if not job.cause.is_like(lead.cause) or (job.rule, job.suspected) != (lead.rule, lead.suspected):
+    if (job.cause.key, job.rule, job.suspected) != (lead.cause.key, lead.rule, lead.suspected):
         line += f": {_verdict(job)}, {_prose(job.reason[:120])}"
     if job.was_run_again and job.outcome is Outcome.PASSED:
         line += " (it passed when it was run again)"

@@ -23,7 +23,7 @@ def lost(runner, *labels):
 
 
 def mismatch(version, *labels, verdict="mismatch", **more):
-    """With no version, it is told by a log's message or by an older action."""
+    """With no version, it is told by a log's message."""
     return occurrence(verdict, facts=compared(version) if version else (), labels=labels, **more)
 
 
@@ -54,14 +54,7 @@ def schedules(verdict, count):
         ([mismatch("1.20", "gpu"), mismatch("1.20", "big", workflow=2), mismatch("1.21", "gpu")], "aab"),
         ([mismatch(None, "gpu"), mismatch(None, "gpu", workflow=2), mismatch(None, "big")], "aab"),
         ([mismatch("1.20", verdict="drift", workflow=number) for number in range(2)], "aa"),
-        (
-            [mismatch(None, "gpu"), mismatch("1.20", "gpu"), mismatch(None, "big"), mismatch(None, "gpu", rule="x")],
-            "aabc",
-        ),
-        (
-            [mismatch("1.20", name="a"), mismatch("1.21", hours=3), mismatch(None, name="a"), mismatch(None, name="b")],
-            "abab",
-        ),
+        ([mismatch(None, "gpu"), mismatch("1.20", "gpu"), mismatch(None, "gpu", rule="x")], "abc"),
         ([too_few_devices("gpu"), too_few_devices("gpu"), too_few_devices("big")], "aab"),
         (
             [

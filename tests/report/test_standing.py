@@ -58,8 +58,8 @@ def test_where_a_cell_stands(nights, hours_later, standing):
     [
         ("hung", {}, {"reason": "after 16m"}, True),
         ("hung", {}, {"workflow": "other"}, False),
-        ("failed", {"cause": "test_a"}, {"workflow": "other"}, True),
-        ("failed", {"cause": "test_a"}, {"cause": "test_b"}, False),
+        ("failed", {"detail": "test_a"}, {"workflow": "other"}, True),
+        ("failed", {"detail": "test_a"}, {"detail": "test_b"}, False),
         ("mismatch", {}, {"workflow": "other"}, True),
         ("mismatch", {"facts": (("software", "gaudi 1.20.0"),)}, {"facts": (("software", "gaudi 1.21.0"),)}, False),
         ("runner-fault", {}, {"workflow": "other", "reason": "device 3"}, True),

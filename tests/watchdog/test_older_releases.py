@@ -9,11 +9,12 @@ from ci_matrix.agent.record import short_hash
 from ci_matrix.cli import watchdog
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.versions import Bound
+from ci_matrix.diagnosis.older_findings import facts_in
 from ci_matrix.github.model import Issue
 from ci_matrix.vendors.fit import find_drift, judge_fit, judge_image_settings
 from ci_matrix.vendors.model import Host, Needs, Software, TeamRule
 from ci_matrix.watchdog.occurrences import read_marker
-from ci_matrix.watchdog.older_releases import converted, facts_in
+from ci_matrix.watchdog.older_releases import converted
 from tests.support import github_state
 from tests.watchdog.nights import (
     RELEASED,
@@ -146,20 +147,24 @@ def test_it_goes_on_collecting_its_cause_and_closes(hub, four_causes, has_facts)
     assert states(hub) == ["closed"] * 4
 
 
-def test_once_it_is_closed_it_reopens_when_its_cause_returns(hub, four_causes):
+@pytest.mark.parametrize("has_facts", [True, False], ids=["this action", "an older action"])
+def test_once_it_is_closed_it_reopens_when_its_cause_returns(hub, four_causes, has_facts):
     for each in hub.issues:
         each["state"] = "closed"
     hub.sweep()
     assert states(hub) == ["closed"] * 4
-    add_four_causes(four_causes, 3, has_facts=True)
+    add_four_causes(four_causes, 3, has_facts=has_facts)
     hub.sweep()
     assert states(hub) == ["open"] * 4
 
 
-def test_it_does_not_collect_other_facts(hub, four_causes):
+@pytest.mark.parametrize("has_facts", [True, False], ids=["this action", "an older action"])
+def test_it_does_not_collect_other_facts(hub, four_causes, has_facts):
     run = hub.workflow("other").run()
-    with_preflight(run, gaudi_mismatch("1.21.0"), "gaudi-1", name="a")
-    with_preflight(run, ascend_drift("25.0.rc1"), "npu-1", name="b", labels=["self-hosted", "ascend"])
+    with_preflight(run, gaudi_mismatch("1.21.0"), "gaudi-1", name="a", has_facts=has_facts)
+    with_preflight(
+        run, ascend_drift("25.0.rc1"), "npu-1", name="b", has_facts=has_facts, labels=["self-hosted", "ascend"]
+    )
     hub.sweep()
     assert states(hub) == ["open"] * 6
 

@@ -107,11 +107,11 @@ def test_a_mismatch_is_one_issue_whether_a_record_an_annotation_or_a_runner_file
     assert [issue["body"].count(" / tests`]") for issue in hub.issues] == [3]
 
 
-@pytest.mark.parametrize(("pool", "issues"), [("gaudi2", 1), ("other", 2)])
-def test_mismatches_of_an_older_action_are_one_issue_for_each_rule_and_pool(hub, pool, issues):
+@pytest.mark.parametrize(("release", "pool", "issues"), [("1.20.0", "other", 1), ("1.21.0", "gaudi2", 2)])
+def test_mismatches_of_an_older_action_are_grouped_by_their_facts_too(hub, release, pool, issues):
     first, second = runs(hub, 2)
     with_preflight(first, gaudi_mismatch(), "gaudi-1", has_facts=False)
-    with_preflight(second, gaudi_mismatch(), "gaudi-2", has_facts=False, labels=["self-hosted", pool])
+    with_preflight(second, gaudi_mismatch(release), "gaudi-2", has_facts=False, labels=["self-hosted", pool])
     hub.sweep()
     assert len(hub.issues) == issues
     with_preflight(hub.workflow("updated").run(), gaudi_mismatch(), "gaudi-1")

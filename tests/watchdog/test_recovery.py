@@ -39,8 +39,6 @@ def night(verdict, conclusion="failure", hours=3, runner="x", labels=("gpu",), *
         (occurrence("runner-fault"), night("hung"), None),
         (occurrence("mismatch", facts=compared("one")), night("mismatch", "success", facts=compared("one")), None),
         (occurrence("mismatch", facts=compared("one")), night("mismatch", facts=compared("two")), "other-cause"),
-        (occurrence("mismatch"), night("mismatch", facts=compared("two")), None),  # an older action told no facts
-        (occurrence("mismatch", facts=compared("one")), night("mismatch"), None),
         (occurrence("mismatch", rule="another"), night("mismatch", facts=compared("two")), "other-cause"),
         (occurrence("stuck-in-queue"), night("failed"), "started"),
         (occurrence("stuck-in-queue"), night("cancelled", "cancelled", runner=""), None),
