@@ -16,8 +16,8 @@ from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.changes import headline, version_changes
 from ci_matrix.diagnosis.model import JobResult
-from ci_matrix.github.model import LATEST_START
-from ci_matrix.report.nights import NIGHTS, Nightlies, UnreadRun, nights_until
+from ci_matrix.github.model import LATEST_START, Run
+from ci_matrix.report.nights import NIGHTS, Nightlies, nights_until
 
 # A plot's size and its axes, which the templates use too.
 WIDTH, HEIGHT = 360, 130
@@ -34,6 +34,7 @@ class Standing(Enum):
     BROKEN = auto()
     STOPPED = auto()
     UNSETTLED = auto()  # its latest run was cancelled, was not read, or is its first and still going
+    WARNED = auto()  # it passes, with a doubt or a suggestion
     PASSING = auto()
 
 
@@ -44,7 +45,7 @@ class Night:
     day: date
     result: JobResult | None = None  # the last of that day
     changed: str | None = None  # since the last good one
-    unread: UnreadRun | None = None  # it may have held the cell
+    unread: Run | None = None  # it may have held the cell
 
 
 class Point(NamedTuple):
@@ -84,39 +85,43 @@ class CellView:
 def cell_views(nightlies: Nightlies, results: Sequence[JobResult]) -> list[CellView]:
     """Returns a view of each cell, by title. `results` are those of the nights that are shown, oldest first."""
     by_cell: dict[str, list[JobResult]] = defaultdict(list)
-    unread: dict[str, list[UnreadRun]] = defaultdict(list)
+    unread: dict[str, list[Run]] = defaultdict(list)
     for result in results:
         by_cell[result.cell].append(result)
-    for run in sorted(nightlies.unread, key=lambda run: run.started):
+    for run in sorted(nightlies.unread, key=lambda run: run.began):
         unread[run.workflow].append(run)
     views = (_cell_view(own, unread[own[-1].workflow], nightlies.until) for own in by_cell.values())
     return sorted(views, key=lambda view: view.title)
 
 
-def _cell_view(results: Sequence[JobResult], unread: Sequence[UnreadRun], until: datetime) -> CellView:
+def _cell_view(results: Sequence[JobResult], unread: Sequence[Run], until: datetime) -> CellView:
     own = dict(zip(results, _nights_of(results), strict=True))
-    by_day = {run.started.date(): Night(run.started.date(), unread=run) for run in unread}
+    by_day = {run.began.date(): Night(run.began.date(), unread=run) for run in unread}
     by_day |= {night.day: night for night in own.values()}
     nights = [by_day.get(day) or Night(day) for day in nights_until(until)]
     last, deciding = results[-1], _deciding(results)
+    doubts, suggestions = list(_doubts_about(deciding)) if deciding else [], list(_suggestions(results))
+    standing = standing_of(results, unread, until)
+    if standing is Standing.PASSING and (doubts or suggestions):
+        standing = Standing.WARNED
     return CellView(
         title=f"{last.workflow} / {last.name}" if last.workflow else last.name,
-        standing=standing_of(results, unread, until),
+        standing=standing,
         latest=own[last],
         deciding=own[deciding] if deciding else None,
         last_passed=max((night.day for result, night in own.items() if result.passed), default=None),
         nights=nights,
         plots=_plots(nights),
         changes=list(_version_changes(nights)),
-        doubts=list(_doubts_about(deciding)) if deciding else [],
-        suggestions=list(_suggestions(results)),
+        doubts=doubts,
+        suggestions=suggestions,
     )
 
 
-def standing_of(results: Sequence[JobResult], unread: Sequence[UnreadRun], now: datetime) -> Standing:
+def standing_of(results: Sequence[JobResult], unread: Sequence[Run], now: datetime) -> Standing:
     """Returns where a cell stands by its results, oldest first. Any of its workflow's `unread` may have held it."""
     starts = [result.started for result in results if result.started]
-    maybe = sorted([*starts, *(run.started for run in unread)])
+    maybe = sorted([*starts, *(run.began for run in unread)])
     if now - maybe[-1] > _usual_pause(maybe) + LATEST_START:
         return Standing.STOPPED
     deciding = _deciding(results)

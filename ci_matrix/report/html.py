@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jinja2
 
-from ci_matrix.core.escape import one_line
+from ci_matrix.core.escape import one_line, web_address
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.labels import is_github_hosted
 from ci_matrix.diagnosis.grouping import group_by_cause
@@ -50,7 +50,8 @@ def fleet_page(nightlies: Nightlies, project: Project, now: datetime) -> str:
     """Returns the page's HTML."""
     results, days = sorted(nightlies.jobs, key=lambda result: result.order), nights_until(nightlies.until)
     recent = [result for result in results if result.started and result.started.date() >= days[0]]
-    machines = _machines_of(results, project)
+    cells, machines = cell_views(nightlies, recent), _machines_of(results, project)
+    sections = _sections(cells)
     wanted = [(image.software, image.reference) for image in project.images.by_alias.values()]
     wanted += [(cell.needs.software, cell.image.reference if cell.image else None) for cell in cells_of(project)]
     environment = jinja2.Environment(
@@ -61,12 +62,14 @@ def fleet_page(nightlies: Nightlies, project: Project, now: datetime) -> str:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: one_line(value) if type(value) is str else value,
     )
-    environment.filters["name_some"] = name_some
+    environment.filters.update(name_some=name_some, web_address=web_address)
     environment.globals.update(days=days, frame=frame, look=lambda v: _LOOKS.get(v, _LOOKS[Verdict.UNKNOWN]))
     return environment.get_template("index.html").render(
         nightlies=nightlies,
         now=now,
-        overview=_overview(cell_views(nightlies, recent)),
+        cells=cells,
+        sections={standing.name.lower(): own for standing, own in sections.items()},
+        causes=_causes(sections[Standing.BROKEN]),
         losses=_losses(recent),
         machines=machines,
         tables=_fit_tables(machines, recent, project, wanted),
@@ -90,19 +93,6 @@ class CauseView:
 
 
 @dataclass(frozen=True)
-class Overview:
-    """The cells, sorted into the page's sections."""
-
-    cells: int
-    causes: list[CauseView]
-    broken: list[CellView]
-    stopped: list[CellView]
-    warned: list[CellView]
-    unsettled: list[CellView]
-    passing: list[CellView]
-
-
-@dataclass(frozen=True)
 class Loss:
     """The accelerator-hours that one verdict has cost."""
 
@@ -113,22 +103,11 @@ class Loss:
     suspected: bool
 
 
-def _overview(cells: Sequence[CellView]) -> Overview:
-    def that_are(standing: Standing) -> list[CellView]:
-        return [cell for cell in cells if cell.standing is standing]
-
-    return Overview(
-        cells=len(cells),
-        causes=_causes(that_are(Standing.BROKEN)),
-        broken=that_are(Standing.BROKEN),
-        stopped=sorted(that_are(Standing.STOPPED), key=lambda cell: cell.latest.day, reverse=True),
-        warned=sorted(
-            (cell for cell in that_are(Standing.PASSING) if cell.doubts or cell.suggestions),
-            key=lambda cell: not cell.doubts,
-        ),
-        unsettled=that_are(Standing.UNSETTLED),
-        passing=[cell for cell in that_are(Standing.PASSING) if not (cell.doubts or cell.suggestions)],
-    )
+def _sections(cells: Sequence[CellView]) -> dict[Standing, list[CellView]]:
+    sections = {standing: [cell for cell in cells if cell.standing is standing] for standing in Standing}
+    sections[Standing.STOPPED].sort(key=lambda cell: cell.latest.day, reverse=True)
+    sections[Standing.WARNED].sort(key=lambda cell: not cell.doubts)
+    return sections
 
 
 def _losses(results: Sequence[JobResult]) -> list[Loss]:

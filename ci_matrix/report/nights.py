@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta, timezone
 
 from ci_matrix.agent.record import Record
-from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Finding, Level, Verdict
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.model import Cause, JobResult
@@ -23,8 +22,6 @@ from ci_matrix.project.schema import WatchdogKeys
 from ci_matrix.render.output import WATCHDOG_FILE
 from ci_matrix.workflows.runners import name_some
 
-_log = logging.getLogger(__name__)
-
 NIGHTS = 30
 
 _LEFT_FOR_THE_WATCHDOG = 100  # of the hour's requests
@@ -34,18 +31,7 @@ _NEVER_STARTED = Cause(
     Verdict.FAILED, "failed", "the run failed before any job started", "read what GitHub says on the run's page"
 )
 
-# Some reading that skips what has been done already, and the share of the remaining quota that it may spend.
-Stage = tuple[Callable[[], None], float]
-
-
-@dataclass(frozen=True)
-class UnreadRun:
-    """A run whose jobs were not listed, so that only its own conclusion is known."""
-
-    workflow: str
-    started: datetime
-    passed: bool
-    url: str | None
+Stage = Callable[[], None]  # some reading, which skips what has been done and stops when the quota does
 
 
 @dataclass(frozen=True)
@@ -56,7 +42,7 @@ class Nightlies:
     jobs: Sequence[JobResult]
     until: datetime  # when GitHub was read, or when the latest saved record's job started
     failures: Sequence[Finding] = ()
-    unread: Sequence[UnreadRun] = ()
+    unread: Sequence[Run] = ()  # their jobs were not listed, so only their own conclusion is known
     frequent: Sequence[str] = ()  # the workflows of which only each day's last few runs were taken
 
 
@@ -125,18 +111,17 @@ def _thinned(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
 
 
 class _PageReading:
-    """Reads the jobs, causes and records of the nightly runs in stages, each of which has a share of the quota."""
+    """Reads the jobs, causes and records of the nightly runs in one order, for as long as the quota lasts."""
 
     def __init__(self, examiner: Examiner, runs: Sequence[Run]) -> None:
         self._examiner, self._reader = examiner, examiner.reader
         self._failures, self._budget = self._reader.failures, self._reader.budget
-        self._ceiling = 0.0  # of the present stage
         self._runs = [run for run in runs if run.conclusion != "skipped"]
         self._newest_first = sorted(self._runs, key=lambda run: run.created_at, reverse=True)
         self._by_workflow: dict[int, list[Run]] = defaultdict(list)  # newest first
         for run in self._newest_first:
             self._by_workflow[run.workflow_id].append(run)
-        self._asked: set[int] = set()  # the runs whose jobs were asked for
+        self._asked: set[int] = set()  # the runs whose jobs were asked for, whatever came of it
         self._jobs: dict[int, list[Job]] = {}  # by run
         self._examinations: dict[int, Examination] = {}  # by run
         self._passes: dict[int, JobResult] = {}  # by job, where the log was read
@@ -144,20 +129,10 @@ class _PageReading:
         self._records: dict[int, Record | None] = {}  # by job; None where it has none that can be read
 
     def read(self, progress: Callable[[list[Stage]], Iterable[Stage]]) -> None:
-        stages: list[Stage] = [
-            (self._latest_jobs, 1),
-            (self._latest_causes, 0.4),
-            (self._latest_records, 0.15),
-            (self._telling_jobs, 0.8),
-            (self._all_causes, 0.5),
-            (self._all_jobs, 0.7),
-            (self._all_records, 1),
-        ]
-        # What one stage did not need goes to those that were cut short.
-        for stage, share in progress([*stages, *((stage, 1) for stage, _ in stages), (self._latest_green_logs, 1)]):
-            self._ceiling = self._budget.ceiling_for(share)
+        latest: list[Stage] = [self._latest_jobs, self._latest_causes, self._latest_records]
+        earlier: list[Stage] = [self._telling_jobs, self._all_causes, self._all_jobs, self._all_records]
+        for stage in progress([*latest, *earlier, self._latest_green_logs]):
             stage()
-            _log.debug("%d requests after reading %s", self._budget.spent, stage.__name__.strip("_"))
 
     def _latest_jobs(self) -> None:
         """Lists each workflow's latest run, and its latest that came to a result."""
@@ -183,7 +158,7 @@ class _PageReading:
         self._list(run for run in self._runs if run.conclusion != "success" or run.workflow_id in changed)
 
     def _all_causes(self) -> None:
-        self._latest_causes()
+        self._latest_causes()  # of the cells that have only now shown up
         for run in self._runs:
             self._examine([run], alike_too=True)
 
@@ -199,17 +174,12 @@ class _PageReading:
         """Reads the log of each cell's latest pass that has no record, since it may show that no device was used."""
         for run, job in (_back_to_one_ended(history)[-1] for history in self._histories()):
             is_unrecorded = job.id in self._records and not self._stored.get(job.id)
-            if (
-                job.conclusion == "success"
-                and is_unrecorded
-                and not job.is_hosted
-                and self._budget.allows(self._ceiling)
-            ):
+            if job.conclusion == "success" and is_unrecorded and not job.is_hosted and not self._budget.is_used_up:
                 self._passes[job.id] = self._examiner.examine(run, job)
 
     def _list(self, runs: Iterable[Run]) -> None:
         for run in runs:
-            if run.id not in self._asked and self._budget.allows(self._ceiling):
+            if run.id not in self._asked and not self._budget.is_used_up:
                 self._asked.add(run.id)
                 with self._failures.attempt(f"list the jobs of the runs of {run.created_at:%Y-%m-%d}"):
                     self._jobs[run.id] = [job for job in self._reader.jobs(run) if job.conclusion != "skipped"]
@@ -224,11 +194,11 @@ class _PageReading:
         def is_wanted(run: Run) -> bool:
             return any(green_too or job.conclusion != "success" for job in self._jobs.get(run.id, ()))
 
-        self._budget.take_turns(map(samples, filter(is_wanted, runs)), self._ceiling)
+        self._budget.take_turns(map(samples, filter(is_wanted, runs)), math.inf)
 
     def _read_records(self, jobs: Iterable[tuple[Run, Job]]) -> None:
         for run, job in jobs:
-            if job.id not in self._records and self._budget.allows(self._ceiling):
+            if job.id not in self._records and not self._budget.is_used_up:
                 unanswered = self._failures.unanswered
                 if job.id not in self._stored:
                     with self._failures.attempt(f"read the run record of {job.name}", optional=True):
@@ -277,11 +247,8 @@ class _PageReading:
                 if run.conclusion in ("failure", "startup_failure") and self._jobs.get(run.id) == []:
                     yield from (JobResult.of_run(run, name, _NEVER_STARTED) for name in sorted(names))
 
-    def unread_runs(self) -> list[UnreadRun]:
-        unread = (run for run in self._runs if run.id not in self._jobs)
-        return [
-            UnreadRun(run.workflow, run.began, run.conclusion == "success", web_address(run.html_url)) for run in unread
-        ]
+    def unread_runs(self) -> list[Run]:
+        return [run for run in self._runs if run.id not in self._jobs]
 
     def failures(self) -> list[Finding]:
         """Returns a warning that sums up what was left out, if anything was, and then those for what failed."""
@@ -295,7 +262,7 @@ class _PageReading:
         if absent := {run.workflow for run in unread} - {run.workflow for run in self._runs if run.id in self._jobs}:
             parts.append(f"any job of {name_some(sorted(absent), 10)}")
         if unread:
-            green, days = sum(run.passed for run in unread), _days([run.started for run in unread])
+            green, days = sum(run.conclusion == "success" for run in unread), _days([run.began for run in unread])
             parts.append(f"the jobs of {_count(unread, 'run')}, of which {green:,} passed, {days}")
         if unexplained:
             parts.append(f"why {_count(unexplained, 'job')} did not pass, {_days(unexplained)}")
@@ -303,13 +270,10 @@ class _PageReading:
             parts.append(f"the versions and metrics of {_count(unrecorded, 'job')}, {_days(unrecorded)}")
         if not parts:
             return self._failures.findings()
+        rule, fix = "not-reached", "run `ci-matrix explain JOB` for one job's cause"
         if self._budget.is_used_up:
-            rule, fix = (
-                "rate-limit",
-                "the hour's requests ran out, so use a token with a larger quota, or give --records",
-            )
-        else:
-            rule, fix = "not-reached", "run `ci-matrix explain JOB` for one job's cause"
+            rule = "rate-limit"
+            fix = "the hour's requests ran out, so use a token with a larger quota, or give --records"
         left_out = Finding(rule, Level.WARNING, Verdict.UNKNOWN, f"not reached: {'; '.join(parts)}", fix)
         return [left_out, *self._failures.findings()]
 

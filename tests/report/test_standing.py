@@ -7,8 +7,8 @@ from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.grouping import group_by_cause
 from ci_matrix.diagnosis.model import Cause
 from ci_matrix.diagnosis.saved_records import result_of
+from ci_matrix.github.model import Run
 from ci_matrix.report.cells import Standing, standing_of
-from ci_matrix.report.nights import UnreadRun
 from tests.support.records import FIRST_NIGHT, night
 
 VERDICTS = {"p": "passed", "f": "failed", "c": "cancelled", "r": "running"}
@@ -50,7 +50,8 @@ def test_where_a_cell_stands(nights, hours_later, standing):
     runs = [job(day, VERDICTS[sign]) for day, sign in enumerate(nights) if sign in VERDICTS]
     starts = [FIRST_NIGHT + timedelta(days=day) for day, sign in enumerate(nights) if sign == "?"]
     now = FIRST_NIGHT + timedelta(days=len(nights) - 1, hours=hours_later)
-    assert standing_of(runs, [UnreadRun("nightly", start, True, None) for start in starts], now) is standing
+    unread = [Run(id=1, workflow_id=1, head_sha="a", created_at=start) for start in starts]
+    assert standing_of(runs, unread, now) is standing
 
 
 @pytest.mark.parametrize(
