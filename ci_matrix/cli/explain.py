@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import click
 
 from ci_matrix.cli.options import directory_option, format_option, repo_option, strict_option
 from ci_matrix.cli.output import count, say, show_findings
-from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
+from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.findings import Finding, exit_code, rank
 from ci_matrix.diagnosis.history import JobHistory, compare_latest
 from ci_matrix.diagnosis.logs.saved import judge_log_file
@@ -40,7 +39,9 @@ def command(runs: tuple[str, ...], log: str | None, repo: str | None, output_for
     if log:
         histories = [JobHistory.of_log(log, job, cause) for job, cause in judge_log_file(log)]
     elif len(runs) == 1 and not os.path.exists(runs[0]) and (runs[0].isdecimal() or "://" in runs[0]):  # noqa: PTH110
-        histories, failures = _from_github(runs[0], repo)
+        from ci_matrix.diagnosis.explain import explain_run  # it loads PyGithub
+
+        histories, failures = explain_run(runs[0], repo)
     else:
         histories, failures = _from_records(list(map(Path, runs)))
     if not histories:
@@ -56,24 +57,6 @@ def command(runs: tuple[str, ...], log: str | None, repo: str | None, output_for
     )
     is_cut_short = any(failure.rule in UNANSWERED_RULES for failure in failures)
     sys.exit(exit_code(findings, strict=strict) or (CannotTellError.exit_code if is_cut_short else 0))
-
-
-def _from_github(text: str, repository: str | None) -> tuple[list[JobHistory], list[Finding]]:
-    from ci_matrix.agent.record import now
-    from ci_matrix.diagnosis.examiner import Examiner
-    from ci_matrix.diagnosis.explain import RunName, explain_run
-    from ci_matrix.diagnosis.workflow_files import WorkflowFiles
-    from ci_matrix.github.client import connect
-    from ci_matrix.github.reader import RunReader
-    from ci_matrix.project.load import load_project
-
-    name = RunName.parse(text)
-    if not name:
-        raise BadInputError(Problem(f"{text!r} names no run", "give its id, or an address with /actions/runs/ID"))
-    reader, project = RunReader(connect(name.repository or repository)), None
-    with contextlib.suppress(BadInputError):  # runner files only add to what can be told
-        project = load_project(Path(), workflows=False)
-    return explain_run(Examiner(reader, WorkflowFiles(reader, project), now()), name), reader.failures.findings()
 
 
 def _from_records(paths: list[Path]) -> tuple[list[JobHistory], list[Finding]]:

@@ -2,52 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from pathlib import Path
 
+from ci_matrix.agent.record import now
+from ci_matrix.core.errors import BadInputError, Problem
+from ci_matrix.core.findings import Finding
 from ci_matrix.diagnosis.changes import NIGHTS
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.history import JobHistory, compare
 from ci_matrix.diagnosis.model import MARKED, PASSED, JobResult
 from ci_matrix.diagnosis.sampling import Examination
+from ci_matrix.diagnosis.workflow_files import WorkflowFiles
+from ci_matrix.github.client import connect
 from ci_matrix.github.model import Run
 from ci_matrix.github.reader import RunReader
 from ci_matrix.github.records import records_by_job
+from ci_matrix.project.load import load_project
 
-_URL = re.compile(
-    r"https?://[^/]+/([^/]+/[^/]+)/actions/runs/([0-9]{1,18})(?:/attempts/([0-9]{1,4}))?(?:/jobs?/([0-9]{1,18}))?/?(?:[?#].*)?"
+_RUN = re.compile(
+    r"(?:https?://[^/]+/(?P<repository>[^/]+/[^/]+)/actions/runs/)?(?P<run>[0-9]{1,18})"
+    r"(?:/attempts/(?P<attempt>[0-9]{1,4}))?(?:/jobs?/(?P<job>[0-9]{1,18}))?/?(?:[?#].*)?"
 )
 _EARLIER_RUNS = 6
 _PASSES_READ = 30  # of one run; only its record tells whether a job has metrics, and each costs a request
 
 
-@dataclass(frozen=True)
-class RunName:
-    """The run, attempt or job that a person has named."""
-
-    repository: str | None
-    run_id: int
-    attempt: int | None = None
-    job_id: int | None = None
-
-    @classmethod
-    def parse(cls, text: str) -> RunName | None:
-        """Reads a run's id, or the address of a run or of a job."""
-        if re.fullmatch("[0-9]{1,18}", text):
-            return cls(None, int(text))
-        url = _URL.fullmatch(text)
-        return url and cls(url[1], int(url[2]), int(url[3]) if url[3] else None, int(url[4]) if url[4] else None)
-
-
-def explain_run(examiner: Examiner, name: RunName) -> list[JobHistory]:
-    """Compares each job of a run, or the one that is named, with its earlier nights. Raises if none can be listed."""
-    reader = examiner.reader
-    attempt = reader.github.job(name.job_id).run_attempt if name.job_id else name.attempt
-    run = reader.run(name.run_id)
+def explain_run(name: str, repository: str | None) -> tuple[list[JobHistory], list[Finding]]:
+    """Explains the run or job that an id or an address names. Also returns a warning for what could not be read."""
+    found = _RUN.fullmatch(name)
+    if not found:
+        raise BadInputError(Problem(f"{name!r} names no run", "give its id, or an address with /actions/runs/ID"))
+    run_id, attempt, job_id = (int(found[group] or 0) for group in ("run", "attempt", "job"))
+    reader, project = RunReader(connect(found["repository"] or repository)), None
+    with contextlib.suppress(BadInputError):  # runner files only add to what can be told
+        project = load_project(Path(), workflows=False)
+    if job_id:
+        attempt = reader.github.job(job_id).run_attempt
+    run = reader.run(run_id)
     if attempt and attempt != run.run_attempt:
-        run = reader.run(name.run_id, attempt)
-    results = _examine(examiner, run, name.job_id)
+        run = reader.run(run_id, attempt)
+    examiner = Examiner(reader, WorkflowFiles(reader, project), now())
+    return _compared(examiner, run, _examine(examiner, run, job_id or None)), reader.failures.findings()
+
+
+def _compared(examiner: Examiner, run: Run, results: Sequence[JobResult]) -> list[JobHistory]:
+    """Compares each of a run's results with its earlier nights."""
+    reader = examiner.reader
     has_trouble = any(result.conclusion != "success" or result.verdict in MARKED for result in results)
     runs = [run, *_list_earlier_jobs(reader, run)] if has_trouble else [run]
     listed = [examiner.by_list_alone(each, job) for each in runs for job in reader.jobs(each)]
