@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,7 @@ def command(repo: str | None, dry_run: bool, cancel: bool, output_format: str) -
         "verdict": summary.verdict,
         "jobs": list(map(_job_as_json, results)),
         "actions": summary.done,
-        "issues": list(map(asdict, summary.issues)),
+        "issues": [event.to_json() for event in summary.issues],
     }
     set_outputs({"json": _fitting_an_output(json.loads(as_json(findings, **details)))})
     show_findings(findings, output_format, **details)

@@ -66,11 +66,26 @@ class IssueEvent:
     """An issue that a sweep opened, reopened or closed."""
 
     action: str  # open, reopen or close
-    title: str
-    url: str
-    reason: str = ""  # of its first occurrence
-    suspected: bool = False
-    withdrawn: bool = False
+    issue: Issue
+    marker: Marker
+
+    @property
+    def reason(self) -> str:
+        return self.marker.occurrences[0].reason if self.marker.occurrences else ""
+
+    @property
+    def is_withdrawal(self) -> bool:
+        return self.marker.is_withdrawn and self.action == "close"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "action": self.action,
+            "title": self.issue.title,
+            "url": self.issue.html_url,
+            "reason": self.reason,
+            "suspected": self.marker.is_suspected,
+            "withdrawn": self.is_withdrawal,
+        }
 
 
 class Issues:
@@ -133,14 +148,15 @@ class Issues:
         for holder in (each.issue for each in self.tracked):
             news = _read_untold(holder.body)
             if news and self._set_untold(holder.number, (), f"take the unsent news out of issue {holder.number}"):
-                issues = ((self._latest.get(number), action) for number, action in news)
-                events += [_event(action, issue, read_marker(issue.body)) for issue, action in issues if issue]
+                for number, action in news:
+                    issue = self._latest.get(number)
+                    if issue and (marker := read_marker(issue.body)):
+                        events.append(IssueEvent(action, issue, marker))
         return events
 
     def keep_untold(self, events: Sequence[IssueEvent]) -> None:
         """Notes news that could not be sent, in the issue that the last of it is about."""
-        numbers = {issue.html_url: number for number, issue in self._latest.items()}
-        news = [(numbers[event.url], event.action) for event in events]
+        news = [(event.issue.number, event.action) for event in events]
         holder = news[-1][0]
         kept = _read_untold(self._latest[holder].body)  # which this sweep failed to take out
         self._set_untold(holder, [*kept, *news], f"keep the unsent news in issue {holder}")
@@ -188,7 +204,7 @@ class Issues:
             return None
         self._latest[saved.number] = saved
         if verb != "update":
-            self.events.append(_event(verb, saved, marker))
+            self.events.append(IssueEvent(verb, saved, marker))
         return saved
 
     def _cannot_open(self, marker: Marker) -> None:
@@ -202,14 +218,6 @@ def _is_ours(issue: Issue, me: str) -> bool:
     """Says whether the watchdog opened an issue. Anyone can paste a marker into one of their own."""
     is_an_apps = issue.author_type == "Bot" and any(label.name == LABEL for label in issue.labels)
     return (issue.author or "").lower() == me.lower() or is_an_apps
-
-
-def _event(action: str, issue: Issue, marker: Marker | None) -> IssueEvent:
-    if not marker:
-        return IssueEvent(action, issue.title, issue.html_url)
-    reason = marker.occurrences[0].reason if marker.occurrences else ""
-    is_withdrawn = marker.is_withdrawn and action == "close"
-    return IssueEvent(action, issue.title, issue.html_url, reason, marker.is_suspected, is_withdrawn)
 
 
 def _read_untold(body: str) -> list[tuple[int, str]]:

@@ -12,7 +12,7 @@ from urllib3.exceptions import MaxRetryError
 from ci_matrix.core.escape import one_line, web_address
 from ci_matrix.github.errors import RefusedError
 from ci_matrix.watchdog.issues import IssueEvent, Issues
-from ci_matrix.watchdog.wording import TITLE_START
+from ci_matrix.watchdog.wording import heading
 from ci_matrix.watchdog.writer import Writer
 
 WEBHOOK = "CI_MATRIX_SLACK_WEBHOOK"
@@ -42,10 +42,10 @@ def announce(address: str, repository: str, issues: Issues, writer: Writer) -> N
 def message(repository: str, events: Sequence[IssueEvent]) -> str:
     lines = [f"ci-matrix watchdog in {repository}:"]
     for each in events[:_ISSUES_LISTED]:
-        title = _as_text(each.title.removeprefix(TITLE_START))
-        link = f"<{each.url}|{title}>" if web_address(each.url) else title
-        why = f": {_as_text(each.reason)}" if each.suspected and each.action != "close" else ""
-        lines.append(f"{'Withdrawn as a false alarm' if each.withdrawn else _PAST[each.action]}: {link}{why}")
+        title, url = _as_text(heading(each.marker)), each.issue.html_url
+        link = f"<{url}|{title}>" if web_address(url) else title
+        why = f": {_as_text(each.reason)}" if each.marker.is_suspected and each.action != "close" else ""
+        lines.append(f"{'Withdrawn as a false alarm' if each.is_withdrawal else _PAST[each.action]}: {link}{why}")
     if len(events) > _ISSUES_LISTED:
         lines.append(f"and {len(events) - _ISSUES_LISTED} more")
     return "\n".join(lines)

@@ -17,10 +17,10 @@ from ci_matrix.watchdog.occurrences import Action, Marker, Occurrence, Outcome, 
 from ci_matrix.watchdog.recovery import awaits_runner, is_over
 
 NOTHING_WATCHED = "No scheduled run of a workflow with a self-hosted job was found. `watchdog.include` adds others."
-TITLE_START = "ci-matrix: "
 
+_TITLE_START = "ci-matrix: "
 _TITLE_ENDS = _PROVEN, _SUSPECTED, _WITHDRAWN = "", " (suspected)", " (suspicion withdrawn)"
-_BODY_LIMIT, _JOB_LIST_LIMIT = 65_000, 14_000  # characters
+_TITLE_LIMIT, _BODY_LIMIT, _JOB_LIST_LIMIT = 200, 65_000, 14_000  # characters
 _NIGHTS_LISTED, _DIFFERENCES_LISTED, _ACTIONS_LISTED, _WITHDRAWN_LISTED, _ROWS = 14, 10, 10, 10, 300
 _OUTCOMES = {
     Outcome.PASSED: "it has passed since",
@@ -33,18 +33,23 @@ _OUTCOMES = {
 
 
 def issue_title(marker: Marker) -> str:
-    if marker.is_withdrawn:
-        return _title(marker.title, _WITHDRAWN)
-    return _title(marker.title, _SUSPECTED if marker.is_suspected else _PROVEN)
+    return _TITLE_START + heading(marker)
 
 
 def issue_titles(cause: str) -> list[str]:
     """Returns every title that the watchdog may have given to the issue of a cause."""
-    return [_title(cause, end) for end in _TITLE_ENDS]
+    return [_TITLE_START + _shortened(cause) + end for end in _TITLE_ENDS]
 
 
-def _title(cause: str, end: str) -> str:
-    return plain(TITLE_START + cause)[:200].rstrip() + end
+def heading(marker: Marker) -> str:
+    """Names an issue's cause, and says whether it is only suspected."""
+    if marker.is_withdrawn:
+        return _shortened(marker.title) + _WITHDRAWN
+    return _shortened(marker.title) + (_SUSPECTED if marker.is_suspected else _PROVEN)
+
+
+def _shortened(cause: str) -> str:
+    return plain(cause)[: _TITLE_LIMIT - len(_TITLE_START)].rstrip()
 
 
 def issue_body(marker: Marker, now: datetime, repository: str) -> str:

@@ -89,7 +89,7 @@ def test_an_open_issues_occurrences_come_last():
 def test_what_is_news(state, closes, events):
     issues = loaded(*[issue(state=state)] if state else [])
     change = IssueChange(next(iter(issues.tracked), None), marker(), closes)
-    assert apply(issues, change) == (events, []) and all(event.url for event in issues.events)
+    assert apply(issues, change) == (events, []) and all(event.issue.html_url for event in issues.events)
     *_, last = issues.saved.values()
     assert last.get("state", "open") == ("closed" if closes else "open") and ("title" in last) == (events == ["open"])
 
