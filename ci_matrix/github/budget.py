@@ -10,10 +10,8 @@ from ci_matrix.github.errors import QuotaError
 
 # A sweep does what can wait only while it stays under so many requests. docs/benchmarks.md has its targets.
 QUIET_NIGHT = 24  # for runs that look well, and workflows whose file may be gone
-MARKED_RUNS = 44  # for marked runs that are still going on; it is lower than the next, or they would starve the rows
-ROWS_LEFT_OVER = 50  # for the rows of a large run that earlier sweeps did not reach
-ROWS_OF_A_NEW_RUN = 200  # for the rows of a large run, beyond its samples
-BAD_NIGHT = 250  # for older runs, more samples, and comparisons with the last good run
+LATER_SWEEP = 50  # for going on with an earlier sweep's work: its marked runs, and the rows that it did not reach
+BAD_NIGHT = 240  # for what is new: more rows, older runs, and comparisons with the last good run
 STATUSES = 290  # for more than ten statuses, of jobs that an issue lists anyway
 SWEEP_LIMIT = 450  # for anything: two sweeps an hour leave some of the quota to the repository's other workflows
 
@@ -58,10 +56,6 @@ class Budget:
     def allows(self, ceiling: float) -> bool:
         """Says whether there are requests to spare for work that must stay under this ceiling."""
         return self.spent + self._promised < ceiling and self.remaining > self._reserve + self._margin
-
-    def ceiling_for(self, share: float) -> float:
-        """Returns the ceiling that lets work spend this share of what is left."""
-        return self.spent + share * (self.remaining - self._reserve)
 
     def take_turns(self, tasks: Iterable[Task], ceiling: float | None = None, finish_after: float = math.inf) -> None:
         """Runs a step of each task in turn, so that no large one crowds out the others.

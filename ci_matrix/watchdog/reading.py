@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from itertools import pairwise, takewhile
+from itertools import takewhile
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.diagnosis.examiner import Examiner
@@ -36,8 +36,7 @@ class SweepReading:
         self._reader, self._now = examiner.reader, examiner.now
         self._failures, self._budget = self._reader.failures, self._reader.budget
         self._examinations: dict[Run, tuple[Watched, Examination]] = {}
-        self._ended_runs: dict[Watched, list[Run]] = {}  # back to the oldest that may have news, the last first
-        self._has_left_out: set[Watched] = set()  # an older run of these may hold the latest news of a job
+        self._ended_runs: dict[Watched, list[Run]] = {}  # the last first, of the workflows that may have news
         self._setbacks: Counter[Watched] = Counter()
         self._budget.hold_back(_KEPT_FOR_WRITES, limit=budget.SWEEP_LIMIT, margin=budget.QUIET_NIGHT)
 
@@ -51,19 +50,18 @@ class SweepReading:
 
     def read_more(self, every: Sequence[Watched], prepare: Callable[[Run], object]) -> None:
         """Spends what a sweep can spare, on what matters most first. `prepare` reads what marking a run will need."""
-        self._in_turn(((each, self._left_out(each)) for each in every if each in self._has_left_out), budget.BAD_NIGHT)
         self._read_on(lambda each: each.read_sample(alike_too=True), budget.BAD_NIGHT)
         self._in_turn(((each, self._older(each)) for each in self._ended_runs), budget.BAD_NIGHT)
         marked = [(each, run) for each in every for run in each.settled if not run.finished]
         marked.sort(key=lambda pair: short_hash([pair[1].id, str(self._now)]))  # so that each gets its turn
         well = sorted(((each, run) for each in every for run in each.looking_well), key=lambda pair: pair[1].began)
-        for pairs, ceiling in ((marked, budget.MARKED_RUNS), (well[::-1], budget.QUIET_NIGHT)):
+        for pairs, ceiling in ((marked, budget.LATER_SWEEP), (well[::-1], budget.QUIET_NIGHT)):
             for watched, run in pairs:
                 if self._budget.allows(ceiling):
                     self._in_turn([(watched, self._run(watched, run, may_read_green_logs=True))])
                     prepare(run)
-        self._read_on(lambda each: not each.is_resumed and each.read_beyond_samples(), budget.ROWS_OF_A_NEW_RUN)
-        self._read_on(Examination.read_beyond_samples, budget.ROWS_LEFT_OVER)
+        self._read_on(lambda each: not each.is_resumed and each.read_beyond_samples(), budget.BAD_NIGHT)
+        self._read_on(Examination.read_beyond_samples, budget.LATER_SWEEP)
 
     def finish(self) -> None:
         """Gives each workflow its results, says what was not reached, and tells the ledger what is settled."""
@@ -91,7 +89,7 @@ class SweepReading:
                 costs[watched][run] = len(results) // 100 + 1 + again
         for watched in self._ended_runs:
             has_waited = any(run not in watched.listed for run in self._to_read(watched))
-            if watched in self._has_left_out or (has_waited and not watched.dropped and not self._setbacks[watched]):
+            if has_waited and not watched.dropped and not self._setbacks[watched]:
                 self._failures.add("not-reached", f"read the earlier runs of {watched.name}", _NONE_TO_SPARE, _GOES_ON)
         for watched, of_runs in costs.items():
             if not self._setbacks[watched]:
@@ -99,9 +97,7 @@ class SweepReading:
 
     def _settle(self, watched: Watched, costs: dict[Run, int]) -> None:
         """Notes the runs that were read whole. The last to end stands for the earlier ones only if all of them were."""
-        knows_all = (
-            self._watchlist.knows_every_run and watched in self._ended_runs and watched not in self._has_left_out
-        )
+        knows_all = self._watchlist.knows_every_run and watched in self._ended_runs
         is_whole = knows_all and all(run in costs for run in self._to_read(watched))
         together = [run for run in costs if run.finished and is_whole]
         if together:
@@ -161,31 +157,13 @@ class SweepReading:
             return
         unsettled = list(takewhile(lambda run: not self._ledger.has_settled(run, and_earlier=True), runs))
         watched.settled += runs[len(unsettled) :] + [run for run in unsettled if self._ledger.has_settled(run)]
-        ended = unsettled.copy()
-        while ended and not self._may_have_news(watched, ended[-1]):
-            ended.pop()
-        if not ended:
+        if not any(self._may_have_news(watched, run) for run in unsettled):
             watched.looking_well += unsettled[:1]
             return
-        for run in ended:
-            if (run is ended[0] or run.run_attempt > 1 or self._has_suspicion(run)) and run not in watched.settled:
+        for run in unsettled:
+            if (run is unsettled[0] or run.run_attempt > 1 or self._has_suspicion(run)) and run not in watched.settled:
                 yield from self._run(watched, run)
-        self._ended_runs[watched] = ended
-        if len(ended) > 1 and self._leaves_jobs_out(ended[0]):
-            self._has_left_out.add(watched)
-
-    def _left_out(self, watched: Watched) -> Task:
-        """Reads back for as long as the newer runs have left jobs out."""
-        for newer, run in pairwise(self._ended_runs[watched]):
-            if not self._leaves_jobs_out(newer):
-                break
-            if run not in watched.settled:
-                yield from self._run(watched, run)
-        self._has_left_out.discard(watched)
-
-    def _leaves_jobs_out(self, run: Run) -> bool:
-        """Says whether a run may lack news of a job. One that was not scheduled may have had only some of the rows."""
-        return run not in self._examinations or run.event != "schedule" or self._examinations[run][1].leaves_jobs_out
+        self._ended_runs[watched] = unsettled
 
     def _older(self, watched: Watched) -> Task:
         """Reads the runs behind the last. Those that earlier sweeps have begun are gone on with one at a time."""

@@ -135,7 +135,7 @@ def test_older_runs_that_had_to_wait_are_read_by_the_next_sweep(hub, monkeypatch
 
 
 def test_marked_runs_that_go_on_are_read_in_turn_and_when_they_change(hub, monkeypatch):
-    monkeypatch.setattr(budget, "MARKED_RUNS", 15)
+    monkeypatch.setattr(budget, "LATER_SWEEP", 15)
     jobs = [hub.workflow(f"w{number}").run().job("tests", "queued") for number in range(22)]
     hub.check_out()
     hub.sweep()

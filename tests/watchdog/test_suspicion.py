@@ -29,7 +29,7 @@ EITHER_SUSPICION = pytest.mark.parametrize("state", WHY)
 @pytest.fixture(autouse=True)
 def _no_requests_to_spare(monkeypatch):
     monkeypatch.setattr(budget, "QUIET_NIGHT", 0)
-    monkeypatch.setattr(budget, "MARKED_RUNS", 0)
+    monkeypatch.setattr(budget, "LATER_SWEEP", 0)
 
 
 @pytest.fixture
