@@ -26,8 +26,7 @@ from ci_matrix.diagnosis.model import MARKED, Cause, JobResult, without_row
 from ci_matrix.diagnosis.runner_activity import RunnerActivity
 from ci_matrix.diagnosis.workflow_files import WorkflowFiles
 from ci_matrix.github.model import Job, JobStep, Run
-from ci_matrix.github.reader import RunReader
-from ci_matrix.github.records import StoredRecord
+from ci_matrix.github.reader import RunReader, StoredRecord
 
 _log = logging.getLogger(__name__)
 

@@ -10,16 +10,14 @@ from pathlib import Path
 from ci_matrix.agent.record import now
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Finding
-from ci_matrix.diagnosis.changes import NIGHTS
 from ci_matrix.diagnosis.examiner import Examiner
-from ci_matrix.diagnosis.history import JobHistory, compare
+from ci_matrix.diagnosis.history import NIGHTS, JobHistory, compare
 from ci_matrix.diagnosis.model import MARKED, PASSED, JobResult
 from ci_matrix.diagnosis.sampling import Examination
 from ci_matrix.diagnosis.workflow_files import WorkflowFiles
 from ci_matrix.github.client import connect
 from ci_matrix.github.model import Run
-from ci_matrix.github.reader import RunReader
-from ci_matrix.github.records import records_by_job
+from ci_matrix.github.reader import RunReader, records_by_job
 from ci_matrix.project.load import load_project
 
 _RUN = re.compile(

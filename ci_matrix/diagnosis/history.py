@@ -2,18 +2,57 @@
 
 from __future__ import annotations
 
+import json
+import re
+import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import takewhile
 from typing import Any
 
+from ci_matrix.agent.record import FINAL, Record
 from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.diagnosis.changes import Difference, Shift, differences, headline, is_usual, metric_notes, shifts
 from ci_matrix.diagnosis.model import Cause, JobResult, without_row
+from ci_matrix.vendors.model import Host
+from ci_matrix.vendors.registry import is_vendor_package
 
 _NIGHTS_OF_ONE_CELL = 2
 _CELLS_OF_ONE_JOB = 3  # two broken rows of a matrix often land on one runner by chance
+
+# Likeliest first. What seldom changes says more than what changes every night, as the commit does.
+_ORDER = (
+    *("software", "driver", "firmware", "image", "digest", "runner", "model", "devices", "kernel"),
+    *("setting", "stack package", "python", "commit", "package"),
+)
+_FIRST_ON_A_FAULT = ("runner", "devices", "driver", "kernel", "firmware", "model")
+_FRAMEWORK = re.compile(
+    r"(?:py)?torch|triton|jax|tensorflow|deepspeed|vllm|flash-?(?:attn|infer)|xformers|transformer-engine|apex"
+    r"|mpi4py|numpy"
+)
+_SUBJECTS = {
+    "software": "the image",
+    "driver": "the host's driver",
+    "firmware": "the host's firmware",
+    "image": "the image's name",
+    "digest": "the image's digest",
+    "model": "the device model",
+    "devices": "the number of devices",
+    "python": "Python",
+}
+
+NIGHTS, _LEAST_NIGHTS = 14, 3
+
+# Tukey's fences for a value that is "far out": three interquartile ranges beyond a quartile. One odd night among
+# many does not move them, and they are wide where there are few nights.
+_FENCE = 3
+_LEAST_CHANGE = 0.02  # of the median; memory and a seeded loss can be the same every night
+# The measures of throughput move together, so only the first that a record has is compared.
+_MEASURES = {
+    "throughput": {"tokens_per_second": " tokens/s", "tflops": " TFLOPS", "mfu_percent": "% MFU"},
+    "memory": {"memory_gib": " GiB"},
+    "loss": {"loss": ""},
+}
 
 
 @dataclass(frozen=True)
@@ -192,3 +231,186 @@ def _sentence(failure: JobResult, what: str, passes: Sequence[JobResult]) -> str
 
     runners = name_some(sorted({each.runner for each in passes}))
     return f"failures follow {failure.runner}: {what}, while {len(passes)} passed on {runners}"
+
+
+# What differs between two records
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One fact that two records both hold, with another value. What either lacks is never a difference."""
+
+    kind: str  # one of _ORDER
+    subject: str
+    before: str | None  # None only for a package that was not installed
+    after: str | None
+
+    def __str__(self) -> str:
+        if self.before is None or self.after is None:
+            return f"{self.subject} {self.after or self.before} was {'added' if self.after else 'removed'}"
+        return f"{self.subject} went from {self.before} to {self.after}"
+
+
+def differences(good: Record, bad: Record) -> list[Difference]:
+    """Returns what differs, the likeliest cause first. They are differences all the same, not causes."""
+    found = [*_facts_that_differ(good, bad), *_settings_that_differ(good, bad), *_packages_that_differ(good, bad)]
+    order = (*_FIRST_ON_A_FAULT, *_ORDER) if bad.verdict is Verdict.RUNNER_FAULT else _ORDER
+    return sorted(found, key=lambda difference: order.index(difference.kind))
+
+
+def version_changes(before: Record, after: Record) -> list[Difference]:
+    """Returns the differences in software, driver and firmware."""
+    return [found for found in _facts_that_differ(before, after) if found.kind in ("software", "driver", "firmware")]
+
+
+def headline(good: Record, bad: Record) -> str:
+    """Names the likeliest difference, and whichever of the image and the host stood still."""
+    found = differences(good, bad)
+    if not found:
+        return "nothing that both records hold differs"
+    kinds = {difference.kind for difference in found}
+    before, after = _facts(good), _facts(bad)
+    same = {kind: value for kind, value in after.items() if value and value == before[kind]}
+    host = [f"{kind} {same[kind]}" for kind in ("driver", "firmware") if kind in same]
+    parts = [str(found[0])]
+    if "software" in same and not kinds & {"image", "digest"}:
+        parts.append(f"the {'image' if bad.image else 'software'} stayed on {same['software']}")
+    if host and not kinds & {"driver", "firmware"}:
+        parts.append(f"the host stayed on {' and '.join(host)}")
+    return "; ".join(parts)
+
+
+def _facts(record: Record) -> dict[str, str | None]:
+    host = record.host or Host("unknown")
+    return {
+        "software": record.software if " " in (record.software or "") else None,  # a bare kind has no release
+        "driver": host.driver,
+        "firmware": host.firmware,
+        "image": record.image,
+        "digest": record.image_digest and record.image_digest.rpartition("@")[2][:19],
+        "runner": record.runner,
+        "model": host.model,
+        "devices": str(host.devices) if host.devices is not None else None,
+        "kernel": record.kernel,
+        "python": record.python,
+        "commit": record.job.commit and record.job.commit[:12],
+    }
+
+
+def _facts_that_differ(good: Record, bad: Record) -> Iterator[Difference]:
+    before, after = _facts(good), _facts(bad)
+    if before["image"] != after["image"] and before["image"] and after["image"]:
+        del after["digest"]  # it goes without saying
+    for kind, new in after.items():
+        old = before[kind]
+        if old and new and old.lower() != new.lower():
+            subject = "the software" if kind == "software" and not bad.image else _SUBJECTS.get(kind)
+            yield Difference(kind, subject or f"the {kind}", old, new)
+
+
+def _settings_that_differ(good: Record, bad: Record) -> Iterator[Difference]:
+    for name, new in sorted(bad.settings.items()):
+        old = good.settings.get(name)
+        if old is not None and new is not None and old != new:
+            before, after = (value if isinstance(value, str) else json.dumps(value) for value in (old, new))
+            yield Difference("setting", f"the setting {name}", before, after)
+
+
+def _packages_that_differ(good: Record, bad: Record) -> Iterator[Difference]:
+    # A job that stopped at preflight has not installed its packages yet.
+    if not good.packages or not bad.packages or not _got_past_preflight(bad):
+        return
+    names = good.packages.keys() | bad.packages.keys()
+    pairs = [(name, good.packages.get(name), bad.packages.get(name)) for name in sorted(names)]
+    for name, old, new in sorted(pairs, key=lambda pair: None in pair):
+        if old != new:
+            is_of_stack = _FRAMEWORK.match(name) or is_vendor_package(name)
+            yield Difference("stack package" if is_of_stack else "package", name, old, new)
+
+
+def _got_past_preflight(record: Record) -> bool:
+    stopped = record.verdict is record.preflight and record.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT)
+    return record.stage == FINAL and not stopped
+
+
+# Throughput, memory and loss
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The range in which a metric usually lies."""
+
+    median: float
+    lowest: float  # this and the next are the fences
+    highest: float
+    nights: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Spread:
+        lower, median, upper = statistics.quantiles(values)
+        reach, least = _FENCE * (upper - lower), _LEAST_CHANGE * abs(median)
+        return cls(median, min(lower - reach, median - least), max(upper + reach, median + least), len(values))
+
+    def holds(self, value: float) -> bool:
+        return self.lowest <= value <= self.highest
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A metric that lies outside its usual spread."""
+
+    subject: str  # throughput, memory or loss
+    metric: str  # its key in the record
+    value: float
+    usual: Spread
+
+    def __str__(self) -> str:
+        median, unit = self.usual.median, _MEASURES[self.subject][self.metric]
+        share = f" {abs(self.value / median - 1):.1%}" if median else ""
+        return (
+            f"{self.subject} {'rose' if self.value > median else 'fell'}{share} to {self.value:,.6g}{unit}, "
+            f"beyond the usual spread around {median:,.6g} over {self.usual.nights} nights"
+        )
+
+
+def shifts(record: Record, earlier: Sequence[Record]) -> list[Shift]:
+    """Returns the metrics that have moved. `earlier` are the cell's good nights, oldest first."""
+    found = []
+    for subject, metric in _measured(record):
+        values = _comparable(record, metric, earlier)
+        usual = Spread.of(values) if len(values) >= _LEAST_NIGHTS else None
+        if usual and not usual.holds(record.metrics[metric]):
+            found.append(Shift(subject, metric, record.metrics[metric], usual))
+    return found
+
+
+def is_usual(record: Record, found: Sequence[Shift]) -> bool:
+    """Says whether an earlier night still had the usual value of all that has shifted."""
+    return all(shift.metric in record.metrics and shift.usual.holds(record.metrics[shift.metric]) for shift in found)
+
+
+def metric_notes(record: Record, earlier: Sequence[Record]) -> list[str]:
+    """Says what has no value, or too few nights, to be compared."""
+    notes = [f"its loss is {loss}"] if (loss := record.non_finite_metrics.get("loss")) else []
+    few = [
+        subject for subject, metric in _measured(record) if len(_comparable(record, metric, earlier)) < _LEAST_NIGHTS
+    ]
+    if few:
+        notes.append(f"not compared, for lack of {_LEAST_NIGHTS} like nights that passed: {', '.join(few)}")
+    return notes
+
+
+def _measured(record: Record) -> list[tuple[str, str]]:
+    """Returns each subject that the record has measured, with the first of its metrics."""
+    found = []
+    for subject, metrics in _MEASURES.items():
+        found += [(subject, metric) for metric in metrics if metric in record.metrics][:1]
+    return found
+
+
+def _comparable(record: Record, metric: str, earlier: Sequence[Record]) -> list[float]:
+    """Returns the metric's values on like nights. The loss falls with each step, and a short run may not warm up."""
+    step = record.metrics.get("step")
+    is_tied_to_step = metric == "loss" or record.verdict is not Verdict.PASSED
+    like = (old for old in earlier if not is_tied_to_step or old.metrics.get("step") == step)
+    return [old.metrics[metric] for old in like if metric in old.metrics][-NIGHTS:]

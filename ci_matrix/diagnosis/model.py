@@ -14,7 +14,7 @@ from ci_matrix.diagnosis.older_findings import facts_in
 
 if TYPE_CHECKING:  # they load pydantic, which a log does not need
     from ci_matrix.github.model import Job, Run
-    from ci_matrix.github.records import StoredRecord
+    from ci_matrix.github.reader import StoredRecord
 
 # The verdicts that the watchdog marks. An ordinary failure is the team's own business.
 MARKED = frozenset({Verdict.HUNG, Verdict.MISMATCH, Verdict.DRIFT, Verdict.RUNNER_FAULT, Verdict.STUCK_IN_QUEUE})

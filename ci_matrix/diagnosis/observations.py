@@ -12,7 +12,6 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ci_matrix.agent.probe import probe, runner_name
 from ci_matrix.agent.record import Record, runner_key
@@ -22,13 +21,10 @@ from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.fleet.runner_check import Observation, how_to_get_versions
 from ci_matrix.github.errors import RefusedError, UnreachableError
 from ci_matrix.github.model import Run
-from ci_matrix.github.records import StoredRecord, newest_first
+from ci_matrix.github.reader import RunReader, StoredRecord, newest_first
 from ci_matrix.project.model import Runner
 from ci_matrix.vendors.registry import VENDORS, parse_output
 from ci_matrix.vendors.tool_output import MAX_OUTPUT
-
-if TYPE_CHECKING:  # it loads PyGithub, which a probe does not need
-    from ci_matrix.github.reader import RunReader
 
 Progress = Callable[[Iterable[Observation], int, str], Iterable[Observation]]
 
@@ -75,8 +71,7 @@ def from_output(runner: Runner, path: str) -> Observation:
 
 def from_github(runners: Sequence[Runner], repository: str | None, progress: Progress) -> list[Observation]:
     """Reads what each runner's last trusted preflight recorded."""
-    from ci_matrix.github.client import connect
-    from ci_matrix.github.reader import RunReader
+    from ci_matrix.github.client import connect  # it loads PyGithub, which a probe does not need
 
     preflights = _Preflights(RunReader(connect(repository)))
     return list(progress(map(preflights.observe, runners), len(runners), "Reading GitHub"))

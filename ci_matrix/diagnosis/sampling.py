@@ -19,10 +19,10 @@ from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.model import MARKED, Cause, JobResult
 from ci_matrix.github.model import Job, Run, label_set
-from ci_matrix.github.records import StoredRecord, records_by_job
+from ci_matrix.github.reader import StoredRecord, records_by_job
 
 _JOBS_ALWAYS_READ, _JOBS_READ_AT_MOST = 20, 60  # of one run
-_JOBS_ALWAYS_READ_AGAIN = 5  # more of them, by each later sweep
+_JOBS_ALWAYS_READ_AGAIN = 8  # more of them, by each later sweep
 _SAMPLES = 3
 _SAMPLES_OF_A_VALUE = 2  # where rows disagree, and one axis tells them apart
 _FEW_VALUES = 8  # an axis with more counts shards, not images or hosts

@@ -18,7 +18,7 @@ from ci_matrix.core.findings import Finding, Level, Verdict
 from ci_matrix.diagnosis.judge import judge_record
 from ci_matrix.diagnosis.model import JobResult
 from ci_matrix.github.model import TRUSTED_EVENTS
-from ci_matrix.github.records import ARTIFACT_LIMIT, read_artifact
+from ci_matrix.github.reader import ARTIFACT_LIMIT, read_artifact
 
 _SUFFIXES = (".json", ".zip")
 _NEIGHBOURS = 2000  # files; a record can lie in a folder as full as Downloads

@@ -16,8 +16,7 @@ from ci_matrix.diagnosis.sampling import Examination
 from ci_matrix.github.budget import Task
 from ci_matrix.github.errors import UnreachableError
 from ci_matrix.github.model import Job, Run
-from ci_matrix.github.reader import RunReader
-from ci_matrix.github.records import StoredRecord, records_by_job
+from ci_matrix.github.reader import RunReader, StoredRecord, records_by_job
 from ci_matrix.project.schema import WatchdogKeys
 from ci_matrix.render.output import WATCHDOG_FILE
 from ci_matrix.workflows.runners import name_some

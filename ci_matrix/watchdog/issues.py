@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ci_matrix.core.findings import rank
@@ -115,10 +115,15 @@ class Issues:
                 self.is_readable = True
         self.is_unanswered = not self.is_readable and self._writer.failures.unanswered > unanswered
 
-    def occurrences(self, *, only_open: bool) -> list[Occurrence]:
-        """Returns what the issues store. Where an open and a closed one both hold a job, the open one's comes last."""
-        tracked = sorted(self.tracked, key=lambda each: each.is_open)
-        return [stored for each in tracked if each.is_open or not only_open for stored in each.marker.occurrences]
+    @cached_property
+    def stored(self) -> dict[str, Occurrence]:
+        """Returns what the loaded issues store, by execution. An open issue's word counts before a closed one's."""
+        closed_first = sorted(self.tracked, key=lambda tracked: tracked.is_open)
+        return {each.execution: each for tracked in closed_first for each in tracked.marker.occurrences}
+
+    @property
+    def still_open(self) -> list[Occurrence]:
+        return [each for tracked in self.tracked if tracked.is_open for each in tracked.marker.occurrences]
 
     def apply(self, changes: Sequence[IssueChange], compare: Callable[[Occurrence], str], now: datetime) -> None:
         """Makes the planned changes. `compare` tells how an occurrence differs from its last good run."""

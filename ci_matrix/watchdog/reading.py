@@ -16,8 +16,7 @@ from ci_matrix.diagnosis.sampling import Examination, is_large
 from ci_matrix.github import budget
 from ci_matrix.github.budget import Task
 from ci_matrix.github.model import LONGEST_RUN, Job, Run
-from ci_matrix.watchdog.ledger import Ledger
-from ci_matrix.watchdog.statuses import STATUSES_OF_A_RUN
+from ci_matrix.watchdog.statuses import STATUSES_OF_A_RUN, Ledger
 from ci_matrix.watchdog.watchlist import Watched, Watchlist
 
 _ENDED_RUNS, _LOOK_BACK = 8, timedelta(days=7)  # of one workflow, behind the one that ended last

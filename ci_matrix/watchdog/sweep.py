@@ -1,18 +1,20 @@
-"""Makes one whole sweep: reads the nightlies, acts on what went wrong, and tells of it."""
+"""Makes one whole sweep: reads the nightlies, acts on what went wrong, tells of it, and sums it up."""
 
 from __future__ import annotations
 
 import os
 import time
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, partial
 
 from ci_matrix import __version__
 from ci_matrix.agent.record import short_hash
+from ci_matrix.core.findings import Finding, Level, Verdict, rank, worst
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.judge import OVERRUN
-from ci_matrix.diagnosis.model import MARKED, JobResult
+from ci_matrix.diagnosis.model import MARKED, Cause, JobResult
 from ci_matrix.diagnosis.runner_activity import RunnerActivity
 from ci_matrix.diagnosis.workflow_files import WorkflowFiles
 from ci_matrix.github import budget
@@ -24,19 +26,31 @@ from ci_matrix.project.model import Project
 from ci_matrix.project.schema import WatchdogKeys
 from ci_matrix.watchdog import slack, wording
 from ci_matrix.watchdog.actions import Actor
-from ci_matrix.watchdog.issues import Issues, plan
-from ci_matrix.watchdog.ledger import Ledger
+from ci_matrix.watchdog.issues import IssueEvent, Issues, plan
 from ci_matrix.watchdog.occurrences import Occurrence
 from ci_matrix.watchdog.reading import SweepReading
 from ci_matrix.watchdog.recovery import Recovery
-from ci_matrix.watchdog.schedules import ScheduleCheck, idle_warnings
-from ci_matrix.watchdog.statuses import Statuses
-from ci_matrix.watchdog.summary import SweepSummary, summarise
-from ci_matrix.watchdog.watchlist import Dropped, Watchlist
+from ci_matrix.watchdog.statuses import Ledger, Statuses
+from ci_matrix.watchdog.watchlist import Dropped, ScheduleCheck, Watched, Watchlist, idle_warnings
 from ci_matrix.watchdog.writer import Writer
 
 _SECONDS_FOR_READING, _SECONDS_IN_ALL = 12 * 60, 18 * 60  # the rendered job has 20 minutes
 _QUOTA_FOR_COMPARISONS = 100  # requests left this hour, below which no job is compared with its last good run
+
+_OF_CONCLUSION = {"success": Verdict.PASSED, "cancelled": Verdict.CANCELLED}
+
+
+@dataclass(frozen=True)
+class SweepSummary:
+    """What a sweep has to show for itself."""
+
+    verdict: Verdict
+    results: list[JobResult]  # of jobs, schedules and runs whose jobs were not listed; the worst first
+    problems: list[Finding]
+    failures: list[Finding]
+    done: list[str]
+    issues: list[IssueEvent]
+    is_complete: bool
 
 
 class Sweep:
@@ -80,15 +94,14 @@ class Sweep:
         ledger.save_rows(are_marks_made=not writer.has_failed)
         if not writer.has_failed and not actor.has_put_off:
             ledger.save_runs()
-        summary = summarise(watchlist.watched, actor.found, self._issues, writer, self._now)
-        return replace(summary, failures=summary.failures + idle_warnings(self._github.repository, self._now))
+        return self._summary(actor.found)
 
     def _read(self) -> Ledger:
         """Gives each watched workflow its results. Returns the ledger, which knows what need not be read again."""
         reader, files, watchlist, now = self._reader, self._files, self._watchlist, self._now
         watchlist.list_workflows(now)
         self._issues.load()
-        watchlist.choose(self._issues.occurrences(only_open=True))
+        watchlist.choose(self._issues.still_open)
         watchlist.list_runs(now)
         watched = watchlist.watched
         settings = [__version__, self._may_cancel, self._may_retry, self._may_quarantine]
@@ -99,7 +112,7 @@ class Sweep:
             files,
             now,
             activity=RunnerActivity(reader, files, now, hosted, self._runners),
-            recalled={each.execution: each.result for each in self._issues.occurrences(only_open=False)},
+            recalled={execution: each.result for execution, each in self._issues.stored.items()},
             may_cancel=self._may_cancel,
             needs_enough_passes=self._may_cancel,
         )
@@ -125,8 +138,7 @@ class Sweep:
 
     def _occurrences(self) -> list[Occurrence]:
         """Returns what this sweep has found wrong, with what earlier sweeps did about it."""
-        stored = {each.execution: each for each in self._issues.occurrences(only_open=False)}
-        found = []
+        stored, found = self._issues.stored, []
         for watched in self._watchlist.watched:
             schedule = [watched.schedule] if watched.schedule and watched.schedule.execution else []
             for result in (*schedule, *(result for result in watched.results if result.verdict in MARKED)):
@@ -141,7 +153,7 @@ class Sweep:
     def _act(self, actor: Actor, recovery: Recovery) -> None:
         """Cancels, quarantines and retries, as far as the settings allow."""
         watched = self._watchlist.watched
-        still_open = list(map(recovery.updated, self._issues.occurrences(only_open=True)))
+        still_open = list(map(recovery.updated, self._issues.still_open))
         if self._may_cancel:
             for each in watched:
                 actor.cancel(each)
@@ -167,7 +179,7 @@ class Sweep:
         if address := os.environ.get(slack.WEBHOOK, "").strip():
             slack.announce(address, self._github.name, issues, self._writer)
         to_mark = {execution: each for execution, each in found.items() if each.is_current(now)}
-        stored = list(map(recovery.updated, issues.occurrences(only_open=False)))
+        stored = list(map(recovery.updated, issues.stored.values()))
         mended = {(each.workflow, each.job_key) for each in stored}
         mended -= {(each.workflow, each.job_key) for each in stored if each.is_current(now)}
 
@@ -187,3 +199,92 @@ class Sweep:
                 if good := reader.last_good(run, result.stored_records[0].name.cell):
                     return wording.comparison(*good, reader.download(result.stored_records[0]))
         return ""
+
+    def _summary(self, found: Mapping[str, Occurrence]) -> SweepSummary:
+        """Returns the summary. `found` are this sweep's occurrences; those of settled runs come from their issues."""
+        failures, now = self._failures, self._now
+        current: list[JobResult] = []
+        past: list[JobResult] = []
+        problems = []
+        for watched in self._watchlist.watched:
+            settled = {run.id for run in watched.settled if run not in watched.listed}
+            green = {run.id for run in watched.settled if run.conclusion == "success"}
+            known = [each for each in self._issues.stored.values() if each.run_id in settled]
+            # An issue that a person has closed is not told that its suspicion was withdrawn.
+            known = [each for each in known if not (each.may_be_withdrawn and each.run_id in green)]
+            known += [
+                each for each in found.values() if each.workflow == watched.workflow.id and each.run_id not in settled
+            ]
+            shown = [each for each in _latest(known) if not each.outcome or each.was_run_again]
+            for each in shown:
+                (current if each.is_current(now) else past).append(_marked(watched, each, now))
+            problems += [_finding(watched, each) for each in shown if not each.is_long_ago(now)]
+            current += _unmarked(watched, found, {each.run_id for each in shown})
+            if watched.is_included and not watched.runs and not watched.is_only_called:
+                fix = "start it there, or take it out of `watchdog.include`"
+                failures.add("no-runs", f"watch {watched.name}", "it has no run on the default branch", fix)
+        current.sort(key=lambda result: -rank(result.verdict))
+        notes = failures.findings()
+        verdict = worst([*(result.verdict for result in current), *(note.verdict for note in notes)])
+        notes += idle_warnings(self._github.repository, now)
+        done, events = self._writer.done, self._issues.events
+        return SweepSummary(verdict, current + past, problems, notes, done, events, not failures.unanswered)
+
+
+# The summary's rows
+
+
+def _latest(occurrences: Iterable[Occurrence]) -> list[Occurrence]:
+    """Keeps each job's latest night, and every job that still holds a runner or a place in the queue."""
+    occurrences = list(occurrences)
+    latest = {each.slot: each.at for each in sorted(occurrences, key=lambda each: each.at)}
+    return [each for each in occurrences if each.at == latest[each.slot] or not each.ended]
+
+
+def _marked(watched: Watched, occurrence: Occurrence, now: datetime) -> JobResult:
+    reason = f"before it was run again, {occurrence.reason}" if occurrence.was_run_again else occurrence.reason
+    if occurrence.is_long_ago(now):
+        reason += "; that is long ago, so no issue is opened"
+    return occurrence.changed(job=occurrence.job or watched.name, workflow_name=watched.name, reason=reason).result
+
+
+def _finding(watched: Watched, occurrence: Occurrence) -> Finding:
+    subject = f"{watched.name} / {occurrence.job}" if occurrence.job else watched.name
+    evidence = "; ".join(occurrence.lines[:3])[:600] or None
+    finding = occurrence.cause.finding(
+        subject, evidence=evidence, file=watched.workflow.path, runner=occurrence.runner or None
+    )
+    return replace(finding, level=Level.WARNING if occurrence.outcome else Level.ERROR)
+
+
+def _unmarked(watched: Watched, found: Mapping[str, Occurrence], marked_runs: set[int | None]) -> Iterator[JobResult]:
+    if watched.schedule and watched.schedule.execution not in found:
+        yield replace(watched.schedule, name=watched.name)
+    yield from (result for result in _latest_results(watched) if result.execution not in found)
+    last = next((run for run in watched.runs if run.finished), None)
+    judged = marked_runs | {result.run_id for result in watched.results}
+    for run in watched.runs:
+        if (run is last or not run.finished) and run.id not in judged and (reason := _why_no_job(watched, run)):
+            verdict = _OF_CONCLUSION.get(run.conclusion or "", Verdict.FAILED) if run.finished else Verdict.RUNNING
+            result = JobResult.of_run(run, watched.name, Cause(verdict, verdict.value, reason))
+            yield replace(result, workflow=watched.name)
+
+
+def _latest_results(watched: Watched) -> list[JobResult]:
+    """Keeps the jobs of runs that are going on, and the last time that each job ran in a run that has ended."""
+    going = {run.id for run in watched.listed if not run.finished}
+    results = [result for result in watched.results if not result.was_run_again]
+    oldest_first = sorted(results, key=lambda result: result.attempt_began)
+    last_run = {result.name: result.run_id for result in oldest_first if result.run_id not in going}
+    return [result for result in results if result.run_id in going or last_run[result.name] == result.run_id]
+
+
+def _why_no_job(watched: Watched, run: Run) -> str | None:
+    state = f"the run ended as {run.conclusion}" if run.finished else "the run is going on"
+    if run in watched.listed:
+        return f"{state}, with no job"
+    if run in watched.settled:
+        return f"{state}; an earlier sweep has read its jobs"
+    if run in watched.looking_well:
+        return f"{'the run passed' if run.finished else 'the run is within its usual time'}; its jobs were not listed"
+    return None

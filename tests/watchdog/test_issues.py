@@ -69,10 +69,8 @@ def test_whose_issue_it_is(facts, login, is_ours):
 
 def test_an_open_issues_occurrences_come_last():
     issues = loaded(issue(1, "aaa"), issue(2, "bbb", state="closed"))
-    assert [[each.job for each in issues.occurrences(only_open=only)] for only in (True, False)] == [
-        ["aaa"],
-        ["bbb", "aaa"],
-    ]
+    assert [each.job for each in issues.still_open] == ["aaa"]
+    assert [each.job for each in issues.stored.values()] == ["bbb", "aaa"]
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.model import Cause
 from ci_matrix.diagnosis.sampling import AlikeRows
 from ci_matrix.github import budget
-from ci_matrix.watchdog import ledger
 from ci_matrix.watchdog.occurrences import read_marker
+from ci_matrix.watchdog.statuses import LEDGER
 from tests.support.cli import ci_matrix
 from tests.support.github_server import RUNNER_TOKEN
 from tests.support.github_state import ago
@@ -42,7 +42,7 @@ def workflow(hub):
 
 
 def leads(hub):
-    marks = (each for each in hub.statuses if each["context"] != ledger.CONTEXT)
+    marks = (each for each in hub.statuses if each["context"] != LEDGER)
     return [f"{each['state']} {each['description'].partition(':')[0]}" for each in marks]
 
 
@@ -156,11 +156,11 @@ def test_a_pass_withdraws_the_mark(hub, workflow, state):
 @pytest.mark.parametrize("is_settled", [False, True])
 @pytest.mark.parametrize("later", [None, "success", "failure"])
 def test_a_green_run_is_read_again_for_its_suspicion(hub, workflow, monkeypatch, state, issue, is_settled, later):
-    monkeypatch.setattr(ledger, "_WORTH_A_STATUS", 1 if is_settled else 1000)
+    monkeypatch.setattr("ci_matrix.watchdog.statuses._WORTH_A_STATUS", 1 if is_settled else 1000)
     hub.has_issues = issue != "off"
     job = workflow.run(hours_ago=9, sha="b" * 40).job("tests", state)
     hub.sweep()
-    assert any(each["context"] == ledger.CONTEXT for each in hub.statuses) == (is_settled and hub.has_issues)
+    assert any(each["context"] == LEDGER for each in hub.statuses) == (is_settled and hub.has_issues)
     for each in hub.issues:
         each["state"] = issue
     job.become("success", minutes=175)
@@ -345,7 +345,7 @@ def test_rows_that_were_not_read_are_no_surer_than_their_samples():
 
 
 def test_an_issue_that_a_person_reopens_is_withdrawn_though_its_green_run_is_settled(hub, workflow, monkeypatch):
-    monkeypatch.setattr(ledger, "_WORTH_A_STATUS", 1)
+    monkeypatch.setattr("ci_matrix.watchdog.statuses._WORTH_A_STATUS", 1)
     job = workflow.run().job("tests", "in_progress")
     hub.sweep()
     job.become("success", minutes=260)

@@ -4,8 +4,8 @@ import pytest
 
 from ci_matrix.diagnosis.sampling import RowState
 from ci_matrix.github.model import Job
-from ci_matrix.watchdog import ledger
 from ci_matrix.watchdog.occurrences import read_marker
+from ci_matrix.watchdog.statuses import pack_rows, unpack_rows
 from tests.watchdog.nights import OFF_THE_BUS, TEST_FAILURE, TIMEOUT, asked_for, rules, states, verdicts
 
 ROWS = 200
@@ -179,7 +179,7 @@ def test_a_row_that_was_taken_for_hung_is_cleared_and_the_issue_is_edited_once(h
 
 
 JOBS = [Job(id=number) for number in (7, 5, 6)]
-NOTE = ledger.pack_rows({5: RowState.NEWS, 7: RowState.AS_LISTED}, JOBS)
+NOTE = pack_rows({5: RowState.NEWS, 7: RowState.AS_LISTED}, JOBS)
 
 
 @pytest.mark.parametrize(
@@ -195,4 +195,4 @@ NOTE = ledger.pack_rows({5: RowState.NEWS, 7: RowState.AS_LISTED}, JOBS)
     ],
 )
 def test_a_note_counts_only_for_the_jobs_that_it_was_made_of(text, jobs, fits):
-    assert ledger.unpack_rows(text, jobs) == ({5: RowState.NEWS, 7: RowState.AS_LISTED} if fits else None)
+    assert unpack_rows(text, jobs) == ({5: RowState.NEWS, 7: RowState.AS_LISTED} if fits else None)
