@@ -119,6 +119,18 @@ class Examination:
     def has_untried_jobs(self) -> bool:
         return any(self._must_be_read(job) and job.id not in self.states for job in self._unread)
 
+    @property
+    def leaves_jobs_out(self) -> bool:
+        """Says whether a job was skipped or called off, so that how it went before is still the latest news of it."""
+        told = set()
+        for job in self._jobs:
+            cause = self._results[job.id].cause if job.id in self._results else self._inferred(job)
+            # A row that was not read says nothing, and its earlier nights would be sampled no better.
+            if not cause or cause.verdict in MARKED:
+                told.add(job.id)
+        jobs = self._reader.jobs(self._run)
+        return not jobs or any(job.conclusion in ("skipped", "cancelled") and job.id not in told for job in jobs)
+
     def _list_records(self) -> tuple[dict[int, list[StoredRecord]], bool]:
         """Returns each job's records by its id, and whether their list was answered."""
         failures, stored = self._reader.failures, []

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.diagnosis.examiner import Examiner
@@ -35,7 +35,7 @@ class SweepReading:
         self._reader, self._now = examiner.reader, examiner.now
         self._failures, self._budget = self._reader.failures, self._reader.budget
         self._examinations: dict[Run, tuple[Watched, Examination]] = {}
-        self._ended_runs: dict[Watched, list[Run]] = {}  # the last first, of the workflows that may have news
+        self._ended_runs: dict[Watched, list[Run]] = {}  # back to the oldest that may have news, the last first
         self._setbacks: Counter[Watched] = Counter()
         self._budget.hold_back(_KEPT_FOR_WRITES, limit=budget.SWEEP_LIMIT, margin=budget.QUIET_NIGHT)
 
@@ -156,20 +156,31 @@ class SweepReading:
             return
         unsettled = list(takewhile(lambda run: not self._ledger.has_settled(run, and_earlier=True), runs))
         watched.settled += runs[len(unsettled) :] + [run for run in unsettled if self._ledger.has_settled(run)]
-        if not any(self._may_have_news(watched, run) for run in unsettled):
+        ended = unsettled.copy()
+        while ended and not self._may_have_news(watched, ended[-1]):
+            ended.pop()
+        if not ended:
             watched.looking_well += unsettled[:1]
             return
-        for run in unsettled:
-            if (run is unsettled[0] or run.run_attempt > 1 or self._has_suspicion(run)) and run not in watched.settled:
+        for run in ended:
+            if (run is ended[0] or run.run_attempt > 1 or self._has_suspicion(run)) and run not in watched.settled:
                 yield from self._run(watched, run)
-        self._ended_runs[watched] = unsettled
+        self._ended_runs[watched] = ended
 
     def _older(self, watched: Watched) -> Task:
-        """Reads the runs behind the last. Those that earlier sweeps have begun are gone on with one at a time."""
-        for run in self._to_read(watched):
+        """Reads the runs behind the last: those that may have news, and any while all newer ones have left jobs out."""
+        lacks_a_job = True
+        for newer, run in pairwise(self._ended_runs[watched]):
+            lacks_a_job = lacks_a_job and self._leaves_jobs_out(newer)
+            # The runs that earlier sweeps have begun are gone on with one at a time.
             is_busy = any(each.is_resumed and each.has_untried_jobs for _, each in self._examinations.values())
-            if not (is_busy and self._ledger.has_begun(run)):
+            is_due = run in self._to_read(watched) and not (is_busy and self._ledger.has_begun(run))
+            if is_due or (lacks_a_job and run not in watched.settled):
                 yield from self._run(watched, run)
+
+    def _leaves_jobs_out(self, run: Run) -> bool:
+        """Says whether a run may lack news of a job. One that was not scheduled may have had only some of the rows."""
+        return run not in self._examinations or run.event != "schedule" or self._examinations[run][1].leaves_jobs_out
 
     def _to_read(self, watched: Watched) -> list[Run]:
         """Returns the workflow's ended runs that may have news, and that no earlier sweep has dealt with."""

@@ -274,6 +274,9 @@ def _latest_results(watched: Watched) -> list[JobResult]:
     """Keeps the jobs of runs that are going on, and the last time that each job ran in a run that has ended."""
     going = {run.id for run in watched.listed if not run.finished}
     results = [result for result in watched.results if not result.was_run_again]
+    if settled := [run.began for run in watched.settled if run.finished and run not in watched.listed]:
+        # A job that was only listed says less than the later night that an earlier sweep has read.
+        results = [each for each in results if each.is_complete or not each.ended or each.attempt_began > max(settled)]
     oldest_first = sorted(results, key=lambda result: result.attempt_began)
     last_run = {result.name: result.run_id for result in oldest_first if result.run_id not in going}
     return [result for result in results if result.run_id in going or last_run[result.name] == result.run_id]

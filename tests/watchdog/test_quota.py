@@ -182,3 +182,11 @@ def test_statuses_do_not_give_way_to_issues_that_were_refused(hub, monkeypatch):
     hub.fail("POST .*/issues", 403)
     hub.sweep()
     assert len(hub.statuses) == 11
+
+
+def test_a_job_that_the_last_run_skipped_is_shown_as_it_last_ran(hub):
+    workflow = hub.workflow()
+    workflow.run(hours_ago=15).job("soak", "failure", log=TEST_FAILURE)
+    workflow.run(hours_ago=9).job("soak")
+    workflow.run().job("tests").run.job("soak", "skipped")
+    assert verdicts(hub.sweep()) == ["passed", "passed"]
