@@ -73,7 +73,9 @@ class Inspection:
 
     def applied_to(self, requirement: Requirement) -> Requirement:
         """Returns a requirement with what is in its image, which wins over what the image's name says."""
-        return requirement.as_inspected(self.software, self.settings)
+        found, named = self.software, requirement.software
+        software = found if found and (found.release or not named) else named
+        return replace(requirement, software=software, environment=self.settings)
 
     def judgement(self, known: Software | None) -> Finding | None:
         """Returns a finding if the inspection failed, tells no release, or tells more than was `known`."""

@@ -12,7 +12,7 @@ from ci_matrix.project.model import Image, Images, Target
 from ci_matrix.project.workflow_syntax import is_computed, replace_expressions, steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.fit import judge_fit, judge_image_settings
-from ci_matrix.vendors.model import Host, Needs, Software, TeamRule
+from ci_matrix.vendors.model import Host, Needs, TeamRule
 from ci_matrix.vendors.registry import VENDORS, kind_hinted, parse_software
 from ci_matrix.vendors.wheels import TORCH
 from ci_matrix.workflows.expressions import Contexts, is_known, substitute, to_text, value_of
@@ -86,11 +86,6 @@ class Requirement(Needs):
     def in_doubt(self, doubt: str | None) -> Requirement:
         """Returns it with this doubt, unless it has one."""
         return replace(self, doubt=doubt) if doubt and not self.doubt else self
-
-    def as_inspected(self, found: Software | None, settings: Mapping[str, str]) -> Requirement:
-        """Returns it with what the registry says is in its image, which wins over what the name says."""
-        software = found if found and (found.release or not self.software) else self.software
-        return replace(self, software=software, environment=settings)
 
     def _with_doubt(self, finding: Finding) -> Finding:
         if self.doubt and finding.verdict is Verdict.MISMATCH:

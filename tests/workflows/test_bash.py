@@ -67,6 +67,29 @@ def test_a_variable_is_seen_only_where_bash_shows_it(tmp_path, script, expected)
     assert judged(tmp_path, script) == expected
 
 
+@each_script(
+    ('eval "$(cat other)"', "unknown"),
+    ("export $(grep -v '^#' other)", "unknown"),
+    ("source ci/generated.sh", "unknown"),
+    ("declare -n R=V; R=2.8.0", "unknown"),
+    ("f() { local -n out=$1; out=2.8.0; }; f V", "unknown"),
+    ("(( V = 2 ))", "unknown"),
+    (": $((V++))", "unknown"),
+    ("N=$((V + 1)); (( V >= 2 ))", "mismatch"),
+    ('eval "$(conda shell.bash hook)"', "mismatch"),
+    ('eval "echo $OTHER"', "mismatch"),
+    ("source /opt/intel/oneapi/setvars.sh; . ~/.bashrc; . $CONDA/etc/profile.d/conda.sh", "mismatch"),
+    ("source .venv/bin/activate", "mismatch"),
+    ("(source ci/generated.sh)", "mismatch"),
+)
+def test_a_variable_that_may_have_been_changed_is_unknown(tmp_path, script, expected):
+    assert judged(tmp_path, f"V=2.11.0\n{script}\n{PIN}") == expected
+
+
+def test_an_unknown_version_may_replace_a_known_one(tmp_path):
+    assert judged(tmp_path, f"pip install {NEW}\npip install torch==$(cat other)") == "unknown"
+
+
 @pytest.mark.parametrize(
     "setting",
     [
@@ -77,6 +100,8 @@ def test_a_variable_is_seen_only_where_bash_shows_it(tmp_path, script, expected)
         "A=(2.8.0 2.11.0); V=${A[1]}",
         ': "${V:=2.11.0}"',
         "V=2.$((8 + 3)).0",
+        "A=12 B=8; V=2.8.0; if (( (A * 10 + $B) >= 1 << 7 )); then V=2.11.0; fi",
+        "W=v2.11.0; V=${W: -6}",
         "V=$(< version)",
         "V=$(cat version | tr -d ' ')",
         "f() { echo 2.11.0; }; V=$(f)",
@@ -123,12 +148,15 @@ def test_redirections_and_substitutions(tmp_path, script, expected):
         f'C=cu130; if [[ $C == "cu13*" ]]; then pip install {NEW}; elif [[ $C == cu* ]]; then pip install {OLD}; fi',
         "ok",
     ),
-    (f"case a in a) ;& b) pip install {NEW};; esac", "mismatch"),
+    (f"case a in a) ;& b) pip install {NEW};; esac", "unknown"),
     (f"case $X in a) pip install {NEW};; esac", "warn"),
     (f"f() {{ return 1; }}; pip install {OLD}; if f; then pip install {NEW}; fi", "ok"),
     (f"f() {{ [ -e x ] || return 1; }}; f && pip install {NEW}", "warn"),
     (f"(exit 0); pip install {NEW}", "mismatch"),
     (f"pip install {OLD}; exit; pip install {NEW}", "ok"),
+    (f"pip install {OLD}; exit 1; pip install {NEW}", "ok"),
+    (f"die() {{ exit 1; }}; pip install {OLD}; die; pip install {NEW}", "ok"),
+    (f'[ -n "${{TOKEN:-}}" ] || exit 1; pip install {NEW}', "mismatch"),
     (f"python -c 'import torch' && exit 0; pip install {NEW}", "warn"),
     (f"[ -e x ] || {{ echo no; exit 1; }}; pip install {NEW}", "mismatch"),
     (f"if lspci; then f() {{ :; }}; else f() {{ pip install {NEW}; }}; fi; f", "warn"),
@@ -138,7 +166,7 @@ def test_redirections_and_substitutions(tmp_path, script, expected):
     (f"while read -r line; do pip install {NEW}; done < list", "warn"),
     (f"for a in 1; do for b in 1; do break 2; done; pip install {NEW}; done", "warn"),
     (f"pip install {OLD}; exec make; pip install {NEW}", "ok"),
-    ("for ((i = 0; i < 11; i++)); do continue; done; pip install torch==2.$i.0", "mismatch"),
+    ("for ((i = 0; i < 11; i++)); do continue; done; pip install torch==2.$i.0", "unknown"),
     (f"for V in 2.8.0 2.11.0 2.7.0; do [ $V = 2.11.0 ] && break; done; {PIN}", "mismatch"),
     (f"until pip install -U {NEW}; do sleep 1; done", "mismatch"),
     (f"for ((i = 0; i < 3; i++)); do if pip install -U {NEW}; then break; fi; done", "mismatch"),

@@ -1,6 +1,8 @@
 """A script that a shell would refuse, or that would never end, must not stop the reading of its job."""
 
+import itertools
 import random
+import time
 
 import pytest
 
@@ -46,4 +48,12 @@ def test_a_script_too_deep_or_too_long_to_follow_gives_doubt(script):
 def test_a_long_chain_is_not_a_deep_one():
     reader = ScriptReader({}.get)
     reader.read("a && " * 5000 + "pip install torch==2.11.0", {})
+    assert [install.doubt for install in lasting_installs(reader.installs, None)] == [None]
+
+
+def test_a_slow_machine_gives_the_same_verdict(monkeypatch):
+    for clock in ("thread_time", "process_time", "monotonic"):
+        monkeypatch.setattr(time, clock, itertools.count(step=60).__next__)
+    reader = ScriptReader({}.get)
+    reader.read("pip install torch==2.11.0  # on a slow machine", {})
     assert [install.doubt for install in lasting_installs(reader.installs, None)] == [None]

@@ -55,11 +55,13 @@ def test_a_tool_is_known_by_any_path_wrapper_or_global_option(tmp_path, script):
         (f"sudo -u ci /usr/bin/ssh box pip install {NEW}", "unknown"),
         (f"docker --context lab {RUN}", "warn"),
         (f"DOCKER_HOST=ssh://box docker {RUN}", "warn"),
+        ("DOCKER_HOST=ssh://box docker-compose up", "warn"),
         (f"pip config set global.index-url {INDEX}/cu130\ndocker run --gpus all python:3 pip install {OLD}", "ok"),
     ],
 )
 def test_what_only_looks_like_a_mismatch(tmp_path, script, expected):
-    assert judged(tmp_path, script) == expected
+    files = {"compose.yml": "services: {a: {image: 'nvidia/cuda:13.0.0-base', gpus: all}}"}
+    assert judged(tmp_path, script, files) == expected
 
 
 @pytest.mark.parametrize(

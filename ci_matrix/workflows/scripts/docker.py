@@ -68,13 +68,12 @@ DockerCommand = DockerRun | DockerBuild | DockerTag
 def docker_commands(call: Call, read_file: ReadFile) -> list[DockerCommand]:
     """Returns what a call asks of a container engine, which may stand behind a wrapper that is not known here."""
     for index, word in enumerate(call.words):
-        program = posixpath.basename(word)
+        program, rest = posixpath.basename(word), call.words[index + 1 :]
         if program == "install":  # `pip install docker build`
             break
-        if program in _ENGINES:
-            return _engine_commands(program, call.words[index + 1 :], call.variables, read_file)
-        if program.removesuffix("-compose") in _ENGINES:
-            return list(_compose_commands(call.words[index + 1 :], call.variables, read_file))
+        if (engine := program.removesuffix("-compose")) in _ENGINES:
+            words = rest if engine == program else ["compose", *rest]
+            return _engine_commands(engine, words, call.variables, read_file)
     return []
 
 

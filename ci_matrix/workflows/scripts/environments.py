@@ -136,7 +136,8 @@ def _is_repeated(install: Install, earlier: Install) -> bool:
 
 def _is_satisfied(install: Install, earlier: Sequence[Install], image: str | None) -> bool:
     """Says whether pip would leave alone what is there, as it does whichever index that came from."""
-    if install.is_forced or "+" in (install.version or ""):
+    has_unknown_version = "$" in install.typed
+    if install.is_forced or has_unknown_version or "+" in (install.version or ""):
         return False
     if earlier:
         return any(each.is_installed and not each.doubt and _meets(each.version, install.version) for each in earlier)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import glob
 import operator
 import re
@@ -11,7 +13,7 @@ from typing import Protocol
 
 from ci_matrix.core.versions import COMPARISONS
 from ci_matrix.project.workflow_syntax import split_expressions
-from ci_matrix.workflows.scripts.syntax import Arithmetic, Substitution, Text, Variable, Word
+from ci_matrix.workflows.scripts.syntax import Command, Substitution, Text, Variable, Word
 
 Value = str | tuple[str, ...]  # a tuple is an array; the script's arguments are the array `@`
 
@@ -21,19 +23,20 @@ _MOST_EXPRESSIONS = 4
 
 _BREAK, _KEEP = "\0", "\1"  # while a word is expanded: the end of a field, and a field that may be empty
 _UNKNOWN_OR_SPACE = re.compile(r"(\$\{\{[^{}]{0,500}\}\}|\$\((?:[^()]|\([^()]{0,200}\)){0,500}\))|\s+")
+_NAME = re.compile(r"[A-Za-z_]\w*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
 _NUMERIC_TESTS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
-_OPERATIONS: dict[str, Callable[[int, int], int | None]] = {
-    **COMPARISONS,
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": lambda left, right: left // right if left >= 0 < right else None,
-    "%": lambda left, right: left % right if left >= 0 < right else None,
-    "<<": lambda left, right: left << right if 0 <= right < 64 else None,
-    ">>": lambda left, right: left >> right if right >= 0 else None,
-    "&&": lambda left, right: bool(left and right),
-    "||": lambda left, right: bool(left or right),
+_OPERATIONS: dict[type[ast.AST], Callable[[int, int], int | None]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.LShift: lambda left, right: left << right if 0 <= right < 64 else None,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
 }
 
 
@@ -109,8 +112,8 @@ def _values(part: Text | Variable | Substitution, shell: Expander) -> Sequence[s
         return [part.text]
     if isinstance(part, Variable):
         return _variable(part, shell)
-    if isinstance(part.body, Arithmetic):
-        number = calculate(part.body, shell)
+    if isinstance(part.body, Command):
+        number = calculate(" ".join(expand_text(word, shell) for word in part.body.words[1:]), shell)
         return [part.typed if number is None else str(number)]
     return [shell.substitute(part)]
 
@@ -136,7 +139,10 @@ def _variable(part: Variable, shell: Expander) -> Sequence[str]:
         return values
     if part.operator == "length" and _is_whole_array(part) and not is_unknown(text):
         return [str(len(values))]
-    return [_edited(part, values, shell)] if len(values) == 1 else _sliced(part, values, shell)
+    operands = [expand_pattern(operand, shell) for operand in part.operands]
+    if part.operator == ":":
+        return _sliced(part, values, [calculate(operand, shell) for operand in operands])
+    return [_edited(part, text, operands)] if len(values) == 1 else [part.typed]
 
 
 def _is_whole_array(part: Variable) -> bool:
@@ -161,25 +167,22 @@ def _looked_up(part: Variable, shell: Expander) -> Sequence[str] | None:
     return value[index:][:1] or [""]
 
 
-def _sliced(part: Variable, values: Sequence[str], shell: Expander) -> Sequence[str]:
-    """Returns the value of `${@:2}` and its like."""
-    start = _number(part.operands[0], shell) if part.operator == ":" and len(part.operands) == 1 else None
-    if start is None or start < 1:
-        return [part.typed]
-    return values[start - 1 :] if part.name == "@" else values[start:]
+def _sliced(part: Variable, values: Sequence[str], bounds: Sequence[int | None]) -> Sequence[str]:
+    """Returns the value of `${@:2}`, `${V:0:2}` and their like."""
+    match bounds, values:
+        case [int(start)], _ if _is_whole_array(part) and start > 0:
+            return values[start - 1 :] if part.name == "@" else values[start:]
+        case [int(start), *length], [text] if not (_is_whole_array(part) or is_unknown(text) or None in length):
+            return [text[start:][: length[0] if length else None]]
+    return [unknown_value(part.typed, " ".join(values))]
 
 
-def _edited(part: Variable, values: Sequence[str], shell: Expander) -> str:
-    """Returns the value of `${V%.*}`, `${V//./}`, `${V:0:2}` and their like."""
-    text, sign = values[0], part.operator
-    if sign == ":" and _is_whole_array(part):
-        return " ".join(_sliced(part, values, shell))
+def _edited(part: Variable, text: str, operands: Sequence[str]) -> str:
+    """Returns the value of `${V%.*}`, `${V//./}` and their like."""
     if is_unknown(text) or len(text) > _LONGEST_MATCHED:
         return unknown_value(part.typed, text)
-    if sign == ":":
-        bounds = [_number(operand, shell) for operand in part.operands]
-        return part.typed if None in bounds else text[bounds[0] :][: bounds[1] if bounds[1:] else None]
-    pattern, *rest = [expand_pattern(operand, shell) for operand in part.operands] or [""]
+    sign = part.operator
+    pattern, *rest = operands or [""]
     if sign in ("/", "//") and pattern and not re.search(r"""[$`'"*?[#%]""", pattern):
         return text.replace(pattern, "".join(rest)[:_LONGEST_MATCHED], -1 if sign == "//" else 1)
     if sign in ("#", "##", "%", "%%") and _is_plain_pattern(pattern):
@@ -200,39 +203,32 @@ def _trimmed(text: str, sign: str, pattern: str) -> str:
 # Arithmetic
 
 
-def calculate(node: Arithmetic | Word, shell: Expander) -> int | None:
-    """Returns the value of `(( ))`, and makes its assignments. None is what only the run can tell."""
-    if not isinstance(node, Arithmetic):
-        return _number(node, shell)
-    sign, values = node.operator, [calculate(operand, shell) for operand in node.operands]
-    if sign[:2] in ("++", "--") and values:
-        result = _operation(sign[0], [values[0], 1])
-    elif sign.endswith("=") and sign not in COMPARISONS and values:
-        result = values[-1] if sign == "=" else _operation(sign[:-1], values)
-    else:
-        return _operation(sign, values)
-    if not isinstance(target := node.operands[0], Arithmetic):
-        name = expand_text(target, shell).partition("[")[0]
-        shell.assign(name, f"${name}" if result is None else str(result))
-    return values[0] if sign.endswith("after") else result
+def calculate(text: str, shell: Expander) -> int | None:
+    """Returns the value of a sum, a product or a comparison, which Python writes as bash does.
+
+    All else is unknown, and so is each variable in a text that assigns.
+    """
+    if re.search(r"\+\+|--|(?<![=!<>])=(?!=)|<<=|>>=", text):
+        for name in _NAME.findall(text):
+            shell.assign(name, f"${name}")
+    filled = _NAME.sub(lambda name: f"({shell.get(name[0]) or '?'})", text).strip()
+    if re.fullmatch(r"[-+*<>=!() 0-9]{1,100}", filled):
+        with contextlib.suppress(SyntaxError):
+            return _value_of(ast.parse(filled, mode="eval").body)
+    return None
 
 
-def _operation(sign: str, values: Sequence[int | None]) -> int | None:
-    known = [value for value in values if value is not None]
-    if not known or len(known) < len(values):
-        return None
-    if sign in (",", "()"):
-        return known[-1]
-    if len(known) == 1:
-        return {"-": -known[0], "!": int(not known[0])}.get(sign)
-    result = _OPERATIONS[sign](known[0], known[1]) if sign in _OPERATIONS else None
-    return None if result is None else int(result)
-
-
-def _number(word: Word, shell: Expander) -> int | None:
-    text = expand_text(word, shell).strip()
-    value = shell.get(text) if text.isidentifier() else text
-    return int(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else None
+def _value_of(node: ast.expr) -> int | None:
+    match node:
+        case ast.Constant(int(number)):
+            return number
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
+            return -number
+        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if type(sign) in _OPERATIONS:
+            first, second = _value_of(left), _value_of(right)
+            result = None if first is None or second is None else _OPERATIONS[type(sign)](first, second)
+            return None if result is None else int(result)
+    return None
 
 
 # Tests

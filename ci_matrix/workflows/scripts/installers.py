@@ -89,12 +89,8 @@ def installs_of(call: Call, read_file: ReadFile) -> list[Install]:
 
 def pip_config_after(call: Call, read_file: ReadFile) -> str | None:
     """Returns the user's pip.conf after a `pip config set` or `unset`. Returns None for any other call."""
-    start = next(
-        (index for index, word in enumerate(call.words[:20]) if _PIP.fullmatch(posixpath.basename(word))), None
-    )
-    if start is None:
-        return None
-    _, _, arguments = split_at_verb(call.words[start + 1 :], ("config",), _WITH_VALUE)
+    starts = [index for index, word in enumerate(call.words[:20], 1) if _PIP.fullmatch(posixpath.basename(word))]
+    _, _, arguments = split_at_verb(call.words[starts[0] :] if starts else (), ("config",), _WITH_VALUE)
     match parse_arguments(arguments, _WITH_VALUE).operands:
         case ["set" | "unset", key, *value] if re.fullmatch(r"\w+\.[\w-]+", key):
             return package_files.with_pip_setting(

@@ -151,7 +151,10 @@ class _Machine:
         if name in ("source", ".") and arguments:
             path = call.absolute(arguments[0])
             text = self.text(path, call.conditions)
-            return None if text is None else shell.source(text, path, self._file(path, shell), arguments[1:])
+            if text is not None:
+                return shell.source(text, path, self._file(path, shell), arguments[1:])
+            if self._checkout_of(path):  # one from elsewhere, such as a vendor's, sets no variable of the job's own
+                shell.forget_variables()
         text = self.text(call.absolute(name), call.conditions) if "/" in name else None
         if text is not None and (name.endswith(".sh") or re.match(r"#![^\n]*sh\b", text)):
             return self._run_file(call, shell, name, arguments)

@@ -37,7 +37,11 @@ _MOST_PASSES = 30  # of a loop
 _MOST_ITEMS = 1000  # of an array
 _QUESTIONS = ("command", "which", "type", "hash", "grep", "egrep", "cmp", "diff", "read", "getopts")
 _SETS_VARIABLES = ("read", "getopts", "mapfile", "readarray", "let")
+_DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _FOLDER_STACK = "DIRSTACK"
+_NEVER_FORGOTTEN = re.compile(r"[@0]|(?:OLD)?PWD|DIRSTACK|BASH_SOURCE|(?:GITHUB|RUNNER)_\w+")
+# What `conda shell.bash hook` and their like print sets up that tool alone.
+_TOOL_SETUP = re.compile(r"\b(?:hook|init|activate|shellenv|ssh-agent)\b")
 
 
 class ExitStatus(Enum):
@@ -149,7 +153,8 @@ class Shell:
         self._conditions = tuple(conditions)
         self._output: list[Printed] = []
         self._jumps: list[tuple[str, _State]] = []  # each `exit`, `return` or `break` that has yet to land
-        self._forks = 0  # the undecided branches that it is in
+        self._nesting = 0  # the conditions and loops that it is in
+        self._forks = 0  # the undecided branches among them
         self._is_tested = False  # a failure here is looked at, and does not fail the step
         self._is_exit_tested = False  # the same, of this process or subshell as a whole
         self._locals: list[dict[str, Value | None]] = []  # for each running function, the values to put back
@@ -208,6 +213,12 @@ class Shell:
         self.assign(name, value)
         self._state.exported.add(name)
 
+    def forget_variables(self) -> None:
+        """Makes the variables unknown, since commands that cannot be read may have set them."""
+        for name in list(self._state.variables):
+            if not _NEVER_FORGOTTEN.fullmatch(name):
+                self.assign(name, f"${name}")
+
     def substitute(self, part: syntax.Substitution) -> str:
         """Returns the value of a `$(...)`, whose commands run in a subshell."""
         start = len(self._history)
@@ -221,24 +232,25 @@ class Shell:
             return (*items, *expand_arguments(assignment.items, self))
         return " ".join(items) + expand_text(assignment.value, self)
 
-    def _declare(self, node: syntax.Declaration) -> None:
-        keyword, *words = expand_arguments(node.words, self)
+    def _declare(self, keyword: str, words: Sequence[str], assignments: Sequence[syntax.Assignment]) -> None:
         flags = "".join(word for word in words if word.startswith("-"))
+        if any(is_unknown(word[:1]) for word in words):  # as in `export $(cat .env)`
+            self.forget_variables()
         given = [word.partition("=") for word in words if word.partition("=")[0].isidentifier()]
         values: dict[str, Value | None] = {name: value if has_value else None for name, has_value, value in given}
-        values |= {assignment.name: self._value_of(assignment) for assignment in node.assignments}
+        values |= {assignment.name: self._value_of(assignment) for assignment in assignments}
         is_local = self._locals and keyword in ("local", "declare", "typeset") and "g" not in flags
         for name, value in values.items():
             if is_local:  # where it may not be reached, the function may change the outer variable after all
                 is_sure = self.conditions == [*self._running.values()][-1]
                 self._locals[-1].setdefault(name, self.get(name) if is_sure else f"${name}")
-            if keyword != "export" and re.search("[Ailnu]", flags):  # such a variable is not plain text
+            if flags.strip("-agrx"):  # it is not plain text, or is only another name for the variable in its value
                 self.assign(name, f"${name}")
+                if "n" in flags and isinstance(value, str):
+                    self.assign(value, f"${value}")
             elif is_local or value is not None:
                 self.assign(name, "" if value is None else value)
-        if keyword == "export" and "n" in flags:
-            self._state.exported -= values.keys()
-        elif keyword == "export" or "x" in flags:
+        if keyword == "export" or "x" in flags:
             self._state.exported |= values.keys()
         self._state.status = ExitStatus.SUCCESS
 
@@ -264,12 +276,12 @@ class Shell:
 
     def _evaluate(self, text: str) -> None:
         self.effort.spend(len(text) // 1000)
-        script = syntax.parse_script(text)
-        if script.is_understood:
-            self._run(script.body)
+        body, is_understood = syntax.parse_script(text)
+        if is_understood:
+            self._run(body)
         else:
             self._machine.note_not_understood(text)
-            self._either(NOT_UNDERSTOOD, partial(self._run, script.body), None)
+            self._either(NOT_UNDERSTOOD, partial(self._run, body), None)
 
     def _run(self, node: syntax.Statement) -> None:
         if not self._state.is_reached:
@@ -281,18 +293,16 @@ class Shell:
                     self._run(statement)
             case syntax.Command():
                 self._command(node)
-            case syntax.Declaration():
-                self._declare(node)
             case syntax.Function():
                 self._state.functions[node.name] = (_Function(node.body, self.file),)
             case syntax.Redirected():
                 self._redirected(node)
-            case syntax.Subshell():
-                self._subshell(node.body)
-            case syntax.Pipeline():
+            case syntax.Subshells():
                 self._pipeline(node)
             case _:
+                self._nesting += 1
                 self._control(node)
+                self._nesting -= 1
 
     def _control(self, node: syntax.Statement) -> None:
         match node:
@@ -307,12 +317,6 @@ class Shell:
                 self._for(node)
             case syntax.While():
                 self._while(node)
-            case syntax.Not():
-                result, _ = self._test(node.body)
-                self._state.status = ExitStatus.of(None if result is None else not result)
-            case syntax.Arithmetic():
-                number = calculate(node, self)
-                self._state.status = ExitStatus.of(None if number is None else number != 0)
 
     def _subshell(self, body: syntax.Statement) -> None:
         outer, was_tested, own_locals = self._state, self._is_exit_tested, self._locals
@@ -322,7 +326,7 @@ class Shell:
         outer.status = self._state.status if self._state.is_reached else ExitStatus.FAILURE
         self._state, self._is_exit_tested, self._locals = outer, was_tested, own_locals
 
-    def _pipeline(self, node: syntax.Pipeline) -> None:
+    def _pipeline(self, node: syntax.Subshells) -> None:
         outer = self.stdin
         for part in node.parts[:-1]:
             self.stdin = whole_text(self._captured(partial(self._subshell, part)), self.conditions)
@@ -473,20 +477,20 @@ class Shell:
                 if result is False or not self._state.is_reached:
                     break
                 if result is None or not passes_left or len(self._jumps) > jumps:
-                    self._either(condition, partial(self._pass, node.body, node.update), None)
+                    self._either(condition, partial(self._pass, node.body), None)
                     break
-                self._pass(node.body, node.update)
+                self._pass(node.body)
         self._state.status = ExitStatus.LIKELY
 
-    def _pass(self, body: syntax.Statement, update: syntax.Statement | None = None) -> None:
+    def _pass(self, body: syntax.Statement) -> None:
         with self._landing("continue"):
             self._run(body)
-        self._run(update or syntax.NOTHING)
 
     def _jump(self, kind: str, argument: str) -> None:
         """Follows `exit`, `return`, `break` or `continue`.
 
         A failure that nothing tests fails the step. The run that matters is then one that does not come this way.
+        That goes even for a condition that seemed sure, as `[ -z "${TOKEN:-}" ]` does where the runner sets the token.
         """
         state = self._state
         if kind in ("break", "continue") and argument not in ("", "1"):  # which loop it leaves is not worked out
@@ -498,7 +502,7 @@ class Shell:
         if is_tested or not is_failure or (kind == "return" and not self._forks):
             self._jumps.append((kind, state.copy()))
             state.is_reached = False
-        elif self._forks:
+        elif self._forks or not self._nesting:
             state.is_reached = False
 
     @contextlib.contextmanager
@@ -521,6 +525,9 @@ class Shell:
             self._state.status = ExitStatus.SUCCESS
             for assignment in node.assignments:
                 self.assign(assignment.name, self._value_of(assignment))
+            return
+        if words[0] in _DECLARATIONS:
+            self._declare(words[0], words[1:], node.assignments)
             return
         if not node.assignments:
             self.run_words(words, node.words)
@@ -575,11 +582,17 @@ class Shell:
         if name in ("[", "[[", "test"):
             inside = arguments if name == "test" else arguments[:-1]
             return ExitStatus.of(result_of_test(inside, has_patterns=name == "[["))
+        if name == "((":
+            number = calculate(" ".join(arguments), self)
+            return ExitStatus.of(None if number is None else number != 0)
         if name in ("exit", "return", "break", "continue"):
             self._jump(name, "".join(arguments[:1]))
             return self._state.status
         if name == "eval":
-            self._evaluate(" ".join(arguments))
+            script = " ".join(arguments)
+            self._evaluate(script)
+            if is_unknown(script[:1]) and not _TOOL_SETUP.search(script):
+                self.forget_variables()
             return self._state.status
         if name in ("cd", "pushd", "popd"):
             self._change_folder(name, [word for word in arguments if word == "-" or not word.startswith("-")])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,10 +14,11 @@ from ci_matrix.project.workflow_syntax import replace_expressions
 
 _BASH = Language(tree_sitter_bash.language())
 
-# The parser's recovery from errors takes quadratic time, above all in pipelines. Valid bash needs a twentieth of this.
-_SECONDS_TO_START, _SECONDS_PER_CHARACTER = 0.2, 1e-5
+# The parser's recovery from errors takes quadratic time: in pipelines, and where it reads the text again and again.
+# These limits are counts, and not times, so that every machine gives the same verdict.
 _MOST_PIPES = 3000
 _CHUNK = 256
+_MOST_READINGS = 100  # of the whole text; real scripts need three
 
 _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
@@ -50,7 +50,7 @@ class Substitution:
 
     typed: str
     is_quoted: bool
-    body: Statement
+    body: Block | Command  # a single command is the `((` of arithmetic
 
 
 Word = tuple[Text | Variable | Substitution, ...]
@@ -70,26 +70,10 @@ class Assignment:
 
 @dataclass(eq=False)
 class Command(Statement):
-    """A simple command. A `[` or a `[[` is one too."""
+    """A simple command. A test such as `[[`, a `((` and a declaration such as `export` are commands too."""
 
     words: Sequence[Word]
     assignments: Sequence[Assignment] = ()
-
-
-@dataclass(eq=False)
-class Declaration(Statement):
-    """An `export`, a `local` or one of their like."""
-
-    words: Sequence[Word]
-    assignments: Sequence[Assignment]
-
-
-@dataclass(eq=False)
-class Arithmetic(Statement):
-    """`(( ))`, or a part of one. A word is a number or a variable's name."""
-
-    operator: str
-    operands: Sequence[Arithmetic | Word]
 
 
 @dataclass(eq=False)
@@ -98,18 +82,10 @@ class Block(Statement):
 
 
 @dataclass(eq=False)
-class Subshell(Statement):
-    body: Statement
+class Subshells(Statement):
+    """The parts of a pipeline, or a single one for `( )` and `&`."""
 
-
-@dataclass(eq=False)
-class Pipeline(Statement):
     parts: Sequence[Statement]
-
-
-@dataclass(eq=False)
-class Not(Statement):
-    body: Statement
 
 
 @dataclass(eq=False)
@@ -142,7 +118,6 @@ class For(Statement):
 class While(Statement):
     test: Statement
     body: Statement
-    update: Statement | None = None  # the last part of a `for (( ))`
 
 
 @dataclass(eq=False)
@@ -160,24 +135,20 @@ class Redirected(Statement):
     appends: bool = False
 
 
-@dataclass(frozen=True)
-class Script:
-    body: Block
-    is_understood: bool  # if not, the body holds the commands that could be made out
-
-
 NOTHING = Block(())
 _UNKNOWN_WORD: Word = (Text("$?"),)
-_UNKNOWN_COMMAND = Command([_UNKNOWN_WORD])
 
 
 @lru_cache(maxsize=4096)  # each row of a matrix has the same scripts
-def parse_script(text: str) -> Script:
-    """Returns the script's statements. One that is nested too deeply raises RecursionError."""
+def parse_script(text: str) -> tuple[Block, bool]:
+    """Returns the statements that could be made out, and whether that is the whole script.
+
+    A script that is nested too deeply raises RecursionError.
+    """
     text += "\n"
     reducer = _Reducer(text, _masked(text))
     root = reducer.parse()
-    return Script(reducer.block(root.children if root else ()), reducer.is_understood)
+    return reducer.block(root.children if root else ()), reducer.is_understood
 
 
 def _masked(text: str) -> str:
@@ -198,15 +169,17 @@ class _Reducer:
         self.is_understood = True
 
     def parse(self) -> Node | None:
-        """Returns the tree's root, or None if the parser takes too long."""
+        """Returns the tree's root, or None if the parser would take too long."""
         data = self._masked.encode()
-        deadline = time.thread_time() + _SECONDS_TO_START + _SECONDS_PER_CHARACTER * len(data)
+        chunks_left = _MOST_READINGS * (len(data) // _CHUNK + 100)
 
         def read(offset: int, _: object) -> bytes:
-            return data[offset : offset + _CHUNK] if time.thread_time() < deadline else b""
+            nonlocal chunks_left
+            chunks_left -= 1
+            return data[offset : offset + _CHUNK] if chunks_left > 0 else b""
 
         root = Parser(_BASH).parse(read).root_node if data.count(b"|") <= _MOST_PIPES else None
-        if time.thread_time() >= deadline:
+        if chunks_left <= 0:
             root = None
         self.is_understood = root is not None and not root.has_error
         return root
@@ -220,7 +193,7 @@ class _Reducer:
         statements: list[Statement] = []
         for node in nodes:
             if node.type == "&" and statements:
-                statements[-1] = Subshell(statements[-1])
+                statements[-1] = Subshells([statements[-1]])
             elif node.is_named and node.type != "comment":
                 statements.append(self._chain(node))
         return Block(statements)
@@ -236,8 +209,8 @@ class _Reducer:
             elif item == "!":
                 is_negated = not is_negated
             elif item in ("&&", "||"):
-                link = parts[0] if len(parts) == 1 else Pipeline(parts)
-                links.append((operator, Not(link) if is_negated else link))
+                link = parts[0] if len(parts) == 1 else Subshells(parts)
+                links.append((operator, _negated(link) if is_negated else link))
                 operator, is_negated, parts = item, False, []
         return Chain(links[0][1], links[1:]) if len(links) > 1 else links[0][1]
 
@@ -267,19 +240,16 @@ class _Reducer:
 
     def _statement(self, node: Node) -> Statement:
         match node.type:
-            case "command" | "unset_command":
+            case "command" | "unset_command" | "declaration_command":
                 return self._command(node)
             case "variable_assignment" | "variable_assignments":
                 return Command((), self._assignments([node, *node.children]))
-            case "declaration_command":
-                words = self._words(child for child in node.children if child.type != "variable_assignment")
-                return Declaration(words, self._assignments(node.children))
             case "test_command" | "compound_statement" if node.children[0].type == "((":
-                return self._arithmetic(",", node.named_children)
+                return self._arithmetic(node.children[1:-1])
             case "test_command":
-                return Command(self._words(_operands_and_operators(node)))
+                return Command(self._words(_operands_and_operators(node.children)))
             case "subshell":
-                return Subshell(self.block(node.children))
+                return Subshells([self.block(node.children)])
             case "compound_statement" | "do_group" | "ERROR":
                 return self.block(node.children)
             case "function_definition":
@@ -295,22 +265,11 @@ class _Reducer:
                 return self._if(node)
             case "case_statement":
                 return self._case(node)
-            case "for_statement":
-                name = "".join(map(self._typed, node.children_by_field_name("variable")))
-                values = self._words(node.children_by_field_name("value")) or [(Variable("$@", True, "@"),)]
-                body = self.block(each for group in node.children_by_field_name("body") for each in group.children)
-                return For(name, values, body)
-            case "c_style_for_statement":
-                start, test, update = (
-                    self._arithmetic(",", node.children_by_field_name(name))
-                    for name in ("initializer", "condition", "update")
-                )
-                return Block([start, While(test, self._field(node, "body"), update)])
+            case "for_statement" | "c_style_for_statement":
+                return self._for(node)
             case "while_statement":
-                condition = self._field(node, "condition")
-                return While(
-                    Not(condition) if node.children[0].type == "until" else condition, self._field(node, "body")
-                )
+                test = self._field(node, "condition")
+                return While(_negated(test) if node.children[0].type == "until" else test, self._field(node, "body"))
         self.is_understood = False
         return NOTHING
 
@@ -349,26 +308,22 @@ class _Reducer:
         return otherwise
 
     def _case(self, node: Node) -> Case:
-        arms: list[tuple[Sequence[Word], Statement]] = []
-        for item in reversed([child for child in node.children if child.type == "case_item"]):
+        arms = []
+        for item in (child for child in node.children if child.type == "case_item"):
             start = next((index for index, child in enumerate(item.children) if child.type == ")"), 0)
-            body: Statement = self.block(item.children[start:])
-            if item.children[-1].type == ";&" and arms:
-                body = Block([body, arms[-1][1]])
-            self.is_understood &= item.children[-1].type != ";;&"
-            arms.append((self._words(item.children_by_field_name("value")), body))
-        return Case(self._word(node.children_by_field_name("value")), arms[::-1])
+            self.is_understood &= item.children[-1].type not in (";&", ";;&")
+            arms.append((self._words(item.children_by_field_name("value")), self.block(item.children[start:])))
+        return Case(self._word(node.children_by_field_name("value")), arms)
 
-    def _arithmetic(self, operator: str, nodes: Iterable[Node]) -> Arithmetic:
-        operands: list[Arithmetic | Word] = []
-        for node in (each for each in nodes if each.is_named):
-            if node.type.endswith("_expression") or node.type == "variable_assignment":
-                signs = "".join(child.type for child in node.children if not child.is_named)
-                inner = f"{signs} after" if node.type == "postfix_expression" else signs
-                operands.append(self._arithmetic(inner, node.children))
-            else:
-                operands.append(self._word([node]))
-        return Arithmetic(operator, operands)
+    def _for(self, node: Node) -> Statement:
+        body = self.block(each for group in node.children_by_field_name("body") for each in group.children)
+        if node.type == "c_style_for_statement":  # it is not counted, and so is like a loop over unknown values
+            return Block([self._arithmetic(node.children_by_field_name("update")), For("_", [_UNKNOWN_WORD], body)])
+        name = "".join(map(self._typed, node.children_by_field_name("variable")))
+        return For(name, self._words(node.children_by_field_name("value")) or [(Variable("$@", True, "@"),)], body)
+
+    def _arithmetic(self, nodes: Iterable[Node]) -> Command:
+        return Command([(Text("(("),), *(self._word([each]) for each in _operands_and_operators(nodes))])
 
     # Redirections
 
@@ -446,7 +401,7 @@ class _Reducer:
         if node.type == "ansi_c_string":
             return [Text(typed[2:-1].replace("\\n", "\n").replace("\\t", "\t"), True)]
         if node.type == "process_substitution":  # it gives a file's name, and not its commands' output
-            return [Substitution(typed, True, Block([self.block(node.children), _UNKNOWN_COMMAND]))]
+            return [Substitution(typed, True, Block([self.block(node.children), Command([_UNKNOWN_WORD])]))]
         if node.type in _EXPANSIONS:
             return self._expansion(node, is_quoted=False)
         return [Text(_BARE_ESCAPE.sub(r"\1", typed) if "\\" in typed else typed)]
@@ -470,7 +425,7 @@ class _Reducer:
         if node.type == "command_substitution":
             return [Substitution(typed, is_quoted, self.block(node.children))]
         if node.type == "arithmetic_expansion":
-            return [Substitution(typed, is_quoted, self._arithmetic(",", node.children))]
+            return [Substitution(typed, is_quoted, self._arithmetic(node.children[1:-1]))]
         if node.type == "expansion":
             return [self._braced_variable(node, typed, is_quoted)]
         if typed[1:2].isdigit() and typed[2:]:  # `$10` is `$1` and a zero
@@ -502,10 +457,14 @@ def _after_heredoc(redirect: Node) -> list[Node]:
     return chained or [child for child in redirect.children if child.type == "pipeline"]
 
 
-def _operands_and_operators(node: Node) -> Iterator[Node]:
+def _negated(statement: Statement) -> If:
+    return If(statement, Command([(Text("false"),)]), NOTHING)
+
+
+def _operands_and_operators(nodes: Iterable[Node]) -> Iterator[Node]:
     """Yields the words of a test in order. tree-sitter's own grouping of them is not that of `[`."""
-    for child in node.children:
-        if child.type.endswith("_expression"):
-            yield from _operands_and_operators(child)
+    for node in nodes:
+        if node.type.endswith("_expression"):
+            yield from _operands_and_operators(node.children)
         else:
-            yield child
+            yield node
