@@ -19,7 +19,7 @@ from ci_matrix.agent.record import Step
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
 from ci_matrix.vendors.fit import judge_software
-from ci_matrix.vendors.model import Device, Host, Reading, TeamRule
+from ci_matrix.vendors.model import Host, Reading, TeamRule
 
 _LOG = logging.getLogger(__name__)
 _BASELINE_FILE = "machine.json"
@@ -33,19 +33,13 @@ class Baseline:
     """Holds what preflight saw of the machine, for the checks in and after each step."""
 
     runner: str
-    host: Host
-    devices: List[Device] = field(default_factory=list)
-    problems: List[Finding] = field(default_factory=list)  # the tool's and the driver's
+    reading: Reading  # with the driver's problem among the tool's
     tool_variables: Dict[str, str] = field(default_factory=dict)  # a step's own could make the tool fail
     team_rules: List[TeamRule] = field(default_factory=list)
     python_folders: Dict[str, List[str]] = field(default_factory=dict)
     has_host_toolkit: bool = False  # the job declared none and has no image, so the one that was found may be used
     left_over: List[str] = field(default_factory=list)  # the fingerprints of the environments from before the job
     reported: List[str] = field(default_factory=list)  # and of those whose wheels the job has been told of
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(self.host, tuple(self.devices), tuple(self.problems))
 
     def host_for(self, environ: Mapping[str, str], seconds: float) -> Host:
         """Describes the machine as a program with these variables finds it, which may be with forward compatibility."""
@@ -62,11 +56,10 @@ def save_baseline(job: JobState, request: Request, result: PreflightResult) -> N
     seen = result.observed
     if not seen.reading:
         return
+    problems = tuple(problem for problem in (*seen.reading.problems, seen.driver.problem) if problem)
     Baseline(
         runner=request.runner,
-        host=seen.reading.host,
-        devices=list(seen.reading.devices),
-        problems=[problem for problem in (*seen.reading.problems, seen.driver.problem) if problem],
+        reading=replace(seen.reading, problems=problems),
         tool_variables={name: os.environ.get(name, "") for name in _TOOL_VARIABLES},
         team_rules=list(request.team_rules),
         python_folders=dict(seen.python_folders),
@@ -111,7 +104,7 @@ def _device_problems(baseline: Baseline, seconds: float) -> List[Finding]:
     """Runs the vendor's tool as preflight did, and returns what has gone wrong since then."""
     if devices.is_without_devices(baseline.reading, os.environ):
         return []
-    reading = probe(baseline.host.kind, seconds, environ={**os.environ, **baseline.tool_variables})
+    reading = probe(baseline.reading.host.kind, seconds, environ={**os.environ, **baseline.tool_variables})
     problems = devices.check_devices(baseline.reading, reading, seconds)
     return [about_runner(problem, baseline.runner) for problem in problems]
 
