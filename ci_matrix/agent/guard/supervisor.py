@@ -152,14 +152,17 @@ class Supervisor:
 
     def _note(self, now: float) -> Finding | None:
         """Returns a note that is due, on a command that is left to go on. Each kind comes once in a step."""
-        due, ran = {"long-silence": self.judge.long_silence(now)}, now - self.started
+        due, ran = [], now - self.started
+        if reason := self.judge.long_silence(now):
+            due.append(Finding.of("long-silence", Verdict.OK, reason))
         if ran >= self.limits.last_look_at and self.limits.github_timeout < self.limits.timeout:
             left = format_duration(max(self.limits.github_timeout - ran, 0))
-            due["near-timeout"] = f"GitHub's timeout-minutes will end this step in about {left}"
-        for rule, message in due.items():
-            if message and rule not in self._noted:
-                self._noted.add(rule)
-                return Finding.of(rule, Verdict.OK, message)
+            reason = f"GitHub's timeout-minutes will end this step in about {left}"
+            due.append(Finding.of("near-timeout", Verdict.OK, reason))
+        for note in due:
+            if note.rule not in self._noted:
+                self._noted.add(note.rule)
+                return note
         return None
 
     def _look(self, now: float) -> None:
