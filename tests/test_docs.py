@@ -115,6 +115,15 @@ def test_links_lead_somewhere(page):
             assert anchor in map(anchor_of, headings), f"{path}#{anchor}"
 
 
+def test_the_architecture_page_names_what_exists():
+    page = (CHECKOUT / "docs/architecture.md").read_text()
+    named = re.findall(r"`([\w/]+\.(?:py|sh|json))(?:::(\w+))?`", page)
+    assert len(named) > 40
+    for path, name in named:
+        source = (CHECKOUT / (path if path.startswith("tests/") else f"ci_matrix/{path}")).read_text()
+        assert not name or re.search(rf"(?m)^(?:class |def )?{name}\b", source), f"{path}::{name}"
+
+
 def test_every_flag_key_and_input_is_in_the_manual():
     flags = {flag for command in COMMANDS.values() for each in command.params for flag in each.opts if "--" in flag}
     words = {flag.removeprefix("--") for flag in flags if flag not in MANUAL} | set(SETTING_NAMES)
