@@ -1,5 +1,6 @@
 # Hands a step's bash to the launcher, in a job container, where BASH_ENV names this file.
 # Any other bash gets the job's own BASH_ENV, as it would have. launcher.sh reads this file too, so it is plain sh.
+# shellcheck shell=bash
 
 # Gives the job its own BASH_ENV back. Until the hook has read that from the engine, the value in the container's
 # first process stands for it.
