@@ -121,6 +121,7 @@ PARSERS = {
         "pip install torch==2.6.0 -i https://a/whl/cu124",
         ("pip install torch\n", "torch ", "-i a ", "if a; then ", "A=(", "${A:-", "sh -c '", "cd a\n", "case a in "),
     ),
+    "conda install": Parser(_script, "conda install pytorch-cuda=12.4 ", ("$A ", "cuda-toolkit=12.4 ", "-f a ")),
     "control flow": Parser(
         _script,
         "f() { for v in 2.6.0; do pip install torch==$v; done; }; f",

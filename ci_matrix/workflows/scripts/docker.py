@@ -68,10 +68,11 @@ DockerCommand = DockerRun | DockerBuild | DockerTag
 def docker_commands(call: Call, read_file: ReadFile) -> list[DockerCommand]:
     """Returns what a call asks of a container engine, which may stand behind a wrapper that is not known here."""
     for index, word in enumerate(call.words):
-        program, rest = posixpath.basename(word), call.words[index + 1 :]
+        program = posixpath.basename(word)
         if program == "install":  # `pip install docker build`
             break
         if (engine := program.removesuffix("-compose")) in _ENGINES:
+            rest = call.words[index + 1 :]
             words = rest if engine == program else ["compose", *rest]
             return _engine_commands(engine, words, call.variables, read_file)
     return []

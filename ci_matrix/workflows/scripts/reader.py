@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ci_matrix.project.dockerfile import built_stage, fill_variables
@@ -200,23 +200,25 @@ class _Machine:
         elif (config := pip_config_after(call, read)) is not None:
             self._store(call.absolute(USER_PIP_CONFIG), config, call.conditions)
         else:
-            self.installs += [self._placed(install, call, shell) for install in installs_of(call, read)]
+            self.installs += self._placed(installs_of(call, read), call, shell)
             if self.installs and not self._doubt(call) and _TESTS.match(" ".join(call.words[:3])):
                 self.installs.append(TESTS_RUN)
 
-    def _placed(self, install: Install, call: Call, shell: Shell) -> Install:
-        """Returns an install with what its script adds: where it is written and goes, and whether it surely runs."""
-        doubt = install.doubt or self._doubt(call)
-        if install.file and self.job.editor:
-            doubt = doubt or f"{self.job.editor} may have changed {install.file}"
-        return replace(
-            install,
-            doubt=doubt,
-            unresolved=(*install.unresolved, *call.conditions),
-            file=self._file(call.absolute(install.file), shell) if install.file else shell.file,
-            step=self.job.step,
-            environment=install.environment or environment_of(call),
-        )
+    def _placed(self, installs: Iterable[Install], call: Call, shell: Shell) -> Iterator[Install]:
+        """Yields a call's installs with where each is written, where it goes, and whether it surely runs."""
+        environment, doubt_of_call = environment_of(call), self._doubt(call)
+        for install in installs:
+            doubt = install.doubt or doubt_of_call
+            if install.file and self.job.editor:
+                doubt = doubt or f"{self.job.editor} may have changed {install.file}"
+            yield replace(
+                install,
+                doubt=doubt,
+                unresolved=(*install.unresolved, *call.conditions),
+                file=self._file(call.absolute(install.file), shell) if install.file else shell.file,
+                step=self.job.step,
+                environment=install.environment or environment,
+            )
 
     def _doubt(self, call: Call) -> str | None:
         return _doubt_of([condition for condition in call.conditions if condition not in self.conditions])
