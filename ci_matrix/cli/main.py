@@ -79,3 +79,5 @@ def main() -> None:
         from ci_matrix.agent.debugging import report_crash
 
         sys.exit(report_crash(error))
+    finally:
+        gc.freeze()  # or else Python searches them once more on its way out
