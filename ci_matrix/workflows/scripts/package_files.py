@@ -183,10 +183,12 @@ def uv_settings(named: str | None, project: str, read_file: ReadFile) -> Setting
         for name, value in table.items():
             if name != "index":
                 settings[name] = _texts(value) + settings.get(name, []) * isinstance(value, list)
-        for index in reversed(_tables(table.get("index"))):
+        own: Settings = {}
+        for index in _tables(table.get("index")):
             if not index.get("explicit"):
                 name = "default-index" if index.get("default") else "index"
-                settings[name] = _texts(index.get("url")) + settings.get(name, [])
+                own.setdefault(name, []).extend(_texts(index.get("url")))
+        settings |= {name: urls + settings.get(name, []) for name, urls in own.items()}
     return settings
 
 

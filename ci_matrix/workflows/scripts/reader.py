@@ -263,6 +263,7 @@ class _Machine:
         variables = {**variables, **passed, "PWD": folder}
         self.job.named.update(dict.fromkeys(run.values("--name"), (machine, variables)))
         if words := [word for word in run.values("--entrypoint") if word] + list(run.command):
+            shell.effort.spend(len(words) // 20)  # each container that it is handed into reads the command again
             shell.child(machine, variables, call.conditions).run_words(words)
 
     def _build(self, build: DockerBuild, call: Call, shell: Shell) -> None:
