@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -116,9 +117,11 @@ class JobSteps:
                 self._read(substitute(node.text, self._visible(around)), around)
 
     def _read(self, script: str | list[str], around: _Surroundings, folder: str = "") -> None:
-        visible = self._visible(around)
-        variables = {name: substitute(text, visible) for name, text in _RUNNERS_VARIABLES.items()} | visible["env"]
-        self.scripts.read(script, variables, folder, around.conditions)
+        self.scripts.read(script, self._runners_variables | self._visible(around)["env"], folder, around.conditions)
+
+    @cached_property
+    def _runners_variables(self) -> dict[str, str]:
+        return {name: substitute(text, self._own.contexts) for name, text in _RUNNERS_VARIABLES.items()}
 
     def _action(self, step: Node, folder: str, action: Node, around: _Surroundings) -> dict[str, str]:
         """Reads the steps of a local composite action, and returns its outputs."""

@@ -200,7 +200,8 @@ class _Machine:
         elif (config := pip_config_after(call, read)) is not None:
             self._store(call.absolute(USER_PIP_CONFIG), config, call.conditions)
         else:
-            self.installs += self._placed(installs_of(call, read), call, shell)
+            if installs := list(installs_of(call, read)):
+                self.installs += self._placed(installs, call, shell)
             if self.installs and not self._doubt(call) and _TESTS.match(" ".join(call.words[:3])):
                 self.installs.append(TESTS_RUN)
 
