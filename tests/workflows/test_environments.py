@@ -24,6 +24,9 @@ WHEEL = f"{INDEX}/cu130/torch-2.9.0%2Bcu130-cp312-cp312-manylinux_2_28_x86_64.wh
         # A plain pip may be that of any environment
         ([f"a/bin/pip install {NEW}", f"pip install {OLD}"], "warn"),
         ([f"a/bin/pip install {NEW} -i {INDEX}/cu126", f"pip install {NEW}"], "warn"),
+        ([f"a/bin/pip install {NEW}", "pip install torch"], "mismatch"),
+        # A second try is the same build
+        ([f"pip install {NEW} || pip install --force-reinstall {NEW}"], "mismatch"),
         # A build that was used before it was replaced
         ([f"pip install {NEW}\npython ci/benchmark.py\npip install {OLD}"], "mismatch"),
         ([f"pip install {NEW}\npython setup.py develop\npip install {OLD}"], "ok"),
@@ -32,7 +35,7 @@ WHEEL = f"{INDEX}/cu130/torch-2.9.0%2Bcu130-cp312-cp312-manylinux_2_28_x86_64.wh
         (["for v in 2.8.0 2.11.0; do pip install torch==$v && break; done"], "unknown"),
         ([f"[ -e x ] && for v in a b; do pip install {NEW}; echo $v; done"], "warn"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_one_build_replaces_another_only_in_its_own_environment(tmp_path, steps, expected):
     assert verdict(audited(tmp_path, job(*steps))) == expected
