@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,6 +16,8 @@ from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.expressions import UNKNOWN, Contexts, Partial, condition_of, holds, substitute
 from ci_matrix.workflows.guarding import shell_of
 from ci_matrix.workflows.repository import Repository
+from ci_matrix.workflows.scripts.calls import UNSEEN_VARIABLES
+from ci_matrix.workflows.scripts.docker import DockerRun
 from ci_matrix.workflows.scripts.reader import WORKSPACE, ScriptReader
 from ci_matrix.workflows.scripts.shell import Printed
 
@@ -55,6 +58,7 @@ class JobSteps:
         self.environment: dict[str, str] = {}
         github = Partial(contexts.get("github", {}), workspace=WORKSPACE)
         self._own = _Surroundings({**contexts, "github": github, "steps": Partial()})
+        self.environment |= _container_variables(job, contexts)
         for owner in (workflow, job.get("container"), job):
             self.environment |= _filled(owner, "env", self._visible(self._own))
         self.environment |= variables or {}
@@ -92,12 +96,15 @@ class JobSteps:
             self._read(words, around)
         elif "github-script" not in (step.text_at("uses") or ""):
             self._script_inputs(step, around)
+        else:
+            self._note_unread(step.text_at("with", "script") or "")
         if name := step.text_at("id"):
             outer.contexts["steps"][name] = Partial(outputs=Partial(outputs))
 
     def _script(self, step: Node, script: str, around: _Surroundings) -> dict[str, str]:
         """Reads a `run:` step, and returns its outputs."""
         if _OTHER_LANGUAGE.search(shell_of(self._workflow, self._job, step)):
+            self._note_unread(script)
             return {}
         owners = () if around.depth else (self._job, self._workflow)
         defaults = (owner.text_at("defaults", "run", "working-directory") for owner in owners)
@@ -108,6 +115,11 @@ class JobSteps:
         self.environment |= _assignments(appended.get("GITHUB_ENV", ()))
         outputs = _assignments(appended.get("GITHUB_OUTPUT", ()))
         return {name: value for name, value in outputs.items() if "$" not in value}
+
+    def _note_unread(self, program: str) -> None:
+        """Notes whether a step in another language than bash may set variables for the later ones."""
+        if "GITHUB_ENV" in program or "exportVariable" in program:
+            self.environment[UNSEEN_VARIABLES] = "$"
 
     def _script_inputs(self, owner: Node, around: _Surroundings) -> None:
         for name, node in owner.values_at("with").items():
@@ -164,6 +176,15 @@ def _filled(owner: Node | None, key: str, contexts: Contexts) -> dict[str, str]:
     return {name: substitute(node.text or "", contexts)[:5000] for name, node in nodes.items()}
 
 
+def _container_variables(job: Node, contexts: Contexts) -> dict[str, str]:
+    """Returns those that the `options` of the job's container set. A file of them is on the runner, and is not read."""
+    try:
+        options = shlex.split(substitute(job.text_at("container", "options") or "", contexts))
+    except ValueError:
+        return {}
+    return DockerRun("", False, options, ()).variables({}, lambda _: None)
+
+
 def _assignments(appended: Sequence[Printed]) -> dict[str, str]:
     """Returns what the lines of `$GITHUB_ENV` or `$GITHUB_OUTPUT` set. One that may be missing sets an unknown."""
     values = {}
@@ -175,6 +196,8 @@ def _assignments(appended: Sequence[Printed]) -> dict[str, str]:
             block = list(takewhile(lambda pair: pair[0] != match[3], lines)) if sign == "<<" else [(value, is_sure)]
             is_known = is_sure and all(sure for _, sure in block)
             values[name] = "\n".join(text for text, _ in block) if is_known else f"${{{{ env.{name} }}}}"
+        elif "$" in line.partition("=")[0]:
+            values[UNSEEN_VARIABLES] = "$"
     return values
 
 

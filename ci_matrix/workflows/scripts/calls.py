@@ -10,6 +10,9 @@ from functools import cached_property
 
 ReadFile = Callable[[str], str | None]
 
+# It stands among the variables once any others may have been set by commands that cannot be read.
+UNSEEN_VARIABLES = "(unseen)"
+
 _PATH_MAX = 4096  # no file has a longer path, so nothing is lost by cutting one
 _HOME = re.compile(r"^(?:~|\$HOME|\$\{HOME\})(?=/|$)")
 # Programs that only start another: their options that take a value, and how many operands come before the command.

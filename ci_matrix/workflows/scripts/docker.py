@@ -11,7 +11,7 @@ from typing import Any
 
 from ci_matrix.project.dockerfile import fill_variables
 from ci_matrix.vendors.registry import VENDORS
-from ci_matrix.workflows.scripts.calls import Call, ReadFile, parse_arguments, split_at_verb
+from ci_matrix.workflows.scripts.calls import UNSEEN_VARIABLES, Call, ReadFile, parse_arguments, split_at_verb
 from ci_matrix.workflows.scripts.package_files import plain_yaml
 
 _WRAPPERS = {name: options for vendor in VENDORS.values() for name, options in vendor.rules.docker_wrappers.items()}
@@ -45,6 +45,15 @@ class DockerRun:
     def values(self, *names: str) -> list[str]:
         """Returns what was given to any of these options."""
         return parse_arguments(self.options, rf"(?!(?:-t|{_SWITCHES})$).*").values(*names)
+
+    def variables(self, outside: Mapping[str, str], read_file: ReadFile) -> dict[str, str]:
+        """Returns what `--env-file` and `-e` set. A name with no value is passed on from `outside`."""
+        texts = [read_file(path) for path in self.values("--env-file")]
+        lines = [line.strip() for text in texts for line in (text or "").splitlines()]
+        given = (line.partition("=") for line in (*lines, *self.values("-e", "--env")) if line and line[0] != "#")
+        variables = {name: value if has_value else outside.get(name, f"${name}") for name, has_value, value in given}
+        is_unseen = None in texts or any(name.startswith("$") for name in variables)
+        return {**variables, UNSEEN_VARIABLES: "$"} if is_unseen else variables
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,11 @@ from ci_matrix.vendors.wheels import TORCH
 from ci_matrix.workflows.scripts.calls import Call
 from ci_matrix.workflows.scripts.installers import ACTIVE, CONDA, Install
 
-# Among a job's installs, these mark where its tests run, and a script that may install what was not seen.
+# Among a job's installs, these mark where its tests run, a script that may install what was not seen, and a command
+# that may remove a package or its environment.
 TESTS_RUN = Install("", "tests", None)
 UNREAD = Install("", "unread", None)
+MAY_REMOVE = Install("", "removal", None)
 
 _MOST_KEPT = 50  # builds of one package that may be there at once
 _PROGRAM = re.compile(r"(.{1,300})/bin/(?:pip|python)[\d.]*")
@@ -89,15 +91,18 @@ def lasting_installs(installs: Sequence[Install], image: str | None) -> list[Ins
     """
     kept: dict[str, list[tuple[Install, str | None]]] = {}  # by package, each with its doubt
     tested: dict[Install, str | None] = {}  # a job may test one build, and then install the next
+    may_be_gone: set[str] = set()  # packages
     is_complete = UNREAD not in installs
     for install in installs:
         if install is TESTS_RUN:
             tested = dict(pair for pairs in kept.values() for pair in pairs) | tested
+        elif install is MAY_REMOVE:
+            may_be_gone.update(kept)
         elif install.package:
             earlier = kept.get(install.package, [])
             is_complete &= len(earlier) <= _MOST_KEPT
             in_image = image if install.package == TORCH and not earlier else None
-            kept[install.package] = _after(install, earlier[-_MOST_KEPT:], in_image)
+            kept[install.package] = _after(install, earlier[-_MOST_KEPT:], in_image, install.package in may_be_gone)
     lasting = tested | {each: doubt for pairs in kept.values() for each, doubt in pairs if each not in tested}
     otherwise = None if is_complete else "a script that may install another build was not understood"
     return [
@@ -106,14 +111,21 @@ def lasting_installs(installs: Sequence[Install], image: str | None) -> list[Ins
 
 
 def _after(
-    install: Install, kept: list[tuple[Install, str | None]], image: str | None
+    install: Install, kept: list[tuple[Install, str | None]], image: str | None, may_be_gone: bool
 ) -> list[tuple[Install, str | None]]:
     """Returns a package's builds after one more install. `image` is given while its own torch is untouched."""
     rivals = [(each, _is_same_environment(each.environment, install.environment)) for each, _ in kept]
     surely_there = [each for each, is_same in rivals if is_same]
-    if _is_satisfied(install, surely_there, image) or any(_is_repeated(install, each) for each in surely_there):
+    if any(_is_repeated(install, each) for each in surely_there):
         return kept
     doubt = install.doubt
+    if _is_satisfied(install, surely_there, image):
+        asks_for_another = not install.is_default_build and all(
+            each.software != install.software for each in surely_there
+        )
+        if not (may_be_gone and asks_for_another):
+            return kept
+        doubt = doubt or "it is installed only if the earlier build was removed"
     if not doubt and _may_be_in_image(install, image):
         doubt = "the image may already hold another build of that version"
     may_be_met = _is_satisfied(install, [each for each, is_same in rivals if is_same is None], None)

@@ -13,6 +13,7 @@ from typing import Protocol
 
 from ci_matrix.core.versions import COMPARISONS
 from ci_matrix.project.workflow_syntax import split_expressions
+from ci_matrix.workflows.scripts.calls import UNSEEN_VARIABLES
 from ci_matrix.workflows.scripts.syntax import Command, Substitution, Text, Variable, Word
 
 Value = str | tuple[str, ...]  # a tuple is an array; the script's arguments are the array `@`
@@ -121,6 +122,8 @@ def _values(part: Text | Variable | Substitution, shell: Expander) -> Sequence[s
 def _variable(part: Variable, shell: Expander) -> Sequence[str]:
     """Returns a variable's value, or an array's. One that nothing here sets takes its default, if it is given one."""
     values = _looked_up(part, shell)
+    if values is None and shell.get(UNSEEN_VARIABLES):
+        return [part.typed]
     text = " ".join(values or ())
     is_set = bool(text) if part.operator.startswith(":") else values is not None
     sign = part.operator.removeprefix(":")

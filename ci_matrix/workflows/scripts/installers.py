@@ -22,7 +22,14 @@ from ci_matrix.vendors.wheels import (
     software_of_wheel_file,
 )
 from ci_matrix.workflows.scripts import package_files
-from ci_matrix.workflows.scripts.calls import Arguments, Call, ReadFile, parse_arguments, split_at_verb
+from ci_matrix.workflows.scripts.calls import (
+    UNSEEN_VARIABLES,
+    Arguments,
+    Call,
+    ReadFile,
+    parse_arguments,
+    split_at_verb,
+)
 from ci_matrix.workflows.scripts.package_files import NamedPackage, Settings, UnreadableError, parse_requirement
 
 CONDA = ("conda", "mamba", "micromamba")
@@ -31,6 +38,7 @@ ACTIVE = "VIRTUAL_ENV"  # the variable that stands for the active environment, c
 _PIP = re.compile(r"(?:-m)?pip[\d.]*")
 _WITH_VALUE = (  # of pip and uv
     r"-[CcefiPprt]|--(?:(?:extra-)?index(?:-url)?|default-index|find-links|requirements?|constraints?|overrides?"
+    r"|excludes?"
     r"|torch-backend|index-strategy|cache-dir|target|prefix|root|python|timeout|retries|trusted-host|proxy|extra|group"
     r"|(?:no|only)-binary|config-settings?|progress-bar|platform|upgrade-strategy|prerelease|link-mode|exclude-newer"
     r"|with(?:-requirements|-editable)?|optional|package|project|directory|env-file|config-file|editable|log|cert"
@@ -46,8 +54,12 @@ _OTHER_SPELLINGS = {
     "override": ("--overrides",),
     "editable": ("-e",),
     "target": ("-t",),
-    "upgrade": ("-U", "-I", "--force-reinstall", "--reinstall", "--ignore-installed"),
+    "excludes": ("--exclude",),
+    "upgrade": ("-U",),
+    "upgrade-package": ("-P",),
+    "ignore-installed": ("-I",),
 }
+_FORCING = ("upgrade", "force-reinstall", "reinstall", "ignore-installed")
 _LOCAL_PROJECT = re.compile(r"(\.\.?|[\w.-]{0,100}/[\w./-]{0,200})(?:\[([^\]]{0,200})\])?")
 _MOST_FILES = 20  # of requirements, for one command
 
@@ -122,9 +134,10 @@ class _PipCommand:
         self._options = Arguments()
         self._requirements: list[tuple[str, str | None]] = []  # each with its file
         self._constraints: dict[str, NamedPackage] = {}
+        self._overrides: dict[str, NamedPackage] = {}  # uv's, which take the place of a requirement
         self._has_unnamed = False  # it installs something whose requirements are not known here
         self._unreadable: str | None = None  # a file that may choose the build
-        self._files_read: set[tuple[str, bool]] = set()
+        self._files_read: set[tuple[str, str]] = set()
         self._settings: Settings = {}
 
     def installs(self) -> list[Install]:
@@ -132,8 +145,11 @@ class _PipCommand:
             self._settings = self._read_settings()
         except UnreadableError as error:
             self._unreadable = str(error)
-        for path in (*self._setting("constraint"), *self._setting("override")):
-            self._read_requirements(path, is_required=False)
+        for option in ("constraint", "override"):
+            for path in self._setting(option):
+                self._read_requirements(path, option)
+            for line in self._settings.get(f"{option}-dependencies", ()):
+                self._read_limit(line, option)
         self._read_arguments(self._given, None)
         if self._is_on("dry-run") or self._given.has("-h", "--help"):
             return []
@@ -187,7 +203,7 @@ class _PipCommand:
             extra, links = [], [*extra, *links]
         ordered = [
             *self._values("torch-backend"),
-            *(index for index in extra if software_of_index(index) or re.search(r"\$|/cpu/?$", index)),
+            *(index for index in extra if software_of_index(index) or re.search(r"\$|/cpu/?$|//pypi\.org/", index)),
             *self._values("default-index"),
             *self._values("index-url"),
         ]
@@ -201,10 +217,9 @@ class _PipCommand:
         editable = given.values("--editable", "-e")
         self._has_unnamed |= bool(editable)
         self._requirements += [(text, file) for text in given.operands]
-        for name in ("constraint", "override", "requirement"):
-            for path in given.values(f"--{name}", *_OTHER_SPELLINGS[name]):
-                path = posixpath.join(posixpath.dirname(file or ""), path)
-                self._read_requirements(path, is_required=name == "requirement")
+        for option in ("constraint", "override", "requirement"):
+            for path in given.values(f"--{option}", *_OTHER_SPELLINGS[option]):
+                self._read_requirements(posixpath.join(posixpath.dirname(file or ""), path), option)
         for text in (*given.operands, *editable):
             if project := _LOCAL_PROJECT.fullmatch(text):
                 self._read_project(
@@ -223,13 +238,14 @@ class _PipCommand:
         except UnreadableError:
             self._has_unnamed = True
 
-    def _read_requirements(self, path: str, *, is_required: bool) -> None:
+    def _read_requirements(self, path: str, option: str) -> None:
+        """Takes in the file that is given to `--requirement`, `--constraint` or `--override`."""
         if path.endswith("pyproject.toml"):
             self._read_project(path, self._given.values("--extra"))
             return
-        if (path, is_required) in self._files_read:
+        if (path, option) in self._files_read:
             return
-        self._files_read.add((path, is_required))
+        self._files_read.add((path, option))
         text = self._read_file(path) if len(self._files_read) <= _MOST_FILES else None
         if text is None or text == package_files.UNKNOWN_TEXT:
             self._has_unnamed = True
@@ -238,10 +254,15 @@ class _PipCommand:
             line = re.sub(r"\$\{(\w+)\}", lambda name: self._call.variables.get(name[1], name[0]), typed)
             if line.startswith("-"):
                 self._read_options(line, path)
-            elif is_required:
+            elif option == "requirement":
                 self._requirements.append((line, path))
-            elif (package := parse_requirement(line)) and package.version and package.is_for_linux:
-                self._constraints[package.name] = package
+            else:
+                self._read_limit(line, option)
+
+    def _read_limit(self, line: str, option: str) -> None:
+        package = parse_requirement(line)
+        if package and package.is_for_linux and (package.version or option == "override"):
+            (self._overrides if option == "override" else self._constraints)[package.name] = package
 
     def _read_options(self, line: str, path: str) -> None:
         try:
@@ -254,6 +275,7 @@ class _PipCommand:
         self._has_unnamed |= not package
         if not package or not package.is_for_linux:
             return
+        package = self._overrides.get(package.name, package)
         file = file and posixpath.join(self._folder, file)
         condition = package.condition
         if package.location:
@@ -290,23 +312,31 @@ class _PipCommand:
             package=TORCH if is_torch else install.package,
             software=software,
             version=series if is_companion else install.version,
-            is_forced=install.is_forced or (not is_companion and self._is_on("upgrade")),
+            is_forced=install.is_forced or (not is_companion and self._is_forced(install.package)),
             is_default_build=is_torch and is_open and not any(map(software_of_index, extra_indexes)),
             is_unpinned=is_torch and is_open and bool(software) and not install.version,
             is_unknown=is_unknown,
             unresolved=unresolved,
         )
 
+    def _is_forced(self, package: str) -> bool:
+        named = (*self._values("reinstall-package"), *self._values("upgrade-package"))
+        return package in named or any(map(self._is_on, _FORCING))
+
     def _doubt(self, *, is_open_torch: bool) -> str | None:
         index, _ = self._indexes
         if self._values("target"):
             return "it is installed into a folder of its own"
+        if self._values("excludes"):
+            return "its --excludes may leave it out"
         if not is_open_torch:
             return None
         if not all(map(names_build, self._values("find-links"))):
             return "its --find-links may hold another build"
         if index and not re.search("pypi|mirror", index, re.IGNORECASE):
             return "its index may hold another build"
+        if not index and UNSEEN_VARIABLES in self._call.variables:
+            return "variables that could not be read may name another index"
         return f"{self._unreadable} could not be read, and may name another index" if self._unreadable else None
 
 

@@ -14,7 +14,7 @@ from ci_matrix.project.dockerfile import built_stage, fill_variables
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.workflows.scripts.calls import Call, ReadFile, absolute_path, output_of, parse_arguments
 from ci_matrix.workflows.scripts.docker import DockerBuild, DockerCommand, DockerRun, DockerTag, docker_commands
-from ci_matrix.workflows.scripts.environments import TESTS_RUN, UNREAD, activated_by, environment_of
+from ci_matrix.workflows.scripts.environments import MAY_REMOVE, TESTS_RUN, UNREAD, activated_by, environment_of
 from ci_matrix.workflows.scripts.installers import ACTIVE, Install, installs_of, pip_config_after
 from ci_matrix.workflows.scripts.package_files import UNKNOWN_TEXT, USER_PIP_CONFIG
 from ci_matrix.workflows.scripts.shell import (
@@ -35,6 +35,8 @@ _SHELLS = ("bash", "sh", "zsh", "dash")
 _REMOTE = re.compile(r"ssh|sshpass|pdsh|clush|kubectl|oc|srun|sbatch|salloc|bsub|qsub|gcloud|aws|az|sky|modal|ansible")
 _ONLY_PRINTS = ("echo", "printf", "cat", "tee", "grep", "which", "type", "command", "man")
 _MAY_INSTALL = re.compile(r"torch|\b(?:pip3?|uv|conda|(?:micro)?mamba)\b|\b(?:PIP|UV)_")
+_REMOVING_WORDS = {"uninstall", "remove", "rm", "venv", "virtualenv", "create"}
+_LINE_EDITORS = ("sed", "perl")
 # Such as vLLM's use_existing_torch.py.
 _EDITS_REQUIREMENTS = re.compile(r"(?!.*test).{0,200}(?:torch|requirements)[\w-]{0,100}\.py")
 _TESTS = re.compile(
@@ -100,6 +102,8 @@ class ScriptReader:
         known_containers = len(self.containers)
         shell = Shell(self._host, known, conditions, Effort())
         try:
+            if startup_file := known.get("BASH_ENV"):
+                shell.run_words(["source", startup_file])
             if isinstance(script, str):
                 shell.follow(script)
             else:
@@ -153,7 +157,8 @@ class _Machine:
             text = self.text(path, call.conditions)
             if text is not None:
                 return shell.source(text, path, self._file(path, shell), arguments[1:])
-            if self._checkout_of(path):  # one from elsewhere, such as a vendor's, sets no variable of the job's own
+            # One from elsewhere, such as a vendor's, sets no variable of the job's own.
+            if self._checkout_of(path) or arguments[0].startswith("<("):
                 shell.forget_variables()
         text = self.text(call.absolute(name), call.conditions) if "/" in name else None
         if text is not None and (name.endswith(".sh") or re.match(r"#![^\n]*sh\b", text)):
@@ -200,6 +205,8 @@ class _Machine:
         elif (config := pip_config_after(call, read)) is not None:
             self._store(call.absolute(USER_PIP_CONFIG), config, call.conditions)
         else:
+            if self.installs and _REMOVING_WORDS.intersection(call.words[:5]):
+                self.installs.append(MAY_REMOVE)
             if installs := list(installs_of(call, read)):
                 self.installs += self._placed(installs, call, shell)
             if self.installs and not self._doubt(call) and _TESTS.match(" ".join(call.words[:3])):
@@ -256,10 +263,7 @@ class _Machine:
     def _run_inside(
         self, run: DockerRun, call: Call, shell: Shell, machine: _Machine, variables: Mapping[str, str]
     ) -> None:
-        given = (text.partition("=") for text in run.values("-e", "--env"))
-        passed = {
-            name: value if has_value else call.variables.get(name, f"${name}") for name, has_value, value in given
-        }
+        passed = run.variables(call.variables, lambda path: self.text(call.absolute(path), call.conditions))
         folder = absolute_path(variables["PWD"], "".join(run.values("-w", "--workdir")[-1:]))
         variables = {**variables, **passed, "PWD": folder}
         self.job.named.update(dict.fromkeys(run.values("--name"), (machine, variables)))
@@ -317,20 +321,32 @@ class _Machine:
         self._store(path, before + (text or "") if is_known else None, conditions)
 
     def _change_files(self, call: Call, stdin: str | None) -> None:
-        if call.program not in ("tee", "sed", "cp", "mv"):
+        programs = call.words if call.program in ("find", "xargs") else [call.program]
+        if editor := next((each for each in programs if each in _LINE_EDITORS), None):
+            self._edit_files(editor, call)
+        if call.program not in ("tee", "cp", "mv"):
             return
-        given, conditions = parse_arguments(call.words[1:], "-e" if call.program == "sed" else ""), call.conditions
+        given, conditions = parse_arguments(call.words[1:], ""), call.conditions
         paths = [call.absolute(path) for path in given.operands]
         if call.program == "tee":
             for path in paths:
                 self.write(path, [Printed(stdin, conditions)], conditions, appends=given.has("-a", "--append"))
-        elif call.program == "sed":
-            for path in paths if given.has("-i", "--in-place") else ():
-                self._store(path, None, conditions)
         else:
             for source in paths[:-1]:  # whether the last is a file or a folder is not known, so both readings are kept
                 for path in (paths[-1], posixpath.join(paths[-1], posixpath.basename(source))):
                     self._store(path, self.text(source, conditions), conditions)
+
+    def _edit_files(self, editor: str, call: Call) -> None:
+        """Notes what `sed -i` or `perl -i` changes. Behind `find` or `xargs`, or with a pattern, that is any file."""
+        given = parse_arguments(call.words[1:], "-e|--expression")
+        if not given.has("-i", "--in-place"):
+            return
+        names = given.operands if given.has("-e", "--expression") else given.operands[1:]
+        for name in names if call.program == editor else ["*"]:
+            if not re.search(r"[*?[$]", name):
+                self._store(call.absolute(name), None, call.conditions)
+            elif name.startswith("$") or self._checkout_of(call.absolute(name.partition("$")[0])):
+                self.job.editor = editor
 
     def _store(self, path: str, text: str | None, conditions: tuple[str, ...]) -> None:
         outside = self._on_runner(path)

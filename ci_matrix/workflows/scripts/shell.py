@@ -15,7 +15,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from ci_matrix.workflows.scripts import syntax
-from ci_matrix.workflows.scripts.calls import Call, absolute_path
+from ci_matrix.workflows.scripts.calls import UNSEEN_VARIABLES, Call, absolute_path
 from ci_matrix.workflows.scripts.expansion import (
     LONGEST_VALUE,
     Value,
@@ -214,10 +214,11 @@ class Shell:
         self._state.exported.add(name)
 
     def forget_variables(self) -> None:
-        """Makes the variables unknown, since commands that cannot be read may have set them."""
+        """Makes all variables unknown, even those not yet set, since commands that cannot be read may have set them."""
         for name in list(self._state.variables):
             if not _NEVER_FORGOTTEN.fullmatch(name):
                 self.assign(name, f"${name}")
+        self.export(UNSEEN_VARIABLES, "$")
 
     def substitute(self, part: syntax.Substitution) -> str:
         """Returns the value of a `$(...)`, whose commands run in a subshell."""
