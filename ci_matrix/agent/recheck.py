@@ -74,7 +74,7 @@ def load_baseline(job: JobState) -> Optional[Baseline]:
     return read_state(Path(job.home, _BASELINE_FILE), Baseline)
 
 
-def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> Step:
+def check_again(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> Step:
     """Checks the machine, and returns the step with what was found, which it also records and prints.
 
     `uses` are the Pythons that the step was seen to run.

@@ -87,7 +87,7 @@ def after_step(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> S
         return step
     from ci_matrix.agent import recheck
 
-    return recheck.after_step(job, step, uses)
+    return recheck.check_again(job, step, uses)
 
 
 def _keep_shells_first(job: JobState) -> None:

@@ -76,7 +76,7 @@ class WorkflowFiles:
 
     def is_guarded(self, run: Run, job: Job, *, is_older_action: bool) -> bool | None:
         """Says whether the run's file guards the job. Where several in it could have this name, all must agree."""
-        answers = {is_guarded_in_file(*found, is_older_action=is_older_action) for found in self._written_as(run, job)}
+        answers = {guard_stops_hangs(*found, is_older_action=is_older_action) for found in self._written_as(run, job)}
         return answers.pop() if len(answers) == 1 else None
 
     def _read_runner_group(self, run: Run, job: Job) -> str | None:
@@ -129,7 +129,7 @@ class WorkflowFiles:
         return None
 
 
-def is_guarded_in_file(workflow: Node, job: Node, *, is_older_action: bool) -> bool | None:
+def guard_stops_hangs(workflow: Node, job: Node, *, is_older_action: bool) -> bool | None:
     """Says whether the job's steps are under a guard that stops a hang, or None where its text does not tell.
 
     An action whose record lacks `guarded` is older, and guards every step only where it is told to. A newer one does

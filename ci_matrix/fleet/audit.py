@@ -221,7 +221,7 @@ class _Comparison:
 
 def _untold(requirement: Requirement) -> Finding | None:
     """Returns the finding that a release cannot be told, if that is so and matters."""
-    if requirement.has_release or requirement.may_be_untold:
+    if requirement.has_release or requirement.is_release_known_elsewhere:
         return None
     kind = requirement.software.kind if requirement.software else "accelerator"
     if "$" in requirement.title:

@@ -135,7 +135,7 @@ def _with_declared(found: tuple[Requirement, ...], declared: Requirement) -> tup
     others = [
         each for each in found if each.wheel or (each.image, each.software) != (declared.image, declared.software)
     ]
-    return (replace(declared, may_be_untold=bool(others) and not declared.has_release), *others)
+    return (replace(declared, is_release_known_elsewhere=bool(others) and not declared.has_release), *others)
 
 
 def _cell(workflow: Workflow, job: AcceleratorJob, target: Target, row: Row, images: Images) -> Cell:

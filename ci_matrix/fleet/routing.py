@@ -42,7 +42,7 @@ class Route:
     label: str | None = None
     reached: tuple[Runner, ...] = ()  # those that may get the job; for INSEPARABLE, those that should
     avoided: tuple[Runner, ...] = ()  # those that match, and do not fit or are in maintenance
-    doubts: RunnersByFinding = field(default_factory=dict)  # warnings and unknowns, of `reached`
+    warnings: RunnersByFinding = field(default_factory=dict)  # warnings and unknowns, of `reached`
     misfits: RunnersByFinding = field(default_factory=dict)  # mismatches, of `avoided`
     in_maintenance: tuple[Runner, ...] = ()  # those that are still among `reached`
 
@@ -53,7 +53,7 @@ class Route:
     def runners_by_verdict(self) -> dict[str, list[Runner]]:
         """Returns every runner that matches, under its worst verdict or under `maintenance`."""
         verdicts: dict[Runner, list[Verdict]] = {runner: [] for runner in (*self.reached, *self.avoided)}
-        for (_, finding), runners in {**self.doubts, **self.misfits}.items():
+        for (_, finding), runners in {**self.warnings, **self.misfits}.items():
             for runner in runners:
                 verdicts[runner].append(finding.verdict)
         groups: dict[str, list[Runner]] = {}
@@ -65,8 +65,8 @@ class Route:
     def verdict(self) -> Verdict:
         if self.outcome is not RouteKind.ROUTED:
             return Verdict.MISMATCH if self.is_refused else Verdict.UNKNOWN
-        doubts = [finding.verdict for _, finding in self.doubts]
-        return worst([*doubts, Verdict.WARN] if self.in_maintenance else doubts)
+        warnings = [finding.verdict for _, finding in self.warnings]
+        return worst([*warnings, Verdict.WARN] if self.in_maintenance else warnings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +144,7 @@ class Router:
             label,
             reached,
             avoided=tuple(r for r in matching if r not in kept and (r in unfit or r.maintenance)),
-            doubts=self.findings_on(reached, requirements, Verdict.WARN, Verdict.UNKNOWN),
+            warnings=self.findings_on(reached, requirements, Verdict.WARN, Verdict.UNKNOWN),
             misfits=misfits,
             in_maintenance=tuple(runner for runner in reached if runner.maintenance),
         )
@@ -228,7 +228,7 @@ class _RouteFindings:
             yield self._inseparable()
         if route.label:
             yield self._routed()
-        yield from self._judged(route.doubts, f"{self.title} on")
+        yield from self._judged(route.warnings, f"{self.title} on")
         for requirement in self.cell.requirements[self.selector]:
             if (unpinned := requirement.unpinned) and not requirement.silences(unpinned):
                 yield self._placed(replace(unpinned, message=f"{self.title}: {unpinned.message}"), requirement)

@@ -32,6 +32,7 @@ RULES = Rules.load("gaudi")
 
 _RULE = "gaudi-release"
 _POLICY = RULES.compatibility["policy"]
+# A pair holds from the host's patch in `from`, or else for its whole release.
 _PAIRS: Sequence[Mapping[str, Any]] = RULES.compatibility["pairs"]
 _NEWEST_RELEASE = numbers(RULES.compatibility["newest_release"])
 _RELEASE_WITH_HASH = r"\d\.\d{1,3}\.\d{1,3}-[0-9a-f]{7}"
@@ -159,7 +160,7 @@ def _fix(software: Version, host: Version) -> str:
     if host[:2] > software[:2]:
         return keep_host
     pairs = (pair for pair in _PAIRS if in_series(software, numbers(pair["software"])))
-    lowest = next((pair["from"] for pair in pairs if pair["verdict"] == "ok"), None)
+    lowest = next((pair.get("from", f"{pair['host']}.0") for pair in pairs if pair["verdict"] == "ok"), None)
     if lowest:
         return f"install driver and firmware {lowest}, the lowest version known to work, or {keep_host}"
     return f"install driver and firmware {format_version(software[:2])}.0 or a later patch, or {keep_host}"

@@ -174,7 +174,7 @@ class Issues:
         def save() -> None:
             self._latest[number] = self._github.save_issue(number, body=body)
 
-        return body == self._latest[number].body or self._writer.write(what, save, is_mark=False)
+        return body == self._latest[number].body or self._writer.write(what, save, reread_on_failure=False)
 
     def _save_masked(self, number: int, body: str) -> None:
         save = partial(self._github.save_issue, number, body=body)

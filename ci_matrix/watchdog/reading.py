@@ -81,7 +81,7 @@ class SweepReading:
             if unread:
                 what = f"read {len(unread)} of the jobs of run {run.id} of {watched.name}"
                 self._failures.add("too-many-logs", what, _NONE_TO_SPARE, f"{_GOES_ON}, if it has `statuses: write`")
-            elif run not in watched.looking_well and (run.finished or self._can_rest(results)):
+            elif run not in watched.looking_well and (run.finished or self._needs_no_rereading(results)):
                 # Issues remember marked jobs, but only each job's latest night.
                 is_latest = not run.finished or run == _by_end(watched.runs)[0]
                 again = examination.requests_for_unmarked if is_latest else examination.requests
@@ -104,7 +104,7 @@ class SweepReading:
         for run, cost in costs.items():
             self._ledger.settle(run, cost)
 
-    def _can_rest(self, results: Sequence[JobResult]) -> bool:
+    def _needs_no_rereading(self, results: Sequence[JobResult]) -> bool:
         """Says whether a run that is going on has nothing more to be marked or done, until it changes."""
         going = [each for each in results if not each.ended]
         may_be_cancelled = self._examiner.may_cancel and any(each.has_left_queue for each in going)
@@ -223,7 +223,7 @@ class SweepReading:
     def _list(self, watched: Watched, run: Run) -> bool:
         with self._failures.attempt(f"read run {run.id} of {watched.name}"):
             jobs = self._reader.jobs(run)
-            self._watchlist.judge_jobs(watched, jobs)
+            self._watchlist.judge_remote_file(watched, jobs)
             if not watched.dropped:
                 watched.listed[run] = jobs
         if run not in watched.listed and run.conclusion != "success":

@@ -36,7 +36,7 @@ def announce(address: str, repository: str, issues: Issues, writer: Writer) -> N
             raise
 
     if events:
-        writer.write("send a message to Slack", send, is_mark=False)
+        writer.write("send a message to Slack", send, reread_on_failure=False)
 
 
 def message(repository: str, events: Sequence[IssueEvent]) -> str:

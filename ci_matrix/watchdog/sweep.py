@@ -90,7 +90,7 @@ class Sweep:
         recovery = Recovery(watchlist.workflows, knows_every_workflow=watchlist.knows_every_workflow)
         actor = Actor(self._reader, writer, self._runners, map(recovery.updated, self._occurrences()), self._now)
         self._act(actor, recovery)
-        self._tell(actor.found, recovery)
+        self._publish(actor.found, recovery)
         ledger.save_rows(are_marks_made=not writer.has_failed)
         if not writer.has_failed and not actor.has_put_off:
             ledger.save_runs()
@@ -170,7 +170,7 @@ class Sweep:
             for each in watched:
                 actor.retry(each)
 
-    def _tell(self, found: dict[str, Occurrence], recovery: Recovery) -> None:
+    def _publish(self, found: dict[str, Occurrence], recovery: Recovery) -> None:
         """Writes the issues, the message to Slack and the commit statuses."""
         issues, watched, now = self._issues, self._watchlist.watched, self._now
         results = {result.execution: result for each in watched for result in each.results}

@@ -171,7 +171,7 @@ class Watchlist:
             watched.dropped = Dropped.HOSTED
         _log.debug("%s: %s", watched.workflow.path, watched.dropped.value if watched.dropped else "it is watched")
 
-    def judge_jobs(self, watched: Watched, jobs: Sequence[Job]) -> None:
+    def judge_remote_file(self, watched: Watched, jobs: Sequence[Job]) -> None:
         """Fetches and judges a file that is not checked out, if all of a run's jobs may be on GitHub's runners."""
         is_doubted = watched.has_schedule is None and all(job.may_be_hosted for job in jobs)
         if is_doubted and (file := self._files.workflow(watched.workflow.path)):

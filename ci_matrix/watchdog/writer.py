@@ -16,12 +16,12 @@ class Writer:
         self.done: list[str] = []
         self.has_failed = False  # then the next sweep must look at everything again
 
-    def write(self, what: str, write: Callable[[], object], *, is_mark: bool = True) -> bool:
-        """Makes one change. `what` completes "did ...". A failure is noted and gives False, so that the rest is done.
+    def write(self, what: str, write: Callable[[], object], *, reread_on_failure: bool = True) -> bool:
+        """Makes one change, which `what` names, as in "close issue 7". A failure is noted and gives False.
 
-        A mark that fails has the next sweep read its runs again. Any other write has its own way to be made later.
+        After a failure the next sweep reads its runs again, unless the write has its own way to be made later.
         """
-        with self.attempt(what) if is_mark else self.failures.attempt(what, is_write=True):
+        with self.attempt(what) if reread_on_failure else self.failures.attempt(what, is_write=True):
             if not self.dry_run:
                 write()
             self.done.append(f"{'would' if self.dry_run else 'did'} {what}")

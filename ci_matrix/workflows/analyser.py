@@ -262,7 +262,7 @@ def _finished(found: Sequence[Requirement]) -> tuple[Requirement, ...]:
     return tuple(
         replace(
             one,
-            may_be_untold=is_told and not (one.wheel or one.has_release),
+            is_release_known_elsewhere=is_told and not (one.wheel or one.has_release),
             silenced_at=one.place if one.place and one.place.has_comment else None,
         )
         for one in found

@@ -42,7 +42,7 @@ class Requirement(Needs):
     image: str | None = None  # None for a wheel; for an image that the repository builds, its base
     wheel: Install | None = None
     doubt: str | None = None  # why it may not be what runs
-    may_be_untold: bool = False  # something else tells the job's release
+    is_release_known_elsewhere: bool = False  # something else tells the job's release
     place: Place | None = field(default=None, compare=False, repr=False)
     silenced_at: Place | None = field(default=None, repr=False)  # its line, if a comment there can silence findings
     environment: Mapping[str, str] = field(default_factory=dict, compare=False)  # the image's, if it was inspected
@@ -76,7 +76,7 @@ class Requirement(Needs):
             others += judge_image_settings(self.environment, host)
         if of_software.rule == "unknown-software" and self.unpinned:
             of_software = self.unpinned
-        is_told_elsewhere = of_software.rule == "unknown-software" and self.may_be_untold
+        is_told_elsewhere = of_software.rule == "unknown-software" and self.is_release_known_elsewhere
         found = others if is_told_elsewhere else [of_software, *others]
         return [self._with_doubt(finding) for finding in found if not self.silences(finding)]
 

@@ -55,7 +55,7 @@ class Machine:
         return result
 
     def after(self, step, *uses):
-        return recheck.after_step(current_job(), step, uses)
+        return recheck.check_again(current_job(), step, uses)
 
     def file_for_next_steps(self, variable, text):
         (self.folder / variable).write_text(text)

@@ -2,6 +2,7 @@ import pytest
 
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.versions import Bound, numbers
+from ci_matrix.vendors import gaudi
 from ci_matrix.vendors.cuda.compatibility import evaluate, judge_requirements, newest_release_for
 from ci_matrix.vendors.fit import find_drift, judge_fit, judge_software
 from ci_matrix.vendors.model import Host, Needs, TeamRule
@@ -56,6 +57,12 @@ def test_gaudi(release, driver, firmware, verdict):
 def test_gaudi_names_the_part_that_is_off_and_what_to_change(release, driver, firmware, named, fix):
     judgement = judged(f"gaudi {release}", driver=driver, firmware=firmware)
     assert named in judgement.message and judgement.fix.startswith(fix) and "lags" not in judgement.message
+
+
+def test_a_gaudi_pair_that_works_may_hold_for_its_whole_release(monkeypatch):
+    monkeypatch.setattr(gaudi, "_PAIRS", [{"software": "1.23", "host": "1.21", "verdict": "ok", "evidence": "a run"}])
+    assert judged("gaudi 1.23.0", driver="1.21.0").verdict == "ok"
+    assert "1.21.0, the lowest version known to work" in judged("gaudi 1.23.0", driver="1.20.1").fix
 
 
 def test_the_gaudi_drivers_that_are_offered_end_where_the_data_does():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ci_matrix.diagnosis.workflow_files import is_guarded_in_file
+from ci_matrix.diagnosis.workflow_files import guard_stops_hangs
 from ci_matrix.project.yaml_nodes import parse_yaml
 from tests.support.github_state import SHA, ago, stamp
 from tests.support.records import night
@@ -88,7 +88,7 @@ def test_the_record_decides_and_then_the_file(hub, event, record, text, is_guard
 )
 def test_what_a_file_says_of_an_older_action(job, is_guarded):
     workflow = parse_yaml(f"jobs: {{tests: {{{job}}}}}", PATH)
-    assert is_guarded_in_file(workflow, workflow.get("jobs", "tests"), is_older_action=True) is is_guarded
+    assert guard_stops_hangs(workflow, workflow.get("jobs", "tests"), is_older_action=True) is is_guarded
 
 
 @pytest.mark.parametrize(

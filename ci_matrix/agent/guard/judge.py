@@ -100,7 +100,7 @@ class Judge:
         if sign.activity not in self._last or at > self._last[sign.activity][0]:
             self._last[sign.activity] = at, sign.what
 
-    def excuse(self, at: float) -> None:
+    def restart_limits(self, at: float) -> None:
         """Starts the limits again, since the command was suspended, nobody read its output, or the guard failed."""
         self._last[Activity.PROGRESS] = max(self.progress_at, at), ""
 

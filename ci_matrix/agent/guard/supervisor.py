@@ -98,7 +98,7 @@ class Supervisor:
                 has_looked = True
             now = time.monotonic()
             if not has_looked or now - look_at > too_late:  # or it was suspended, and the command with it
-                self.judge.excuse(now)
+                self.judge.restart_limits(now)
             with self.errors.caught("judging the command"):
                 if self._mismatch:
                     return self._mismatch
@@ -120,7 +120,7 @@ class Supervisor:
                 if task.result is not None:
                     self._use_result(task.result)
                     return
-            self.judge.excuse(time.monotonic())
+            self.judge.restart_limits(time.monotonic())
 
     def containers(self) -> ContainerWatch | None:
         """Returns the watch of the step's containers, with its latest calls, or None while it has called no engine."""
@@ -176,7 +176,7 @@ class Supervisor:
                 text = self._reader.read(stream, writes, has_gap, self._is_pressing(now))
                 self._saw_screen(text, stream.last_write_at)
             if stream.is_blocked:
-                self.judge.excuse(now)
+                self.judge.restart_limits(now)
         sampled_at = self._sampled_at
         self.settle(0)
         if self._sampled_at != sampled_at:  # a slow sample is due again as it ends, and would take every turn

@@ -61,7 +61,7 @@ def test_news_that_comes_late_does_not_turn_the_clock_back():
     judge = Judge(Limits(), 0)
     for at in (600, 0):
         judge.saw(PROGRESS, at)
-        judge.excuse(at)
+        judge.restart_limits(at)
     assert judge.verdict(1499, observed(1499)) is None
 
 

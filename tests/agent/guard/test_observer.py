@@ -120,7 +120,7 @@ def test_idle_processes_are_not_said_to_work():
     [
         Night(idle, output=lambda observer, now: observer.judge.saw(PROGRESS, min(now, 1200))),
         Night(idle, output=lambda observer, now: observer.judge.saw(REPEAT, min(now, 1200))),
-        Night(idle, output=lambda observer, now: observer.judge.excuse(min(now, 1200))),
+        Night(idle, output=lambda observer, now: observer.judge.restart_limits(min(now, 1200))),
         Night(lambda now: spinning(min(now, 1200))),
         Night(lambda now: [Process(1, new_input=int(1e7 * min(now, 1200)))]),
         Night(spinning, lambda now: peek(IN_A_COLLECTIVE._replace(variables=min(now, 1200)))),
