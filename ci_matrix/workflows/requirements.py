@@ -42,7 +42,7 @@ class Requirement(Needs):
     image: str | None = None  # None for a wheel; for an image that the repository builds, its base
     wheel: Install | None = None
     doubt: str | None = None  # why it may not be what runs
-    is_release_known_elsewhere: bool = False  # something else tells the job's release
+    is_release_known_elsewhere: bool = False
     place: Place | None = field(default=None, compare=False, repr=False)
     silenced_at: Place | None = field(default=None, repr=False)  # its line, if a comment there can silence findings
     environment: Mapping[str, str] = field(default_factory=dict, compare=False)  # the image's, if it was inspected
@@ -103,7 +103,7 @@ class RowReader:
         self._images, self._target = images, target
         self._steps = JobSteps(scope.workflow, job, contexts, scopes.repository, self._target_variables())
         self._scripts = self._steps.scripts
-        self.options = self._container_options() + "".join(f" {each.options}" for each in self._scripts.containers)
+        self.options = " ".join([self._steps.container_options, *(each.options for each in self._scripts.containers)])
         self.unresolved: list[str] = []  # texts whose expressions would tell more
 
     def requirements(self) -> list[Requirement]:
@@ -144,13 +144,6 @@ class RowReader:
         inputs = (node for name, node in self._job.values_at("with").items() if _IMAGE_INPUT.fullmatch(name))
         node = self._job.get("container", "image") or self._job.get("container") or next(inputs, None)
         return node if node and node.text else None
-
-    def _container_options(self) -> str:
-        container = self._job.get("container")
-        value = value_of(container, self._contexts) if container and container.text else None
-        if isinstance(value, dict) and is_known(value):  # `container: ${{ matrix.container }}`
-            return to_text(value.get("options"))
-        return substitute(self._job.text_at("container", "options") or "", self._contexts)
 
     def _started(self, container: Container) -> list[Requirement]:
         place = self._place(container, re.escape(container.image), r"\b(?:run|create)\b")

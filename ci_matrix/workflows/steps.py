@@ -13,7 +13,17 @@ from typing import Any
 
 from ci_matrix.project.workflow_syntax import steps_of
 from ci_matrix.project.yaml_nodes import Node
-from ci_matrix.workflows.expressions import UNKNOWN, Contexts, Partial, condition_of, holds, substitute
+from ci_matrix.workflows.expressions import (
+    UNKNOWN,
+    Contexts,
+    Partial,
+    condition_of,
+    holds,
+    is_known,
+    substitute,
+    to_text,
+    value_of,
+)
 from ci_matrix.workflows.guarding import shell_of
 from ci_matrix.workflows.repository import Repository
 from ci_matrix.workflows.scripts.calls import UNSEEN_VARIABLES
@@ -55,10 +65,10 @@ class JobSteps:
         self.scripts = ScriptReader(repository.text, _checkouts(job, contexts))
         self.scripts.reads_dockerfiles = reads_dockerfiles
         self._steps_read = 0
-        self.environment: dict[str, str] = {}
+        self.container_options = _container_options(job, contexts)
+        self.environment = _variables_in_options(self.container_options)
         github = Partial(contexts.get("github", {}), workspace=WORKSPACE)
         self._own = _Surroundings({**contexts, "github": github, "steps": Partial()})
-        self.environment |= _container_variables(job, contexts)
         for owner in (workflow, job.get("container"), job):
             self.environment |= _filled(owner, "env", self._visible(self._own))
         self.environment |= variables or {}
@@ -94,17 +104,17 @@ class JobSteps:
             outputs = self._action(step, *action, around)
         elif words := _as_command(step, self._visible(around)):
             self._read(words, around)
-        elif "github-script" not in (step.text_at("uses") or ""):
-            self._script_inputs(step, around)
+        elif "github-script" in (step.text_at("uses") or ""):
+            self._note_other_language(step.text_at("with", "script") or "")
         else:
-            self._note_unread(step.text_at("with", "script") or "")
+            self._script_inputs(step, around)
         if name := step.text_at("id"):
             outer.contexts["steps"][name] = Partial(outputs=Partial(outputs))
 
     def _script(self, step: Node, script: str, around: _Surroundings) -> dict[str, str]:
         """Reads a `run:` step, and returns its outputs."""
         if _OTHER_LANGUAGE.search(shell_of(self._workflow, self._job, step)):
-            self._note_unread(script)
+            self._note_other_language(script)
             return {}
         owners = () if around.depth else (self._job, self._workflow)
         defaults = (owner.text_at("defaults", "run", "working-directory") for owner in owners)
@@ -116,7 +126,7 @@ class JobSteps:
         outputs = _assignments(appended.get("GITHUB_OUTPUT", ()))
         return {name: value for name, value in outputs.items() if "$" not in value}
 
-    def _note_unread(self, program: str) -> None:
+    def _note_other_language(self, program: str) -> None:
         """Notes whether a step in another language than bash may set variables for the later ones."""
         if "GITHUB_ENV" in program or "exportVariable" in program:
             self.environment[UNSEEN_VARIABLES] = "$"
@@ -176,13 +186,21 @@ def _filled(owner: Node | None, key: str, contexts: Contexts) -> dict[str, str]:
     return {name: substitute(node.text or "", contexts)[:5000] for name, node in nodes.items()}
 
 
-def _container_variables(job: Node, contexts: Contexts) -> dict[str, str]:
-    """Returns those that the `options` of the job's container set. A file of them is on the runner, and is not read."""
+def _container_options(job: Node, contexts: Contexts) -> str:
+    container = job.get("container")
+    value = value_of(container, contexts) if container and container.text else None
+    if isinstance(value, dict) and is_known(value):  # `container: ${{ matrix.container }}`
+        return to_text(value.get("options"))
+    return substitute(job.text_at("container", "options") or "", contexts)
+
+
+def _variables_in_options(options: str) -> dict[str, str]:
+    """Returns the variables that a job container's options set. An `--env-file` is on the runner, and is not read."""
     try:
-        options = shlex.split(substitute(job.text_at("container", "options") or "", contexts))
+        words = shlex.split(options)
     except ValueError:
         return {}
-    return DockerRun("", False, options, ()).variables({}, lambda _: None)
+    return DockerRun("", False, words, ()).variables({}, lambda _: None)
 
 
 def _assignments(appended: Sequence[Printed]) -> dict[str, str]:

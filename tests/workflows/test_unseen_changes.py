@@ -7,6 +7,7 @@ from tests.workflows.test_wheels import INDEX, NEW, OLD, audited, job, verdict
 FITTING = f"{INDEX}/cu126"
 INSTALL = f"pip install {NEW}"
 DOCKER = "docker run --gpus all {} python:3.12 " + INSTALL
+CONTAINER = f"{{image: 'python:3.12', options: --gpus all -e PIP_INDEX_URL={FITTING}}}"
 FILES = {"v.env": f"# ours\nPIP_INDEX_URL={FITTING}\n", "req/new.txt": NEW, "req/old.txt": OLD}
 
 
@@ -47,10 +48,11 @@ def test_variables_that_cannot_be_read_may_choose_the_build(tmp_path, steps, ins
         ([DOCKER.format("--env-file v.env")], "", "ok"),
         ([DOCKER.format(f"--env-file v.env -e PIP_INDEX_URL={INDEX}/cu130")], "", "mismatch"),
         ([DOCKER.format("--env-file /etc/ci.env")], "", "warn"),
-        ([INSTALL], f"container: {{image: 'python:3.12', options: --gpus all -e PIP_INDEX_URL={FITTING}}}", "ok"),
+        ([INSTALL], f"container: {CONTAINER}", "ok"),
         (["pip install torch==2.11.0 -i $PIP_INDEX_URL"], "env: {BASH_ENV: v.env}", "ok"),
+        ([INSTALL], "container: ${{ matrix.box }}\nstrategy: {matrix: {box: [" + CONTAINER + "]}}", "ok"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_variables_are_followed_where_they_can_be_read(tmp_path, steps, head, expected):
     assert verdict_of(tmp_path, *steps, head=head) == expected

@@ -10,7 +10,7 @@ from functools import cached_property
 
 ReadFile = Callable[[str], str | None]
 
-# It stands among the variables once any others may have been set by commands that cannot be read.
+# A made-up variable, which says that a command that cannot be read may have set others. It is inherited as they are.
 UNSEEN_VARIABLES = "(unseen)"
 
 _PATH_MAX = 4096  # no file has a longer path, so nothing is lost by cutting one
