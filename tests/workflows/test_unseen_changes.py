@@ -25,8 +25,10 @@ def verdict_of(folder, *steps, head="", files=FILES):
         ['python pick.py >> "$GITHUB_ENV"', "{}"],
         ["if: true\nshell: python\nrun: open(os.environ['GITHUB_ENV'], 'a').write(picked)", "{}"],
         ["uses: actions/github-script@v7\nwith:\n  script: core.exportVariable(name, picked)", "{}"],
+        ["conda env config vars set -n ci V=2.8.0\nconda activate ci\n{}"],
+        ["conda env config vars set -n ci V=2.8.0", "conda activate ci\n{}"],
     ],
-    ids=range(7),
+    ids=range(9),
 )
 @pytest.mark.parametrize(
     ("install", "expected"),
@@ -86,8 +88,9 @@ def test_another_build_of_one_version_is_installed_only_after_a_removal(tmp_path
         ("perl -pi -e 's/11/8/' req/new.txt", "unknown"),
         ("sed 's/11/8/' req/*.txt", "mismatch"),
         ('sed -i "s/.*/$MIRROR/" notes.md /etc/apt/sources.list.d/*', "mismatch"),
+        ("perl -Mstrict -Ilib -ne 'print' req/new.txt", "mismatch"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_may_have_been_edited(tmp_path, edit, expected):
     assert verdict_of(tmp_path, f"{edit}\npip install -r req/new.txt") == expected

@@ -12,10 +12,17 @@ from dataclasses import dataclass, field, replace
 
 from ci_matrix.project.dockerfile import built_stage, fill_variables
 from ci_matrix.project.yaml_nodes import Node
-from ci_matrix.workflows.scripts.calls import Call, ReadFile, absolute_path, output_of, parse_arguments
+from ci_matrix.workflows.scripts.calls import (
+    UNSEEN_VARIABLES,
+    Call,
+    ReadFile,
+    absolute_path,
+    output_of,
+    parse_arguments,
+)
 from ci_matrix.workflows.scripts.docker import DockerBuild, DockerCommand, DockerRun, DockerTag, docker_commands
 from ci_matrix.workflows.scripts.environments import MAY_REMOVE, TESTS_RUN, UNREAD, activated_by, environment_of
-from ci_matrix.workflows.scripts.installers import ACTIVE, Install, installs_of, pip_config_after
+from ci_matrix.workflows.scripts.installers import ACTIVE, CONDA, Install, installs_of, pip_config_after
 from ci_matrix.workflows.scripts.package_files import UNKNOWN_TEXT, USER_PIP_CONFIG
 from ci_matrix.workflows.scripts.shell import (
     NOT_UNDERSTOOD,
@@ -36,7 +43,7 @@ _REMOTE = re.compile(r"ssh|sshpass|pdsh|clush|kubectl|oc|srun|sbatch|salloc|bsub
 _ONLY_PRINTS = ("echo", "printf", "cat", "tee", "grep", "which", "type", "command", "man")
 _MAY_INSTALL = re.compile(r"torch|\b(?:pip3?|uv|conda|(?:micro)?mamba)\b|\b(?:PIP|UV)_")
 _REMOVING_WORDS = {"uninstall", "remove", "rm", "venv", "virtualenv", "create"}
-_LINE_EDITORS = ("sed", "perl")
+_LINE_EDITORS = {"sed": "-e|--expression", "perl": "-[eIM]"}  # with their options that take a value
 # Such as vLLM's use_existing_torch.py.
 _EDITS_REQUIREMENTS = re.compile(r"(?!.*test).{0,200}(?:torch|requirements)[\w-]{0,100}\.py")
 _TESTS = re.compile(
@@ -128,6 +135,10 @@ class _Machine:
         if (environment := activated_by(call)) is not None:
             shell.export(ACTIVE, environment)
             return ExitStatus.LIKELY
+        if call.program in CONDA and list(call.words[1:4]) == ["env", "config", "vars"]:
+            # They are set wherever that environment is activated, in this step or a later one.
+            shell.export(UNSEEN_VARIABLES, "$")
+            self.write("$GITHUB_ENV", [Printed(None, call.conditions)], call.conditions, appends=True)
         if status := self._run_script(call, shell):
             return status
         output = output_of(call, shell.stdin, lambda path: self.text(call.absolute(path), call.conditions))
@@ -338,7 +349,7 @@ class _Machine:
 
     def _edit_files(self, editor: str, call: Call) -> None:
         """Notes what `sed -i` or `perl -i` changes. Behind `find` or `xargs`, or with a pattern, that is any file."""
-        given = parse_arguments(call.words[1:], "-e|--expression")
+        given = parse_arguments(call.words[1:], _LINE_EDITORS[editor])
         if not given.has("-i", "--in-place"):
             return
         names = given.operands if given.has("-e", "--expression") else given.operands[1:]
