@@ -31,6 +31,8 @@ inputs:
     description: How long a guarded step may take in all, or `off`.
   progress:
     description: A regular expression. Only output that matches it counts as progress.
+  resume-tests:
+    description: "`true` makes a hang, a crash or a poisoned device fail one pytest test, and runs the rest."
   job-timeout-minutes:
     description: The job's own `timeout-minutes`, so that the guard takes evidence shortly before GitHub ends the job.
   target:
@@ -80,6 +82,7 @@ runs:
         CI_MATRIX_INPUT_EXIT_TIMEOUT: ${{ inputs.exit-timeout }}
         CI_MATRIX_INPUT_TIMEOUT: ${{ inputs.timeout }}
         CI_MATRIX_INPUT_PROGRESS: ${{ inputs.progress }}
+        CI_MATRIX_INPUT_RESUME_TESTS: ${{ inputs.resume-tests }}
         CI_MATRIX_INPUT_JOB_TIMEOUT_MINUTES: ${{ inputs.job-timeout-minutes }}
         CI_MATRIX_INPUT_TARGET: ${{ inputs.target }}
         CI_MATRIX_INPUT_PROFILE: ${{ inputs.profile }}

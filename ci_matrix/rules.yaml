@@ -105,6 +105,18 @@ The guard:
   near-timeout:
     means: GitHub's `timeout-minutes` was about to end the step, so the guard took evidence
     fix: raise `timeout-minutes` if the step needs longer
+  test-crashed:
+    means: under `resume-tests`, a test's process died, so that test failed and a fresh process ran the rest
+    fix: read the test's failure; after SIGKILL, look for a lack of memory
+  poisoned-device:
+    means: under `resume-tests`, a test's error left the device unusable in its process, so a fresh one ran the rest
+    fix: run the test alone with launches made synchronous, since the faulty kernel may be an earlier test's
+  given-up:
+    means: after a lost test no more were run, since the runner had a fault, three in a row had hung, or time was short
+    fix: mend that, and run the job again
+  not-resumed:
+    means: a pytest ran under `resume-tests` that could not have gone on after a hang or a crash
+    fix: add to PYTHONPATH and do not replace it; see [Resuming tests](resume.md#where-it-cannot-resume)
   unkillable-process:
     means: a process outlived SIGKILL, as one does that is stuck in a driver
     fix: reboot the host

@@ -21,6 +21,7 @@ What is large, or may hold the job's own words, is in a folder of RUNNER_TEMP, w
 
     artifact/               uploaded: record.json and evidence/
     profile/                uploaded on its own
+    ci-matrix-pytest-*/     under resume-tests, the journals of a running step's pytest sessions
     masks                   under upload-output, what steps have given to `::add-mask::`, for later steps to redact
 
 `JobState` is read back by `deserialize`, so annotations are spelt as Python 3.8 can evaluate them.

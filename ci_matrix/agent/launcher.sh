@@ -252,7 +252,7 @@ guard() {
     run_step "$_cm_python" -IS -c "$_cm_agent" "$_cm_home/lib" guard "$@"
   fi
   while :; do
-    case ${1:-} in --) shift && break ;; --*=* | --verbose) shift ;; --*) shift 2 ;; *) break ;; esac
+    case ${1:-} in --) shift && break ;; --*=* | --verbose | --resume-tests) shift ;; --*) shift 2 ;; *) break ;; esac
   done
   run_unguarded "$_cm_cause" "$@"
 }

@@ -13,7 +13,7 @@ from typing import Collection, Dict, Iterator, List, Mapping, Optional
 from ci_matrix.agent import devices, workflow_commands
 from ci_matrix.agent.job import JobState, read_state, write_state
 from ci_matrix.agent.preflight import PreflightResult, Request, about_runner
-from ci_matrix.agent.probe import ask_driver, installed_software, probe, probe_limit
+from ci_matrix.agent.probe import ask_driver, installed_software, probe, probe_limit, runner_name
 from ci_matrix.agent.pythons import Environment, PythonUse, Wheels, find_environments, judge_wheels, uses_the_toolkit
 from ci_matrix.agent.record import Step
 from ci_matrix.core.errors import BadInputError
@@ -74,6 +74,12 @@ def load_baseline(job: JobState) -> Optional[Baseline]:
     return read_state(Path(job.home, _BASELINE_FILE), Baseline)
 
 
+def baseline_now() -> Optional[Baseline]:
+    """Asks the vendor's tool how the machine is, for a guard outside a job, where no preflight has."""
+    reading = probe(None, _SECONDS_AFTER_A_HANG)
+    return Baseline(runner_name(os.environ), reading) if reading and reading.devices else None
+
+
 def check_again(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> Step:
     """Checks the machine, and returns the step with what was found, which it also records and prints.
 
@@ -86,7 +92,7 @@ def check_again(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> 
     seconds = min(probe_limit(), _SECONDS_AFTER_A_HANG if has_hung else _SECONDS)
     of_devices, of_wheels = [], []
     if step.verdict is not Verdict.PASSED:
-        of_devices = _device_problems(baseline, seconds)
+        of_devices = device_problems(baseline, seconds)
         of_wheels = wheels_to_blame(job, baseline, uses, seconds)
     found = [*of_devices, *(of_wheels or _judge_new_wheels(job, baseline, seconds))]
     if not found:
@@ -100,7 +106,7 @@ def check_again(job: JobState, step: Step, uses: Collection[PythonUse] = ()) -> 
     return step
 
 
-def _device_problems(baseline: Baseline, seconds: float) -> List[Finding]:
+def device_problems(baseline: Baseline, seconds: float) -> List[Finding]:
     """Runs the vendor's tool as preflight did, and returns what has gone wrong since then."""
     if devices.is_without_devices(baseline.reading, os.environ):
         return []

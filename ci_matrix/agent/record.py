@@ -72,6 +72,15 @@ class DeviceFacts:
 
 
 @dataclass(frozen=True)
+class LostTest:
+    """One pytest test that failed by costing its process, under `resume-tests`."""
+
+    id: str  # parameters that may hold a secret are `[...]`
+    cause: str  # hang, crash or poisoned-device
+    seconds: Optional[float] = None
+
+
+@dataclass(frozen=True)
 class Step:
     """One guarded step. A limit that is off is None."""
 
@@ -87,6 +96,7 @@ class Step:
     lines: List[str] = field(default_factory=list)  # what the guard's report names: the test, where each rank waits
     evidence: Optional[str] = None  # its folder in the artifact
     number: Optional[int] = None  # its place among the scripts that its job ran, from 1
+    lost_tests: List[LostTest] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -157,7 +167,7 @@ def without_job_words(record: Record) -> Record:
 
 def dump_record(record: Record) -> bytes:
     """Returns the record as JSON within RECORD_LIMIT. If it is too large, the bulkiest facts are left out first."""
-    bare_steps = [replace(step, lines=[]) for step in record.steps]
+    bare_steps = [replace(step, lines=[], lost_tests=step.lost_tests[:10]) for step in record.steps]
     lean = replace(record, steps=bare_steps, packages={}, settings={})
     bad_steps = [step for step in record.steps if step.verdict is not Verdict.PASSED]
     least = replace(lean, steps=bad_steps[:5], findings=record.findings[:5], unguarded=[], devices=[], metrics={})

@@ -7,14 +7,14 @@ import sys
 import click
 
 from ci_matrix.agent.guard import FLAGS
-from ci_matrix.cli.options import directory_option
+from ci_matrix.cli.options import directory_option, text_option
 from ci_matrix.core.errors import BadInputError, Problem
 
 
 @click.command(
     "guard",
     context_settings={"allow_interspersed_args": False},
-    params=[click.Option([f"--{name}"], metavar=metavar, help=text) for name, (metavar, text) in FLAGS.items()],
+    params=[text_option(name, metavar, text) for name, (metavar, text) in FLAGS.items()],
 )
 @directory_option
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)

@@ -8,7 +8,7 @@ import click
 
 from ci_matrix.agent.hook import install as installing
 from ci_matrix.agent.hook.install import FOLDER, HookSettings
-from ci_matrix.cli.options import directory_option
+from ci_matrix.cli.options import directory_option, text_option
 from ci_matrix.cli.output import say
 from ci_matrix.core.limits import LIMITS, ON_HANG_CHOICES
 
@@ -19,12 +19,12 @@ _PREFLIGHT = {
     "off": "is off",
 }
 _GUARD = {"stop": "stops a step that hangs", "warn": "reports a step that hangs, and lets it go on"}
+_RESUMED = {
+    "stop": "a hang, a crash or a poisoned device",
+    "warn": "a crash or a poisoned device, and with `--on-hang stop`, after a hang",
+}
 # The hook's own `--on-hang` has another default than the guard's.
-_LIMIT_OPTIONS = [
-    click.Option([f"--{name}"], metavar=limit.metavar, help=limit.help)
-    for name, limit in LIMITS.items()
-    if name != "on-hang"
-]
+_LIMIT_OPTIONS = [text_option(name, limit.metavar, limit.help) for name, limit in LIMITS.items() if name != "on-hang"]
 
 _runner_argument = click.argument(
     "runner", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
@@ -56,6 +56,8 @@ def install(runner: Path, preflight: str, on_fault: str | None, **flags: str | N
     earlier_hooks = installing.install(runner, HookSettings(preflight, limits, on_fault))
     say(f"Installed the hook in {runner / FOLDER}.")
     say(f"Preflight {_PREFLIGHT[preflight]}. The guard {_GUARD[limits['on-hang']]}.")
+    if "resume-tests" in limits:
+        say(f"pytest goes on after {_RESUMED[limits['on-hang']]}.")
     for path in earlier_hooks:
         say(f"The hook that was already set still runs: {path}")
     say(f"{_RESTART}: for a service, `sudo ./svc.sh stop && sudo ./svc.sh start` in its folder.")

@@ -62,3 +62,10 @@ verbose_option = click.option(
     "--verbose", is_flag=True, callback=_be_verbose, expose_value=False, help="Say on stderr what is being done."
 )
 strict_option = click.option("--strict", is_flag=True, help="Exit 1 on warnings and unknowns too.")
+
+
+def text_option(name: str, metavar: str, explanation: str) -> click.Option:
+    """Returns one of the guard's flags, whose value is a text or None. With no `metavar` it is a switch for `true`."""
+    if metavar:
+        return click.Option([f"--{name}"], metavar=metavar, help=explanation)
+    return click.Option([f"--{name}"], is_flag=True, flag_value="true", default=None, help=explanation)

@@ -14,7 +14,7 @@ DETAIL_LABELS = ("why: ", "fix: ", "facts: ")  # these start the lines below a f
 
 _ANNOTATION = {Level.NOTE: "notice", Level.WARNING: "warning", Level.ERROR: "error"}
 _TITLE = re.compile(r"ci-matrix: (hung|mismatch|runner-fault|drift|warn)(?: \(([\w-]{1,60})\))?")
-_LONGEST_FACT = 200
+LONGEST_FACT = 200
 
 
 def as_text(finding: Finding, paint: Callable[[str], str] = str, *, with_facts: bool = False) -> str:
@@ -82,11 +82,11 @@ def _read_facts(text: str) -> dict[str, str]:
         return {}
     if not isinstance(written, dict):
         return {}
-    return {name: log_line(written[name][:_LONGEST_FACT]) for name in FACTS if isinstance(written.get(name), str)}
+    return {name: log_line(written[name][:LONGEST_FACT]) for name in FACTS if isinstance(written.get(name), str)}
 
 
 def _details(finding: Finding, with_facts: bool) -> list[str]:
-    # Only mismatches and drifts are grouped by their facts.
-    needs_facts = with_facts and finding.verdict in (Verdict.MISMATCH, Verdict.DRIFT)
+    # Only these are grouped by their facts.
+    needs_facts = with_facts and finding.verdict in (Verdict.MISMATCH, Verdict.DRIFT, Verdict.HUNG)
     facts = json.dumps(finding.facts) if needs_facts and finding.facts else None
     return [label + text for label, text in zip(DETAIL_LABELS, (finding.evidence, finding.fix, facts)) if text]

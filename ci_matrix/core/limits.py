@@ -19,6 +19,7 @@ ON_HANG_CHOICES = ("stop", "warn")
 _STALL_SECONDS = 15 * 60.0
 _BUSY_FACTOR = 4  # unless it is set, the busy limit is this many times the stall limit
 _LAST_LOOK_SECONDS = 60.0
+_GRACE_SECONDS = 5
 _STEP_MINUTES = "CI_MATRIX_STEP_MINUTES"
 
 
@@ -28,6 +29,12 @@ def parse_on_hang(text: str) -> str:
     if choice not in ON_HANG_CHOICES:
         raise InvalidValueError(f"{text!r} is not something to do on a hang", f"write {' or '.join(ON_HANG_CHOICES)}")
     return choice
+
+
+def _parse_switch(text: str) -> bool:
+    if text.strip().lower() not in ("true", "false"):
+        raise InvalidValueError(f"{text!r} is neither true nor false", "write one of those")
+    return text.strip().lower() == "true"
 
 
 def _parse_pattern(text: str) -> re.Pattern[str] | None:
@@ -47,7 +54,7 @@ class Limit(NamedTuple):
     field: str  # of `Limits`, which holds its value
     default: Any
     parse: Callable[[str], Any]  # it raises InvalidValueError
-    metavar: str
+    metavar: str  # empty for a switch, whose flag takes no value and means `true`
     help: str
 
     @property
@@ -70,12 +77,15 @@ _TABLE = (
           "Only output that matches this is progress."),
     Limit("on-hang", "on_hang", "stop", parse_on_hang, "stop|warn",
           "With warn, a hang is reported and the command goes on. Default stop."),
+    Limit("resume-tests", "resume_tests", False, _parse_switch, "",
+          "A hang, a crash or a poisoned device fails one pytest test, and the rest run."),
 )
 # fmt: on
 LIMITS = {limit.name: limit for limit in _TABLE}
 
 # The limits that find a hang. A finding's rule is the name of the limit that fired.
-HANG_LIMITS = ("stall-timeout", "busy-timeout", "exit-timeout")
+TEST_LIMITS = ("stall-timeout", "busy-timeout")  # those that can fire within a test
+HANG_LIMITS = (*TEST_LIMITS, "exit-timeout")
 
 
 class Limits(NamedTuple):
@@ -87,6 +97,7 @@ class Limits(NamedTuple):
     timeout: float = LIMITS["timeout"].default
     progress: re.Pattern[str] | None = LIMITS["progress"].default
     on_hang: str = LIMITS["on-hang"].default
+    resume_tests: bool = LIMITS["resume-tests"].default
     github_timeout: float = OFF  # when GitHub will end the step or its job; the guard never stops it for that
 
     @property
@@ -98,6 +109,11 @@ class Limits(NamedTuple):
     def last_look_at(self) -> float:
         """Returns when evidence is taken: shortly before GitHub's limit, which may leave no time for it."""
         return self.github_timeout - min(_LAST_LOOK_SECONDS, self.github_timeout / 4)
+
+    @property
+    def grace(self) -> float:
+        """Returns the seconds that a hung process gets between SIGTERM and SIGKILL."""
+        return max(min(_GRACE_SECONDS, self.stall / 2, self.timeout / 10), 1)
 
     def without_hang_limits(self) -> Limits:
         """Returns these limits with each of HANG_LIMITS off."""

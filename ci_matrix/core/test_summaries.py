@@ -96,6 +96,11 @@ def summary_in(line: str) -> str | None:
     return match[0].strip("= ") if match else None
 
 
+def is_pytests_summary(summary: str) -> bool:
+    """Says whether a text that `summary_in` has returned is pytest's."""
+    return bool(re.match(FORMS["pytest"].before + FORMS["pytest"].marker, summary))
+
+
 def is_result_line(line: str) -> bool:
     """Says whether a line is the `OK` or `FAILED (errors=1)` that unittest prints below its summary."""
     return bool(re.match(r"(?:OK|FAILED)(?: \([a-z ]+=\d+(?:, [a-z ]+=\d+)*\))?$", line))

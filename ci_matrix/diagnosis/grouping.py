@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.model import COMPARED, JobResult, without_row
+from ci_matrix.diagnosis.model import COMPARED, HUNG_TEST, JobResult, without_row
 from ci_matrix.github.model import pool_labels
 
 # The runner left, which says less about the machine than a fault that was found on it.
@@ -61,7 +61,9 @@ def _narrow(result: JobResult, stuck: Collection[_Pool]) -> CauseGroup:
     if cause.verdict is Verdict.FAILED:
         # A test or an exception is one cause everywhere, but unrelated workflows can meet one rule.
         return _group(result, cause.reason, cause.key, None if cause.detail else workflow)
-    # Nothing says why a job hung, so only the rows and shards of one job are taken to share a cause.
+    if cause.detail.startswith(HUNG_TEST):
+        return _group(result, cause.detail.removeprefix(HUNG_TEST), cause.key)
+    # Nothing else says why a job hung, so only the rows and shards of one job are taken to share a cause.
     job = without_row(result.name)
     title = f"{result.workflow} / {job}" if result.workflow and job else result.workflow or job
     return _group(result, title, cause.verdict, workflow, re.sub(r"(?<![^\W_])\d+", "0", job))

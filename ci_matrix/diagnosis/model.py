@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ci_matrix.agent.record import JobFacts, Record
 from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Finding, Level, Verdict, level_of
+from ci_matrix.core.formats import LONGEST_FACT
 from ci_matrix.diagnosis.older_findings import facts_in
 
 if TYPE_CHECKING:  # they load pydantic, which a log does not need
@@ -21,6 +22,7 @@ MARKED = frozenset({Verdict.HUNG, Verdict.MISMATCH, Verdict.DRIFT, Verdict.RUNNE
 # The verdicts that come of comparing something with the host.
 COMPARED = (Verdict.MISMATCH, Verdict.DRIFT)
 OUT_OF_MEMORY, NO_DEVICE = "out-of-device-memory", "no-device"  # rules of a log, which a record may settle
+HUNG_TEST = "test:"  # starts the `detail` of a hang whose test pytest has named
 
 # One hang is noticed under any of these rules, depending on when it is looked at.
 _OUT_OF_TIME = frozenset({"overdue", "job-timeout", "step-timeout", "silent-until-cancelled"})
@@ -54,7 +56,10 @@ class Cause:
         facts: tuple[tuple[str, str], ...] = ()
         if finding.verdict in COMPARED:
             facts = tuple(finding.facts.items()) or facts_in(finding.message)
-        return cls(finding.verdict, finding.rule, finding.message, finding.fix, lines, facts=facts, sure=sure)
+        # A test that hangs is one cause whatever its parameters. An annotation holds only the start of a long id.
+        test = (finding.test or "")[:LONGEST_FACT].partition("[")[0] if finding.verdict is Verdict.HUNG else ""
+        words = (finding.rule, finding.message, finding.fix, lines)
+        return cls(finding.verdict, *words, detail=test and f"{HUNG_TEST}{test}", facts=facts, sure=sure)
 
     @property
     def key(self) -> str:

@@ -40,6 +40,8 @@ class Rules:
     vague_models: str = "(?!)"  # the name that its tool gives to any device that it does not know
     compatibility: Mapping[str, Any] = field(default_factory=dict)  # only the vendor's module reads this
     messages: Sequence[Mapping[str, Any]] = ()  # what its software prints in a log; `explain` reads these
+    # Patterns for the exceptions after which a process cannot use its device again; `resume-tests` then starts another.
+    sticky_errors: Sequence[str] = ()
     rule_ids: Mapping[str, Any] = field(default_factory=dict)  # what the vendor's own findings mean
 
     # Recognising its software.

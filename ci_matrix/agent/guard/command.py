@@ -20,9 +20,11 @@ _AWAITED = _FORWARDED | {signal.SIGCHLD}
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CANCELS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _IGNORE_SIGPIPE = "CI_MATRIX_IGNORE_SIGPIPE"  # from launcher.sh, since Python ignores it whatever it inherited
+_OF_THE_PLUGIN = "CI_MATRIX_PYTEST"  # how its variables begin; those of a guard around this one do not hold here
 _DELIVERY_SECONDS = 0.02  # for a signal to reach all of a group
 
 KILL_SECONDS = 10  # freeing a device's memory takes a few
+UNKILLABLE = "unkillable-process"  # the rule for one that outlasts that
 _FREEZE_SECONDS = 1
 _POLL_SECONDS = 0.05
 
@@ -93,7 +95,7 @@ class GuardedCommand:
                 if not pid:
                     break
                 if pid == self.pid:
-                    self._process.returncode = _exit_code(status)
+                    self._process.returncode = procfs.exit_code(status)
 
     def _is_in_our_group(self) -> bool:
         return self.code is not None or os.getpgid(self.pid) == os.getpgrp()
@@ -134,11 +136,6 @@ class _Witness:
             self.pids.add(self._process.pid)
 
 
-def _exit_code(status: int) -> int:
-    """Turns a status of `waitpid` into an exit code, which is negative for a signal."""
-    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-
-
 def _restore_sigpipe() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_IGN if _IGNORE_SIGPIPE in os.environ else signal.SIG_DFL)
 
@@ -160,7 +157,7 @@ def command_environment() -> dict[str, str]:
 
 
 def _without_our_variables() -> dict[str, str]:
-    own = (PASTED_SECRET, _IGNORE_SIGPIPE)
+    own = (PASTED_SECRET, _IGNORE_SIGPIPE, _OF_THE_PLUGIN)
     environ = {name: value for name, value in os.environ.items() if not name.startswith(own)}
     with contextlib.suppress(OSError):  # Python sets LC_CTYPE for itself in the C locale
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
@@ -245,6 +242,11 @@ def freeze(members: Callable[[], Sequence[Process]]) -> None:
             return
         _send(moving, signal.SIGSTOP)
         time.sleep(_POLL_SECONDS / 5)
+
+
+def thaw(processes: Iterable[Process]) -> None:
+    """Lets those of the processes go on that `freeze` has suspended."""
+    _send((process for process in processes if process.state == "T"), signal.SIGCONT)
 
 
 def _send(processes: Iterable[Process], number: int) -> None:

@@ -169,9 +169,7 @@ class ContainerWatch:
         """
         own = list(self._own_containers())
         self._signal_processes("TERM", "CONT")
-        for engine in {container.engine for container in own}:
-            names = [container.name for container in own if container.engine == engine]
-            run_bounded([*engine, "stop", "-t", str(int(grace)), *names], grace + KILL_SECONDS)
+        _stop_containers(own, grace)
         kill_at = time.monotonic() + (0 if own else grace)  # the engine's `stop` has spent the grace
         left = self._signal_processes()
         while left and time.monotonic() < kill_at + KILL_SECONDS:
@@ -181,6 +179,11 @@ class ContainerWatch:
             Finding.of("container-left-running", Verdict.WARN, f"the step's work in {container} would not end", fix)
             for container in {*left, *self._own_containers()}
         ]
+
+    def stop_attached(self, clients: Collection[int], grace: float) -> None:
+        """Ends the containers that these clients have started, and that would outlive them."""
+        calls = [call for call in self._calls.values() if call.client in clients and call.verb != "exec"]
+        _stop_containers([each for each in map(self._container_of, calls) if each], grace)
 
     def _look(self) -> dict[WatchedContainer, ContainerView]:
         """Returns a view of each container in which the step has processes that can be seen."""
@@ -263,6 +266,12 @@ class ContainerWatch:
             return stack
         logged = run_bounded([*container.engine, "logs", "--tail", _LOG_LINES, container.name], _ENGINE_SECONDS)
         return parse(pid, logged.output)
+
+
+def _stop_containers(containers: Sequence[WatchedContainer], grace: float) -> None:
+    for engine in {container.engine for container in containers}:
+        names = [container.name for container in containers if container.engine == engine]
+        run_bounded([*engine, "stop", "-t", str(int(grace)), *names], grace + KILL_SECONDS)
 
 
 def _labelled(engine: tuple[str, ...], label: str) -> list[WatchedContainer]:

@@ -9,7 +9,7 @@ import stat
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import patterns, procfs
 from ci_matrix.agent.guard.command import freeze
@@ -31,6 +31,9 @@ from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import strip_ansi
 from ci_matrix.core.files import read_text
 from ci_matrix.vendors.model import Reading
+
+if TYPE_CHECKING:
+    from ci_matrix.agent.guard.resume.sessions import SessionTest
 
 _CLOCK_SLACK = 5  # between a file's time and ours
 _LARGEST_SOURCE = 2_000_000  # bytes
@@ -67,6 +70,7 @@ class HangEvidence:
     kernel_waits: dict[int, str] = field(default_factory=dict)
     variables: dict[int, dict[str, str]] = field(default_factory=dict)  # they are never saved
     files: dict[str, str] = field(default_factory=dict)  # the end of each log that the processes wrote, by its path
+    told_tests: list[str] = field(default_factory=list)  # the ids of the running tests, by the plug-in
     test_sources: dict[str, str] = field(default_factory=dict)  # each running test's file, by its id; never saved
     pythons: list[int] = field(default_factory=list)
     stacks: list[Stack] = field(default_factory=list)
@@ -82,8 +86,15 @@ class HangEvidence:
     @property
     def running_tests(self) -> list[str]:
         """Returns the ids of the running tests, from pytest if it says, or else from the stacks."""
-        ids = [test for test in map(current_test, self.variables.values()) if test]
+        ids = self.told_tests or [test for test in map(current_test, self.variables.values()) if test]
         return list(dict.fromkeys(ids or (stack.test.as_test_id() for stack in self.stacks if stack.test)))
+
+    @property
+    def is_in_one_pytest(self) -> bool:
+        """Says whether a test of pytest's runs, other than in ranks that each run a pytest."""
+        tests = [pid for pid, variables in self.variables.items() if current_test(variables)]
+        firsts = [process.pid for process in self.processes if process.pid in tests and process.parent not in tests]
+        return any(not rank_of(self.variables[pid]) for pid in firsts)
 
     @property
     def last_named_test(self) -> str | None:
@@ -97,15 +108,23 @@ class HangEvidence:
         return None
 
 
-def gather(supervisor: Supervisor, kind: str | None, seconds: float, may_harm: bool) -> HangEvidence:
-    """Collects a hang's evidence within about `seconds`. Without `may_harm`, no process is paused or signalled."""
-    return _Gathering(supervisor, kind, seconds, may_harm).run()
+def gather(
+    supervisor: Supervisor, kind: str | None, seconds: float, may_harm: bool, only: SessionTest | None = None
+) -> HangEvidence:
+    """Collects a hang's evidence within about `seconds`, of the whole command or `only` of one test's processes.
+
+    Without `may_harm`, no process is paused or signalled.
+    """
+    return _Gathering(supervisor, kind, seconds, may_harm, only).run()
 
 
 class _Gathering:
     """Collects the evidence in parts. Each has a share of the time, and is left behind if it blocks."""
 
-    def __init__(self, supervisor: Supervisor, kind: str | None, seconds: float, may_harm: bool) -> None:
+    def __init__(
+        self, supervisor: Supervisor, kind: str | None, seconds: float, may_harm: bool, only: SessionTest | None
+    ) -> None:
+        self._only, self._sessions = only, supervisor.sessions
         self._supervisor, self._kind, self._seconds, self._may_harm = supervisor, kind, seconds, may_harm
         self._began = time.monotonic()
         self._evidence = HangEvidence(strip_ansi(supervisor.output.tail()), self._began)
@@ -120,7 +139,8 @@ class _Gathering:
             "saving flight recorders": self._save_flight_recorders,
         }
         self._run_until(0.6, side_by_side)
-        self._run_until(0.9, {"looking into containers": self._look_into_containers})
+        if not self._only:
+            self._run_until(0.9, {"looking into containers": self._look_into_containers})
         if self._may_harm:
             self._run_until(1.05, {"having stacks dumped": self._end_for_stacks})
 
@@ -128,7 +148,8 @@ class _Gathering:
         evidence.in_containers = inside.in_containers
         evidence.stacks = [*self._ranked_stacks(), *inside.stacks]
         waiting = [stack.pid for stack in evidence.stacks if stack.waits_for_a_peer]
-        ended = list(sampler.roster.ended.values()) if sampler else []
+        lost = self._sessions.ended_pids if self._sessions else ()
+        ended = [each for each in sampler.roster.ended.values() if each.process.pid not in lost] if sampler else []
         evidence.absences = [*absences(evidence.processes, self._ranks(), ended, waiting), *inside.absences]
         return evidence
 
@@ -144,22 +165,34 @@ class _Gathering:
     def _read_processes(self) -> None:
         """Reads the processes with their commands and variables, the ends of their logs, and the running tests."""
         evidence, tree, sampler = self._evidence, self._supervisor.tree, self._supervisor.sampler
-        evidence.processes = tree.members()
-        pids = [process.pid for process in evidence.processes]
-        evidence.pythons = [pid for pid in pids if procfs.is_python(pid)]
+        everyone = tree.members()
+        evidence.processes = self._of_interest(everyone)
+        evidence.pythons = [process.pid for process in evidence.processes if procfs.is_python(process.pid)]
+        pids = [process.pid for process in everyone]  # any of them may have given a test a secret
         evidence.kernel_waits = {pid: procfs.read(pid, "wchan").decode(errors="replace") for pid in pids}
         for pid in pids:
             evidence.commands[pid] = procfs.command_line(pid)
             evidence.variables[pid] = initial_variables(pid)
         if sampler:
-            sampler.roster.update(evidence.processes, tree.zombies(), self._began)
+            sampler.roster.update(everyone, tree.zombies(), self._began)
             evidence.files = {path: strip_ansi(text) for path, text in sampler.files.log_tails().items()}
+        for each in [self._only] if self._only else self._sessions.running() if self._sessions else []:
+            evidence.told_tests.append(each.test.id)
+            evidence.test_sources[each.test.id] = _source_of(each.test.id, Path(each.session.root))
         # This is slow, and time may run out. No rank and no secret may then be taken for absent.
         for pid in pids:
             evidence.variables[pid] = current_variables(pid) or evidence.variables[pid]
             test = current_test(evidence.variables[pid])
             if test and "[" in test and not evidence.test_sources.get(test):
                 evidence.test_sources[test] = _source_of(test, Path(procfs.link(pid, "cwd")))
+
+    def _of_interest(self, everyone: list[Process]) -> list[Process]:
+        """Returns the one test's processes, or else all but those that the pytest plug-in has added."""
+        if not self._sessions:
+            return everyone
+        if self._only:
+            return self._sessions.processes_of(self._only, everyone)
+        return [process for process in everyone if process.pid not in self._sessions.helpers]
 
     def _read_stacks(self) -> None:
         """Asks py-spy for each Python's stack, and if they may be paused, for the first groups' native frames."""

@@ -8,28 +8,31 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
 from ci_matrix.agent.devices import memory_still_held
-from ci_matrix.agent.guard.command import stop_all
+from ci_matrix.agent.guard.command import UNKILLABLE, stop_all
 from ci_matrix.agent.guard.containers import unmarked_work
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.evidence import HangEvidence, gather
 from ci_matrix.agent.guard.procfs import Process
-from ci_matrix.agent.guard.report import FIXES, Report, name_tests, redacted, typed_facts
+from ci_matrix.agent.guard.report import FIXES, SUGGESTION, Report, name_tests, redacted, typed_facts
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.job import JobState, is_in_a_job, keeps_output
 from ci_matrix.agent.record import Step
 from ci_matrix.agent.redact import Redactor
-from ci_matrix.agent.workflow_commands import add_summary, show_step_findings
+from ci_matrix.agent.workflow_commands import add_summary, show_step_findings, summary_lines
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line, strip_ansi
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
 from ci_matrix.core.formats import as_annotation
+from ci_matrix.core.limits import TEST_LIMITS
+
+if TYPE_CHECKING:
+    from ci_matrix.agent.guard.resume.sessions import SessionTest
 
 _EVIDENCE_SECONDS = 30
 _HARMLESS_SECONDS = 10  # signals wait meanwhile
-_GRACE_SECONDS = 5
 _CONTAINER_SECONDS = 30  # for containers to end, beyond the grace
 _DRAIN_SECONDS = 2
 # On a cancel, GitHub's runner sends SIGINT, then SIGTERM after 7.5 seconds, and kills 2.5 seconds later.
@@ -37,6 +40,7 @@ _CANCEL_EVIDENCE_SECONDS, _CANCEL_PATIENCE, _CANCEL_GRACE = 2.0, 6.5, 1.0
 _CLEAN_UP_FIX = "mend what stopped the job: after that, a step may stall for two minutes at most"
 _CANCEL_FIX = "if timeout-minutes did it, raise that, or lower the guard's limits if the command hung"
 _MOST_WARNINGS = 10  # in the record
+_MOST_DEATHS_REPORTED = 10  # of tests; later ones get a line each, since a whole suite may crash
 _ERRORS_FILE = "guard-errors.txt"
 _PRINT_SECONDS = 5
 
@@ -72,16 +76,40 @@ class Reporter:
         Whether a device has broken is judged after that, by `recheck`, so the report does not wait for the driver.
         """
         limits = self._supervisor.limits
-        seconds = min(_EVIDENCE_SECONDS, max(limits.timeout / 6, 8))
+        seconds = self._evidence_seconds
         evidence = self._gather(seconds, may_harm=True)
         is_clean_up = self._job and self._job.stopped_by and hang.rule == "stall-timeout"
-        findings = [replace(hang, fix=_CLEAN_UP_FIX if is_clean_up else FIXES[hang.rule])]
-        findings += self._stop_all(max(min(_GRACE_SECONDS, limits.stall / 2, limits.timeout / 10), 1))
+        fix = _CLEAN_UP_FIX if is_clean_up else FIXES[hang.rule]
+        if hang.rule in TEST_LIMITS and evidence.is_in_one_pytest and not limits.resume_tests:
+            fix = f"{fix}. {SUGGESTION}"
+        is_one_tests = hang.rule in TEST_LIMITS and len(set(evidence.told_tests)) == 1
+        findings = [replace(hang, fix=fix, test=name_tests(evidence, has_summary=False) if is_one_tests else None)]
+        findings += self._stop_all(limits.grace)
         with self._supervisor.errors.caught("asking the devices"):
             stopped = {process.pid for process in evidence.processes}
             findings += memory_still_held(evidence.devices, stopped, seconds / 3)
         self._supervisor.output.close(_DRAIN_SECONDS)
         self._publish(findings, evidence)
+
+    def evidence_of(self, lost: SessionTest, may_harm: bool) -> HangEvidence:
+        """Gathers the evidence of one test, and of no other process."""
+        return self._gather(self._evidence_seconds, may_harm, lost)
+
+    def lost_test(self, findings: Sequence[Finding], evidence: HangEvidence) -> str:
+        """Reports a test that has hung or died, after which pytest goes on. Returns the details for its failure."""
+        if findings[0].verdict is Verdict.HUNG or findings[1:] or self._reports < _MOST_DEATHS_REPORTED:
+            report = self._publish(findings, evidence)
+        else:
+            report = Report(findings, self._name, None, findings[0].test, typed_facts(evidence))
+            self._supervisor.output.say(2, log_line(f"ci-matrix guard: failed: {findings[0].message}") + "\n", 1)
+        return "\n".join([*report.fact_lines, *report.stacks])
+
+    def tell(self, finding: Finding) -> None:
+        """Says what the guard could not do for the command. It is no alarm, so there is no annotation."""
+        self._findings.append(finding)
+        add_summary("\n".join(["", *summary_lines([finding]), ""]))
+        lines = (f"ci-matrix guard: note: {finding.message}", f"  Fix: {finding.fix}")
+        self._supervisor.output.say(2, "".join(f"{log_line(line)}\n" for line in lines), 1)
 
     def stop_job(self, mismatch: Finding) -> None:
         """Stops a command whose tests or training have started on a wheel that cannot run, and with it the job."""
@@ -134,10 +162,14 @@ class Reporter:
             line = f"ci-matrix guard: guard-error: {finding.message}; {finding.fix}: {where or 'it could not be saved'}"
             self._supervisor.output.say(2, f"{log_line(line)}\n", 1)
 
-    def _gather(self, seconds: float, may_harm: bool) -> HangEvidence:
+    @property
+    def _evidence_seconds(self) -> float:
+        return min(_EVIDENCE_SECONDS, max(self._supervisor.limits.timeout / 6, 8))
+
+    def _gather(self, seconds: float, may_harm: bool, only: SessionTest | None = None) -> HangEvidence:
         self._supervisor.settle(seconds / 10)
         with self._supervisor.errors.caught("gathering evidence"):
-            return gather(self._supervisor, self._kind, seconds, may_harm)
+            return gather(self._supervisor, self._kind, seconds, may_harm, only)
         return HangEvidence()
 
     def _stop_all(self, grace: float) -> list[Finding]:
@@ -156,19 +188,20 @@ class Reporter:
 
     def _save(self, findings: Sequence[Finding], evidence: HangEvidence, note: str = "") -> tuple[Report, str | None]:
         """Saves the evidence, a note's in a folder of its name. Returns the report, and where the files are."""
-        summary = self._supervisor.observer.summary
-        result, tests = summary.text if summary else None, name_tests(evidence, has_summary=bool(summary))
+        result = self._supervisor.observer.tests_result
+        tests = name_tests(evidence, has_summary=bool(result))
         redact = self._redactor(*evidence.environments)
         typed = Report(findings, self._name, result, tests, typed_facts(evidence))
         whole = Report(findings, self._name, result, tests, redacted(evidence, redact))
-        if not note:
+        first_hang = next((finding for finding in self._findings if finding.verdict is Verdict.HUNG), findings[0])
+        if not note and first_hang is findings[0]:  # which is the step's cause
             self._lines = typed.fact_lines
         saved = whole if keeps_output(self._job) else typed
         subfolder = note or (f"report-{self._reports + 1}" if self._reports else "")
         where = self._folders.save(saved.files, whole.files, subfolder)
         return typed if is_in_a_job(self._job) else whole, where
 
-    def _publish(self, findings: Sequence[Finding], evidence: HangEvidence) -> None:
+    def _publish(self, findings: Sequence[Finding], evidence: HangEvidence) -> Report:
         """Saves the evidence, and tells the job's summary, the log and GitHub's annotations of it."""
         self._findings += findings
         report, where = self._save(findings, evidence)
@@ -177,8 +210,9 @@ class Reporter:
         self._supervisor.output.say(2, report.as_text(where), _PRINT_SECONDS)
         if os.environ.get("GITHUB_ACTIONS") == "true":
             lines = [f"ci-matrix guard: {finding.verdict}: {finding.message}" for finding in report.findings]
-            annotation = as_annotation(replace(report.findings[0], message="\n".join([*lines, *report.lines])))
-            self._supervisor.output.say(1, f"{annotation}\n", _PRINT_SECONDS)
+            whole = replace(report.findings[0], message="\n".join([*lines, *report.lines]))
+            self._supervisor.output.say(1, f"{as_annotation(whole, with_facts=True)}\n", _PRINT_SECONDS)
+        return report
 
 
 def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:
@@ -187,7 +221,7 @@ def survivor_findings(survivors: Sequence[Process]) -> list[Finding]:
         return []
     listing = ", ".join(f"{process.program} (pid {process.pid}, state {process.state})" for process in survivors[:8])
     fix = "state D means a stuck driver, and the host needs a reboot; otherwise end it as its owner"
-    return [Finding.of("unkillable-process", Verdict.RUNNER_FAULT, f"a process would not die: {listing}", fix)]
+    return [Finding.of(UNKILLABLE, Verdict.RUNNER_FAULT, f"a process would not die: {listing}", fix)]
 
 
 class _EvidenceFolders:

@@ -174,6 +174,7 @@ class Observer:
         self.shortest_limit = min(limits.stall, limits.busy, limits.exit)
         self.interval = min(max(self.shortest_limit / 4 / (WINDOW - 1), 0.1), 12)  # between samples
         self.summary: PrintedSummary | None = None  # of the tests, while nothing has been written or done since
+        self.exiting_after: str | None = None  # the result of a pytest that has said that it ended, and still lives
         self._meter = ActivityMeter(limits.longest_turn)
         self._window: deque[Sample] = deque(maxlen=WINDOW)
         self._idle = Period(now, now)
@@ -196,8 +197,13 @@ class Observer:
             idle,
             busy_until=min(max(self._sampled_at, now - _LONGEST_LOOK), until),
             known_wait=wait if self._times_in_wait >= _TIMES_IN_WAIT else None,
-            have_tests_ended=bool(self._authors) and self._has_seen_authors,
+            have_tests_ended=bool(self.exiting_after or (self._authors and self._has_seen_authors)),
         )
+
+    @property
+    def tests_result(self) -> str | None:
+        """Returns how the tests have ended, if that was the command's last word."""
+        return self.exiting_after or (self.summary.text if self.summary else None)
 
     def has_been_quiet(self, now: float) -> bool:
         """Says whether there has been no progress for long enough to look beyond the command's own processes."""
@@ -285,7 +291,7 @@ class Observer:
     @property
     def _nearest_limit(self) -> float:
         limits = self.judge.limits
-        return self.shortest_limit if self._authors else min(limits.stall, limits.busy)
+        return self.shortest_limit if self._authors or self.exiting_after else min(limits.stall, limits.busy)
 
     def _have_devices_been_flat(self) -> bool:
         looks = [at for at in self._device_looks if at > self.judge.spared_at]

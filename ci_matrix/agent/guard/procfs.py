@@ -324,6 +324,11 @@ def parse_stat(text: bytes) -> Process | None:
     )
 
 
+def exit_code(status: int) -> int:
+    """Turns a status of `waitpid` into an exit code, which is negative for a signal."""
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
 def _has_runnable_thread(pid: int) -> bool:
     stats = (read(pid, f"task/{thread}/stat") for thread in entries(pid, "task")[:_MOST_THREADS])
     return any(stat.rpartition(b") ")[2][:1] in (b"R", b"D") for stat in stats)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 import signal
 from typing import TYPE_CHECKING, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent.guard import patterns
-from ci_matrix.agent.guard.procfs import Process
+from ci_matrix.agent.guard.procfs import Process, exit_code
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.stacks import Stack
@@ -229,10 +228,14 @@ def _lost_children(living: Sequence[Process], ended: Collection[EndedProcess]) -
 
 
 def _ending(process: Process) -> str:
-    status = process.exit_status
-    if status is None:
+    return describe_exit(None if process.exit_status is None else exit_code(process.exit_status))
+
+
+def describe_exit(code: int | None) -> str:
+    """Says how a process has ended, as in `has died, killed by SIGSEGV`. The code is negative for a signal."""
+    if code is None:
         return "has died or ended"
-    if os.WIFSIGNALED(status):
+    if code < 0:
         names = {int(each): each.name for each in signal.Signals}
-        return f"has died, killed by {names.get(os.WTERMSIG(status), f'signal {os.WTERMSIG(status)}')}"
-    return f"has died with exit code {os.WEXITSTATUS(status)}" if status else "has ended with exit code 0"
+        return f"has died, killed by {names.get(-code, f'signal {-code}')}"
+    return f"has died with exit code {code}" if code else "has ended with exit code 0"

@@ -25,6 +25,7 @@ FIXES = {
     "exit-timeout": "end the thread or child that keeps it alive; if clean-up takes that long, raise exit-timeout",
     "timeout": "if it was making progress or working, raise timeout",
 }
+SUGGESTION = "With `resume-tests: true`, or `--resume-tests`, a hang fails only its test, and the others still run"
 
 _LASTING_SECONDS = 1.5
 _STATES = {"R": "running", "S": "sleeping", "D": "uninterruptible", "T": "stopped", "t": "traced", "Z": "zombie"}
@@ -125,6 +126,7 @@ class Report:
         self.fact_lines = [f"{label}: {text}" for label, text in self.facts]
         self.lines = [f"Step: {self.step}", *self.fact_lines]
         self.culprit_stack = "\n".join(_stack_lines(groups[0], _FRAMES_SHOWN, threads=3)) if groups else ""
+        self.stacks = [line for members in groups[:_GROUPS_SHOWN] for line in _stack_lines(members, 60, threads=8)]
         self.files = {"report.txt": self.as_text(".").encode(errors="replace"), **_files(evidence, groups)}
 
     def as_text(self, where: str | None) -> str:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Callable, Collection, Mapping, Sequence
 from ci_matrix.agent.guard import FLAGS
 from ci_matrix.agent.guard.command import (
     HEARTBEAT_VARIABLE,
+    UNKILLABLE,
     GuardedCommand,
     Heartbeat,
     command_environment,
@@ -43,6 +44,8 @@ from ci_matrix.core.limits import resolve_limits
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.hang import Reporter
+    from ci_matrix.agent.guard.resume.losses import Losses
+    from ci_matrix.agent.guard.resume.sessions import Sessions
     from ci_matrix.agent.profiling.step import TrainingStep
     from ci_matrix.agent.pythons import PythonUse
     from ci_matrix.agent.redact import Redactor
@@ -61,7 +64,10 @@ def main(argv: list[str]) -> int:
 
     parser = argparse.ArgumentParser("ci-matrix guard", allow_abbrev=False)
     for name, (metavar, explanation) in FLAGS.items():
-        parser.add_argument(f"--{name}", dest=name, metavar=metavar, help=explanation)
+        if metavar:
+            parser.add_argument(f"--{name}", dest=name, metavar=metavar, help=explanation)
+        else:
+            parser.add_argument(f"--{name}", dest=name, action="store_const", const="true", help=explanation)
     parser.add_argument("--verbose", action="store_true", help="Say on stderr what the guard sees.")  # see __main__
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
     flags = vars(parser.parse_args(argv))
@@ -111,6 +117,8 @@ class GuardedRun:
         self.has_started = False  # the command, which must never run twice
         self._made_reporter: Reporter | None = None
         self._supervisor: Supervisor
+        self._sessions: Sessions | None = None  # these two under `resume-tests`
+        self._losses: Losses | None = None
 
     def run(self) -> int:
         """Returns the exit code, or dies of the signal that killed the command."""
@@ -118,6 +126,8 @@ class GuardedRun:
             code = self._run()
         finally:
             self._heartbeat.remove()
+            if self._sessions:
+                self._sessions.remove()
         return exit_like(code)
 
     def _run(self) -> int:
@@ -136,7 +146,12 @@ class GuardedRun:
         with self._errors.caught("following the training"):
             if self._training:
                 self._training.watch(command.pid)
-        self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, shim, self._job)
+        sessions = self._sessions
+        self._supervisor = Supervisor(command, self._output, self._limits, self._heartbeat, shim, self._job, sessions)
+        if sessions:
+            from ci_matrix.agent.guard.resume.losses import Losses
+
+            self._losses = Losses(self._supervisor, sessions, self._reporter)
         with self._errors.caught("preparing to report a hang"):
             _load_reporter_soon()
 
@@ -145,6 +160,10 @@ class GuardedRun:
         step = self._step()
         if stop and stop.verdict is Verdict.HUNG:
             step = self._stop_hang(step, stop)
+        elif stop and stop.rule == UNKILLABLE:  # a lost test's, which has been reported
+            stop_all(self._supervisor.tree.members, command.wait, self._limits.grace, patience=1)
+            self._output.close(1)
+            step = replace(step, exit_code=STOPPED)
         elif stop:
             with self._errors.caught("stopping the job for a wheel"):
                 self._reporter.stop_job(stop)
@@ -152,13 +171,16 @@ class GuardedRun:
         command.witness.close()
         if not stop:
             step = self._end_by_itself(step)
+        with self._errors.caught("keeping pytest's results"):
+            if self._losses:
+                step = self._losses.finish(step, was_cut_short=bool(stop or command.cancelled_by))
         wheels = self._supervisor.wheels
         return self._finish(step, list(wheels.uses.values()) if wheels else ())
 
     def _watch(self) -> Finding | None:
         """Watches the command until it ends, or returns the hang or the wheel's mismatch for which it must be stopped.
 
-        A cancel, a note, and a hang under `on-hang: warn` are reported on the way, and the watch goes on.
+        A cancel, a note, a lost test and a hang under `on-hang: warn` are reported on the way, and the watch goes on.
         """
         command = self._supervisor.command
         will_be_killed = is_in_a_job(self._job)
@@ -167,17 +189,30 @@ class GuardedRun:
             stop = self._supervisor.watch(until_cancelled=awaits_cancel)
             if awaits_cancel and command.cancelled_by:
                 awaits_cancel = False
+                self._save_known_results()
                 with self._errors.caught("reporting a cancel"):
                     self._reporter.cancelled(will_be_killed, lambda: self._record(self._step()))
             elif stop and stop.verdict is Verdict.OK:
+                if stop.rule == "near-timeout":
+                    self._save_known_results()
                 with self._errors.caught("taking a note's evidence"):
                     self._reporter.note(stop)
             elif stop and stop.verdict is Verdict.HUNG and self._limits.on_hang == "warn":
                 with self._errors.caught("reporting a hang"):
                     self._reporter.warn(stop)
                     self._record(self._step())
+            elif self._losses and command.code is None and self._losses.can_resume_after(stop):
+                fault = self._losses.lose_a_test(stop)
+                if fault:
+                    return fault
+                self._record(self._step())
             else:
                 return stop
+
+    def _save_known_results(self) -> None:
+        with self._errors.caught("keeping pytest's results"):
+            if self._sessions:
+                self._sessions.save_known_results()
 
     def _stop_hang(self, step: Step, stop: Finding) -> Step:
         """Takes the evidence, stops the command and reports the hang. If that fails, the command is still stopped."""
@@ -244,6 +279,12 @@ class GuardedRun:
         """Returns the command's variables, and the shim. Without one, an engine's client counts as a remote one."""
         environ = {**command_environment(), HEARTBEAT_VARIABLE: str(self._heartbeat.path)}
         environ.update(self._training.variables if self._training else {})
+        with self._errors.caught("preparing to resume tests"):
+            if self._limits.resume_tests:
+                from ci_matrix.agent.guard.resume.sessions import Sessions
+
+                self._sessions = Sessions(self._argv, environ, self._job)
+                environ.update(self._sessions.variables or {})
         with self._errors.caught("preparing to watch containers"), contextlib.suppress(OSError):
             installed = install_shim(environ, self._job)
             if installed:
@@ -269,6 +310,7 @@ class GuardedRun:
             longest_gap_seconds=round(supervisor.judge.longest_gap(at), 2),
             stall_timeout_seconds=self._limits.stall,
             busy_timeout_seconds=self._limits.busy,
+            lost_tests=self._losses.lost_tests() if self._losses else [],
         )
 
     def _reported(self, step: Step) -> Step:

@@ -351,9 +351,9 @@ def _other_outputs(pid: int, output: Output, stack: contextlib.ExitStack) -> Ite
                 yield descriptor
 
 
-def parse_faulthandler(pid: int, text: str) -> Stack | None:
-    """Parses the last fatal dump in the text, which lists the main thread last."""
-    _, found, dump = text.rpartition("Fatal Python error: Aborted")
+def parse_faulthandler(pid: int, text: str, *, of_any_signal: bool = False) -> Stack | None:
+    """Parses the last dump of an abort in the text, which lists the main thread last."""
+    _, found, dump = text.rpartition("Fatal Python error: " + ("" if of_any_signal else "Aborted"))
     blocks = _blocks(dump, ("Thread 0x", "Current thread 0x", "Stack (")) if found else []
     threads = tuple(
         Thread(f"thread {number}" if number else MAIN_THREAD, frames) for number, frames in enumerate(reversed(blocks))

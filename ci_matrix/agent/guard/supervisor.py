@@ -27,6 +27,7 @@ from ci_matrix.core.limits import HANG_LIMITS, Limits
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.container_watch import ContainerWatch
     from ci_matrix.agent.guard.device_work import DeviceSigns, DeviceWork
+    from ci_matrix.agent.guard.resume.sessions import Sessions
     from ci_matrix.agent.guard.sampler import EarlierSteps, Sampler
     from ci_matrix.agent.guard.wheels import WheelWatch
 
@@ -53,7 +54,9 @@ class Supervisor:
         heartbeat: Heartbeat,
         shim: Shim | None,
         job: JobState | None = None,
+        sessions: Sessions | None = None,
     ) -> None:
+        self.sessions = sessions
         self.command, self.output, self.limits, self.shim = command, output, limits, shim
         self.errors = output.errors
         self.started, self.started_on_the_clock = time.monotonic(), time.time()
@@ -80,7 +83,8 @@ class Supervisor:
     def watch(self, until_cancelled: bool) -> Finding | None:
         """Watches until there is a finding, and returns it: `hung`, a wheel's `mismatch`, or `ok` for a note.
 
-        Returns None when the command has ended, or with `until_cancelled`, when it is being cancelled.
+        Returns None when the command has ended, when a test's process has died, or with `until_cancelled`, when the
+        command is being cancelled.
         """
         interval = self.observer.interval
         tick = min(interval, _TICK)
@@ -102,6 +106,8 @@ class Supervisor:
             with self.errors.caught("judging the command"):
                 if self._mismatch:
                     return self._mismatch
+                if self.sessions and self.sessions.dead():
+                    return None
                 event = self._verdict(now) or self._note(now)
                 if event:
                     self.settle(1)
@@ -135,6 +141,8 @@ class Supervisor:
     def _longest_rest(self, now: float) -> float:
         """Returns the seconds after which something is due that must not wait for a cheaper moment."""
         until_wheels = 0 if self._task else self._check_wheels_at - now
+        if self.sessions and self.sessions.are_testing:  # one whose test has died waits for the guard
+            return 0
         return min(until_wheels, self.limits.timeout / 50, self.limits.github_timeout / 50)
 
     def _verdict(self, now: float) -> Finding | None:
@@ -170,13 +178,9 @@ class Supervisor:
         self._heartbeat.touch_outer()
         if self._heartbeat.was_touched():
             self._saw_unread_progress(now)
-        for stream in self.output.streams:
-            writes, has_gap = stream.take()
-            if writes:
-                text = self._reader.read(stream, writes, has_gap, self._is_pressing(now))
-                self._saw_screen(text, stream.last_write_at)
-            if stream.is_blocked:
-                self.judge.restart_limits(now)
+        if self.sessions:
+            self._ask_pytest(self.sessions)
+        self.read_screen(now)
         sampled_at = self._sampled_at
         self.settle(0)
         if self._sampled_at != sampled_at:  # a slow sample is due again as it ends, and would take every turn
@@ -184,6 +188,27 @@ class Supervisor:
         if not self._task and now >= self._sample_at:
             self._start("sampling the processes", self._sample, self._saw_sample)
         self._look_closer(now)
+
+    def read_screen(self, now: float) -> None:
+        """Judges the output that has come since the last call."""
+        for stream in self.output.streams:
+            writes, has_gap = stream.take()
+            if writes:
+                text = self._reader.read(stream, writes, has_gap, self._is_pressing(now))
+                self._saw_screen(text, stream.last_write_at)
+            if stream.is_blocked:
+                self.judge.restart_limits(now)
+
+    def _ask_pytest(self, sessions: Sessions) -> None:
+        """Takes the start and the end of tests and sessions from the plug-in, in place of guesses from the screen."""
+        for session in sessions.look():
+            self._saw_unread_progress(session.changed_at)
+            if session.summary and not session.is_program and not sessions.are_testing:
+                self.observer.saw_summary(session.summary, session.changed_at)  # the program may have more to do
+            if self._job and self._job.in_container:  # where a cancel does not reach the guard
+                sessions.save_known_results(is_urgent=False)
+        ended = (session.summary for session in sessions.living if session.is_program)
+        self.observer.exiting_after = None if sessions.are_testing else next(ended, None)
 
     def _look_closer(self, now: float) -> None:
         """Starts a check of the wheels, the devices or the stacks, if one is due and no task is running."""
@@ -227,6 +252,9 @@ class Supervisor:
         """Passes a sample on to the observer, with the text that it found in files, and sets the time of the next."""
         began, at, clock_offset = time.thread_time(), seen.at, time.time() - time.monotonic()
         self._confirm_screen(seen)
+        if self.sessions:
+            self.sessions.saw_processes(seen.processes or ())
+            seen = seen._replace(signs=[sign for sign in seen.signs if not self.sessions.explains(sign)])
         for change, text in self._reader.read_files(seen.changes, at, self._is_pressing(at)):
             written_at = min(max(change.at - clock_offset, self._sampled_at), time.monotonic())
             if text:
@@ -308,5 +336,8 @@ class Supervisor:
             self.judge.saw(PROGRESS if text.is_progress else REPEAT, at)
         if text.goes_on:
             self.observer.saw_it_go_on(at)
-        if text.summary and not self._reader.progress.are_tests_running:
+        is_testing = self._reader.progress.are_tests_running or (self.sessions and self.sessions.are_testing)
+        if text.summary and not is_testing:
             self.observer.saw_summary(text.summary, at)
+            if self.sessions:
+                self.sessions.saw_summary(text.summary)
