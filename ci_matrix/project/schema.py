@@ -331,6 +331,15 @@ def _limit_field(limit: Limit) -> Any:
         value = text if is_computed(text) else limit.parse(text)
         return value if isinstance(value, str) else text  # a word is kept in lower case, and the rest as typed
 
+    def as_switch(value: object) -> object:
+        """Takes each spelling that the other keys of true or false take."""
+        if isinstance(value, str) and is_computed(value):
+            return value
+        return str(TypeAdapter(bool).validate_python(value)).lower()
+
+    if not limit.metavar:
+        switch = Annotated[str, BeforeValidator(as_switch, json_schema_input_type=bool | str)]
+        return switch | None, Field(None, description=limit.help)
     return Annotated[str, AfterValidator(validate)] | None, Field(None, description=limit.help)
 
 

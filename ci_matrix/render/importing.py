@@ -30,7 +30,9 @@ from ci_matrix.render.actions import UPLOAD, pin_of
 from ci_matrix.render.output import is_rendered
 from ci_matrix.render.yaml_text import Entries, Placed, write
 from ci_matrix.workflows.analyser import FoundJob, LocalAnalyser
+from ci_matrix.workflows.repository import repository_on_disk
 from ci_matrix.workflows.runners import Fleet, Selector
+from ci_matrix.workflows.scripts.reader import ScriptReader
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -120,7 +122,10 @@ def _add_block(job: FoundJob) -> list[Splice]:
     node = job.node
     starts_images = any(each.image for variant in job.variants for each in variant.requirements)
     is_on_the_host = not (job.calls_workflow or "container" in node.entries)
-    block = "{container: false}" if starts_images and is_on_the_host else "{}"
+    keys = ["container: false"] if starts_images and is_on_the_host else []
+    if any(variant.runs_pytest for variant in job.variants) and not job.calls_workflow:
+        keys.append("resume-tests: true")
+    block = "{" + ", ".join(keys) + "}"
     key, value = node.entries.get("runs-on") or node.entries["uses"]
     if node.style == "flow" or not is_written_in(node, key):
         return set_values(node, {"accelerator": block})
@@ -278,11 +283,14 @@ def _job(job: ListedJob, job_id: str, project: Project, fleet: Fleet, notes: lis
         steps.append(
             {"name": "Upload the artifacts", "if": "always()", "uses": pin_of(project, UPLOAD).placed, "with": inputs}
         )
+    scripts = ScriptReader(repository_on_disk(project.root, "", {}).text)
+    scripts.read(job.command, {})
+    keys = {"devices": job.gpus, "model": job.gpu_model, "resume-tests": scripts.runs_pytest}
     tree = {
         "name": _as_text(job.name) if job.name != job_id else None,
         "runs-on": _labels(job.hosts, fleet, notes),
         "timeout-minutes": _minutes(job, notes),
-        "accelerator": {key: value for key, value in (("devices", job.gpus), ("model", job.gpu_model)) if value},
+        "accelerator": {key: value for key, value in keys.items() if value},
         "env": {name: _as_text(value) for name, value in job.env.items()} or None,
         "steps": steps,
     }

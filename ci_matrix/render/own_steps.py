@@ -162,7 +162,7 @@ class OwnSteps:
             "upload-output": keys.upload_output,
             "plan": self._plan_input(cells),
         }
-        return {name: _number_or_text(value) for name, value in inputs.items() if value}
+        return {name: _as_typed(value) for name, value in inputs.items() if value}
 
     def _plan_input(self, cells: Sequence[Cell]) -> str:
         """Returns what preflight must know of the project as one line of JSON, since the runner reads no YAML."""
@@ -256,5 +256,8 @@ def _reads_inputs(owner: Node) -> bool:
     return any(map(_SET_BY_THE_RUN.search, expressions))
 
 
-def _number_or_text(value: object) -> object:
+def _as_typed(value: object) -> object:
+    """Returns a whole number or `true` as such, so that it is written without quotes."""
+    if value == "true":
+        return True
     return int(value) if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,8}", value) else value

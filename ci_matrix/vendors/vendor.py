@@ -41,6 +41,7 @@ class Rules:
     compatibility: Mapping[str, Any] = field(default_factory=dict)  # only the vendor's module reads this
     messages: Sequence[Mapping[str, Any]] = ()  # what its software prints in a log; `explain` reads these
     # Patterns for the exceptions after which a process cannot use its device again; `resume-tests` then starts another.
+    # What they match is published, so they have no wildcards.
     sticky_errors: Sequence[str] = ()
     rule_ids: Mapping[str, Any] = field(default_factory=dict)  # what the vendor's own findings mean
 

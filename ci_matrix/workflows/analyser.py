@@ -45,6 +45,7 @@ class JobVariant:
     kind: str | None  # the vendor, where anything points to one
     is_accelerator: bool
     row: Row = field(compare=False)
+    runs_pytest: bool = field(default=False, compare=False)
 
     def in_doubt(self, doubt: str | None) -> JobVariant:
         return replace(self, requirements=tuple(each.in_doubt(doubt) for each in self.requirements))
@@ -184,8 +185,9 @@ class Analyser:
         if job.text_at("if") in ("false", "${{ false }}"):
             found = [each.in_doubt("the job's `if:` keeps it from running") for each in found]
         title = " ".join([job.text_at("name") or "", *(name for name, each in scope.jobs.items() if each is job)])
-        variants = tuple(self._variant(job, title, contexts, each, found, reader.options) for each in selectors)
-        return variants, [*unresolved, *reader.unresolved]
+        variants = (self._variant(job, title, contexts, each, found, reader.options) for each in selectors)
+        unresolved += reader.unresolved
+        return tuple(replace(each, runs_pytest=reader.runs_pytest) for each in variants), unresolved
 
     def _is_cpu(self, selector: Selector, job: Node) -> bool:
         """Says whether the labels name a CPU, and nothing says otherwise. Such a job's scripts need no reading."""

@@ -104,6 +104,7 @@ class RowReader:
         self._steps = JobSteps(scope.workflow, job, contexts, scopes.repository, self._target_variables())
         self._scripts = self._steps.scripts
         self.options = " ".join([self._steps.container_options, *(each.options for each in self._scripts.containers)])
+        self.runs_pytest = self._scripts.runs_pytest
         self.unresolved: list[str] = []  # texts whose expressions would tell more
 
     def requirements(self) -> list[Requirement]:

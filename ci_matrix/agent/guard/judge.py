@@ -120,7 +120,7 @@ class Judge:
             return Finding.of("timeout", Verdict.HUNG, reason)
         return None
 
-    def notice(self, now: float, observed: ObservedPeriods) -> str | None:
+    def notice(self, now: float, observed: ObservedPeriods, stops: str = "the command") -> str | None:
         """Says what the guard sees and when it will act, once, when half of a limit has gone."""
         running = (each for each in self._countdowns(now, observed) if each.seconds != OFF)
         half_gone = (each for each in running if each.left <= each.seconds / 2)
@@ -128,7 +128,7 @@ class Judge:
         if not nearest or nearest.limit in self._noticed or self._has_reported_hang:
             return None
         self._noticed.add(nearest.limit)
-        act = "stop the command" if self.limits.on_hang == "stop" else "report a hang"
+        act = f"stop {stops}" if self.limits.on_hang == "stop" else "report a hang"
         left = format_duration(max(nearest.period.since + nearest.seconds - now, 0))
         return f"{nearest.reason}; unless that changes, {nearest.limit} will {act} in {left}"
 

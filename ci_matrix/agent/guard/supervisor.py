@@ -149,7 +149,8 @@ class Supervisor:
         """Returns the judge's hang, if there is one, and prints its notice of one that is near."""
         observed = self.observer.observed(now)
         stop = self.judge.verdict(now, observed)
-        notice = None if stop else self.judge.notice(now, observed)
+        stops = "the test" if self.sessions and self.sessions.resumable() else "the command"
+        notice = None if stop else self.judge.notice(now, observed, stops)
         is_about_a_hang = notice or (stop and stop.rule in HANG_LIMITS)
         if is_about_a_hang and steps.is_in_background(self._step_began):
             self.judge.limits = self.limits.without_hang_limits()

@@ -1,6 +1,6 @@
 """The plug-in of `resume-tests`, which runs inside the job's own pytest.
 
-Getting in:   ci-matrix-site/sitecustomize > ci-matrix-site/_ci_matrix_finder > plugin
+Getting in:   ci-matrix-site/sitecustomize > loader > plugin
 A session:    plugin > keeper (waits, and forks the process that tests) > recorder > journal
 After a loss: keeper > replay, or under xdist, workers
 

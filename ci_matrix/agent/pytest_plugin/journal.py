@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     guard: int  # its pid
     pid_namespace: str
     journals: str  # the folder for them
+    site_folder: str  # which it has put on PYTHONPATH
     had_python_path: bool
     sticky_errors: list[str]  # patterns for the errors after which a process cannot use its device again
     rank_variables: list[str]
@@ -89,6 +90,7 @@ class Session:
     workers: dict[str, int] = field(default_factory=dict)  # the pids of xdist's, by their names
     begun: set[str] = field(default_factory=set)
     running: dict[int, RunningTest] = field(default_factory=dict)  # by pid
+    lost: dict[int, RunningTest] = field(default_factory=dict)  # likewise, those that the guard has answered on
     exit_codes: dict[int, int] = field(default_factory=dict)  # of the processes that the keeper saw die in a test
     results: dict[str, Result] = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
@@ -101,6 +103,10 @@ class Session:
     @property
     def given_up(self) -> str | None:
         return next((loss.given_up for loss in self.losses if loss.given_up), None)
+
+    def test_of(self, pid: int) -> RunningTest | None:
+        """Returns the test in which a process has died. The guard may have answered on it already."""
+        return self.running.get(pid) or self.lost.get(pid)
 
     def add(self, entry: Entry) -> None:
         """Brings the session up to date with one more entry."""
@@ -137,7 +143,8 @@ class Session:
             self.results[test] = Result(outcome, seconds, message)
 
     def _add_loss(self, loss: Loss) -> None:
-        self.running.pop(loss.pid, None)
+        if loss.pid in self.running:
+            self.lost[loss.pid] = self.running.pop(loss.pid)
         self.losses.append(loss)
         self.hangs_in_a_row = self.hangs_in_a_row + 1 if loss.cause == HANG else 0
         if loss.cause != POISON:  # which pytest has reported itself

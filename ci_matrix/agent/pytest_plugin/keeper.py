@@ -150,7 +150,7 @@ class Keeper:
 
     def _resumes(self, child: int, code: int) -> bool:
         """Says whether the child died in a test, and not since someone meant to end pytest. If so, awaits the guard."""
-        test = None if self._journal.has_ended() else self._journal.update().running.get(child)
+        test = None if self._journal.has_ended() else self._journal.update().test_of(child)
         if not test:
             return False
         time.sleep(_DELIVERY_SECONDS)

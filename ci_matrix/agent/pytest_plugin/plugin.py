@@ -17,7 +17,7 @@ from .journal import JOURNAL_VARIABLE, SETTINGS_VARIABLE, Journal, Settings
 from .keeper import Keeper, obstacle
 from .recorder import Recorder, Tester
 from .replay import Replay
-from .workers import SITE_FOLDER, Controller, Worker
+from .workers import Controller, Worker
 
 _OUR_VARIABLES = ("PYTHONPATH", SETTINGS_VARIABLE, JOURNAL_VARIABLE)
 
@@ -51,7 +51,8 @@ def _hide_variables(settings: Settings) -> None:
     os.environ.pop(SETTINGS_VARIABLE)
     os.environ.pop(JOURNAL_VARIABLE, None)
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    own = ["" if entry == f"{SITE_FOLDER}/." else entry for entry in entries if entry != SITE_FOLDER]
+    ours = settings.site_folder
+    own = ["" if entry == f"{ours}/." else entry for entry in entries if entry != ours]  # see sitecustomize.py
     os.environ["PYTHONPATH"] = os.pathsep.join(own)
     if not os.environ["PYTHONPATH"] and not settings.had_python_path:
         del os.environ["PYTHONPATH"]

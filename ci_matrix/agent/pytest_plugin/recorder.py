@@ -61,7 +61,7 @@ class Recorder(_InThisProcess):
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.write("collected", tests=[item.nodeid for item in session.items])
 
-    @pytest.hookimpl(tryfirst=True)  # others change a report, and will again when it is replayed
+    @pytest.hookimpl(trylast=True)  # by now, a test whose subtest has failed has been marked as failed
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self.is_paused:
             return
@@ -72,6 +72,8 @@ class Recorder(_InThisProcess):
         elif isinstance(report.longrepr, tuple):
             message = report.longrepr[2]
         fields = {"when": report.when, "outcome": report.outcome, "seconds": report.duration}
+        if is_of_a_subtest(report) and not report.failed:  # which says nothing of the test's result
+            fields.update(when="subtest", outcome="passed")
         self.write("report", self.as_data(report), test=report.nodeid, message=message, text=text, **fields)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str, nodeid: str) -> None:
@@ -132,6 +134,10 @@ class Tester(_InThisProcess):
             with contextlib.suppress(Exception):
                 stream.flush()
         posix._exit(1)
+
+
+def is_of_a_subtest(report: pytest.TestReport) -> bool:
+    return hasattr(report, "context")
 
 
 def sticky_error_in(error: BaseException, patterns: Sequence[str]) -> str | None:

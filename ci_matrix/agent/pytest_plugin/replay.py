@@ -12,7 +12,7 @@ from typing import Any, Generator, Iterable, Sequence
 import pytest
 
 from .journal import POISON, Journal, Loss
-from .recorder import Recorder
+from .recorder import Recorder, is_of_a_subtest
 
 
 class Replay:
@@ -78,9 +78,10 @@ class Replay:
         hook, items = self._config.hook, {item.nodeid: item for item in session.items}
         begun: Counter[str] = Counter()
         reports: list[pytest.TestReport] = []  # of the test that began last
-        captured: list[tuple[str, str]] = []
+        entries = list(self._journal.entries())
+        captured = {entry["fields"]["pid"]: sections for entry, sections in entries if entry["kind"] == "died"}
         self._recorder.is_paused = True
-        for entry, attached in self._journal.entries():
+        for entry, attached in entries:
             kind, fields = entry["kind"], entry["fields"]
             if kind == "start":
                 begun[fields["id"]] += 1
@@ -90,11 +91,9 @@ class Replay:
                 log(self._config, reports[-1:])
             elif kind == "warning":
                 hook.pytest_warning_recorded.call_historic(kwargs=_warning_from(*attached))
-            elif kind == "died":
-                captured = [(title, text) for title, text in attached]
             elif kind == "loss" and fields["cause"] != POISON:
                 loss = Loss(**fields)
-                missing = closing_reports(loss, reports, captured, items.get(loss.test))
+                missing = closing_reports(loss, reports, captured.get(loss.pid, ()), items.get(loss.test))
                 if loss == self._earlier.losses[-1]:
                     self._show_again()
                     hook.pytest_runtest_logstart(nodeid=loss.test, location=missing[0].location)
@@ -168,7 +167,7 @@ def closing_reports(
     """Returns the reports that a lost test still lacks. One whose result was known gets an error at its teardown."""
     location = item.location if item else _location_of(loss.test)
     keywords: dict[str, Any] = dict.fromkeys(item.keywords if item else (), 1)
-    sections = [*(logged[-1].sections if logged else ()), *captured]
+    sections = [*(logged[-1].sections if logged else ()), *((title, text) for title, text in captured)]
 
     def report(when: Any, failure: str | None = None) -> pytest.TestReport:
         outcome: Any = "failed" if failure else "passed"
@@ -181,8 +180,8 @@ def closing_reports(
 
 
 def has_result(logged: Iterable[pytest.TestReport]) -> bool:
-    """Says whether a test's reports so far hold its result. A subtest's, which has a `context`, is not that."""
-    own = (each for each in logged if str(each.outcome) != "rerun" and not hasattr(each, "context"))
+    """Says whether a test's reports so far hold its result."""
+    own = (each for each in logged if str(each.outcome) != "rerun" and not is_of_a_subtest(each))
     return any(each.when == "call" or not each.passed for each in own)
 
 

@@ -16,8 +16,6 @@ from .journal import CRASH, GIVEN_UP, JOURNAL_VARIABLE, POISON, Journal, Loss, S
 from .recorder import Tester
 from .replay import closing_reports, report_from, report_not_run
 
-SITE_FOLDER = str(Path(__file__).with_name("ci-matrix-site"))
-
 
 class Worker(Tester):
     """Records the tests of one worker, whose reports the controller records."""
@@ -69,15 +67,15 @@ class Controller:
 
     def __init__(self, config: pytest.Config, journal: Journal, settings: Settings, ours: Mapping[str, str]) -> None:
         """Takes in `ours` the variables by which the plug-in got into this process."""
-        self._config, self._journal, self._guard, self._ours = config, journal, settings.guard, ours
+        self._config, self._journal, self._settings, self._ours = config, journal, settings, ours
         self._logged: dict[object, list[pytest.TestReport]] = {}  # by worker, of the test that it runs
         self._loss: Loss | None = None  # of the worker that has just gone
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self) -> None:
         # A conftest.py may have changed PYTHONPATH since, which the workers must inherit.
-        own = os.environ.get("PYTHONPATH")
-        os.environ.update(self._ours, PYTHONPATH=f"{SITE_FOLDER}:{own}" if own else SITE_FOLDER)
+        entries = filter(None, [self._settings.site_folder, os.environ.get("PYTHONPATH")])
+        os.environ.update(self._ours, PYTHONPATH=os.pathsep.join(entries))
         os.environ[JOURNAL_VARIABLE] = self._journal.path
         self._config.add_cleanup(self._forget_journal)
         self._config.pluginmanager.register(_AfterReruns(self))
@@ -111,14 +109,11 @@ class Controller:
         """Waits for the guard, if the worker has died in a test."""
         self._loss = None
         session = self._journal.update() if error else None
-        if not session or session.obstacle:
+        test = session and not session.obstacle and session.test_of(session.workers.get(node.gateway.id, 0))
+        if not test:
             return
-        pid = session.workers.get(node.gateway.id, 0)
-        if pid in session.running:
-            self._loss = self._journal.await_loss(session.running[pid], self._guard)
-        else:
-            self._loss = next((loss for loss in session.losses if loss.pid == pid), None)
-        if self._loss and self._config.option.maxworkerrestart is None:
+        self._loss = self._journal.await_loss(test, self._settings.guard)
+        if self._config.option.maxworkerrestart is None:
             self._dsession._failed_nodes_count -= 1  # its default limit is for workers that cannot start
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)

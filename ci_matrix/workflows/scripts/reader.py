@@ -53,6 +53,16 @@ _TESTS = re.compile(
 _DEVICE_VARIABLE = re.compile("GPU|DEVICE|RUNTIME", re.IGNORECASE)
 
 
+def runs_pytest(words: Sequence[str]) -> bool:
+    """Says whether a command starts pytest: as its program, as a module, or by a tool's `run`, as `uv run` does."""
+    names = [posixpath.basename(word) for word in words]
+    place = next((place for place, name in enumerate(names) if name in ("pytest", "py.test")), None)
+    if place is None or "--version" in names:
+        return False
+    is_run_by_a_tool = names[1:2] == ["run"] and not {"install", "add"} & set(names[:place])
+    return place == 0 or names[place - 1] == "-m" or (is_run_by_a_tool and names[0] not in ("docker", "podman"))
+
+
 @dataclass(frozen=True)
 class _Written:
     """A file that a script has written."""
@@ -99,6 +109,7 @@ class ScriptReader:
         self.written: dict[str, _Written] = {}  # the runner's files that scripts have changed
         self.named: dict[str, tuple[_Machine, Mapping[str, str]]] = {}  # running containers, with their variables
         self.editor: str | None = None  # a program that may have changed the requirements files
+        self.runs_pytest = False  # where the steps themselves run
         self._host = _Machine(self, {"/": "/", **(checkouts or {WORKSPACE: "."})}, self.installs)
 
     def read(
@@ -210,6 +221,7 @@ class _Machine:
             return self.text(call.absolute(path), call.conditions, if_unknown=UNKNOWN_TEXT)
 
         self.job.editor = next(filter(_EDITS_REQUIREMENTS.fullmatch, call.words[:2]), self.job.editor)
+        self.job.runs_pytest |= self.installs is self.job.installs and runs_pytest(call.words)
         if commands := docker_commands(call, read):
             for command in commands:
                 self._run_docker(command, call, shell)

@@ -83,14 +83,12 @@ class Losses:
         for finding in self._sessions.not_resumed():
             self._reporter.tell(finding)
         has_hung = any(lost.cause == HANG for _, lost in self._lost)
-        return replace(
-            step, lost_tests=self.lost_tests(), exit_code=(step.exit_code or 1) if has_hung else step.exit_code
-        )
+        code = 1 if has_hung and not step.exit_code else step.exit_code
+        return replace(step, lost_tests=self.lost_tests(), exit_code=code)
 
     def _hung_test(self) -> SessionTest | None:
         """Returns the test to end for a hang: the oldest that can be resumed, unless it waits for another's lock."""
-        tests = [each for each in self._sessions.running() if not each.session.obstacle]
-        return min(tests, key=lambda each: _waits_for_a_lock(each.test.pid), default=None)
+        return min(self._sessions.resumable(), key=lambda each: _waits_for_a_lock(each.test.pid), default=None)
 
     def _lose_hung(self, hung: SessionTest, hang: Finding) -> Finding | None:
         hang = replace(hang, fix=FIXES[hang.rule])

@@ -83,6 +83,10 @@ class Sessions:
         tests = (SessionTest(each, test) for each in self._open.values() for test in each.session.running.values())
         return sorted(tests, key=lambda each: each.test.at)
 
+    def resumable(self) -> list[SessionTest]:
+        """Returns those of the running tests whose sessions could go on without them."""
+        return [each for each in self.running() if not each.session.obstacle]
+
     def look(self) -> list[Session]:
         """Reads what is new in the journals, and returns the sessions that have changed."""
         for path in map(str, self._folder.glob("*.journal")):
@@ -106,9 +110,9 @@ class Sessions:
 
     def dead(self) -> SessionTest | None:
         """Returns a test whose process has died, in a session that can go on."""
-        for each in self.running():
+        for each in self.resumable():
             pid, session = each.test.pid, each.session
-            if each.test.worker and not session.obstacle and not _is_alive(pid) and _is_alive(session.tester):
+            if each.test.worker and not _is_alive(pid) and _is_alive(session.tester):
                 if pid in each.journal.update().running:  # it did not finish the test at the last moment
                     return each
             elif pid in session.exit_codes:

@@ -51,6 +51,7 @@ def plugin_variables(argv: Sequence[str], environ: Mapping[str, str], folder: Pa
         guard=os.getpid(),
         pid_namespace=os.readlink("/proc/self/ns/pid"),
         journals=str(folder),
+        site_folder=SITE_FOLDER,
         had_python_path=own is not None,
         sticky_errors=[pattern for vendor in VENDORS.values() for pattern in vendor.rules.sticky_errors],
         rank_variables=list(patterns.RANK_VARIABLES),

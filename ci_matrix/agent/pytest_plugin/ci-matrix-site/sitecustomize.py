@@ -10,7 +10,10 @@ _folder = os.path.dirname(os.path.abspath(__file__))
 _entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
 
 if sys.version_info >= (3, 8) and "CI_MATRIX_PYTEST" in os.environ:
-    __import__("_ci_matrix_finder")
+    with open(os.path.join(os.path.dirname(_folder), "loader.py"), "rb") as _file:
+        _loader = type(sys)("_ci_matrix_loader").__dict__
+        exec(compile(_file.read(), "<ci-matrix loader.py>", "exec"), _loader)
+    _loader["install"](os.path.dirname(_folder))
 
 _place = sys.path.index(_folder)
 del sys.path[_place]
