@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 
@@ -13,6 +14,7 @@ from ci_matrix.core.findings import Finding, Verdict
 from tests.support.action import Job
 from tests.support.cli import ci_matrix, write_files
 from tests.support.machines import gaudi, nvidia_csv, script
+from tests.support.pytests import CRASH, PYTEST, write_suite
 from tests.support.software import install, virtual_environment
 
 pytestmark = pytest.mark.slow
@@ -157,6 +159,13 @@ def test_only_a_fault_under_enforce_stops_a_job_and_the_owner_hears_of_it_once(r
     faults = [json.loads(line) for path in runner.glob("faults") for line in path.read_text().splitlines()]
     assert [fault["verdict"] for fault in faults] == ["runner-fault"] * bool(annotation)
     assert "for the owner only" not in done.stdout
+
+
+def test_the_hook_can_resume_the_tests_of_every_job(runner):
+    job = HookedJob(runner, "--resume-tests")
+    job.call(STARTED)
+    write_suite(job.folder, CRASH, "pass")
+    assert "1 failed, 1 passed" in job.plain_step(shlex.join(PYTEST), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
 
 
 def test_a_device_that_is_lost_during_a_job_reaches_the_owners_command(runner):

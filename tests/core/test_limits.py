@@ -9,7 +9,7 @@ from ci_matrix.core.limits import LIMITS, Limits, resolve_limits
 
 def test_the_defaults_hold_where_a_setting_is_empty():
     limits = resolve_limits({}, {"CI_MATRIX_STALL_TIMEOUT": "", "CI_MATRIX_STEP_MINUTES": ""}, {"exit-timeout": ""})
-    assert limits == Limits() == (900, 3600, 120, OFF, None, "stop", OFF)
+    assert limits == Limits() == (900, 3600, 120, OFF, None, "stop", False, OFF)
 
 
 def test_a_flag_wins_over_the_step_which_wins_over_the_job():

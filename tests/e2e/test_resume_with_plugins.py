@@ -63,7 +63,7 @@ def test_the_worker_that_holds_a_lock_is_ended_and_not_one_that_has_waited_longe
     wait = "[time.sleep(0.1) for _ in iter(lambda: os.path.exists('{}'), True)]; "
     write_suite(tmp_path, "open('began', 'w'); " + wait.format("held") + lock, wait.format("began") + lock + HANG)
     (tmp_path / "conftest.py").write_text(
-        "import os, time\ndef pytest_runtestloop():\n    if os.environ.get('PYTEST_XDIST_WORKER') == 'gw1': time.sleep(1)"
+        "import os, time\ndef pytest_runtestloop():\n    if os.getenv('PYTEST_XDIST_WORKER') == 'gw1': time.sleep(1)"
     )
     assert run_pytest(tmp_path, *XDIST, "2").outcomes == ["passed", "failure"]
 

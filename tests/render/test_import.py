@@ -72,7 +72,37 @@ def test_import_and_render_lose_nothing(tmp_path):
     assert losses(tmp_path / "nightly.yml", tmp_path / "project") == []
     jobs = yaml.safe_load((tmp_path / "project/workflows/nightly.yml").read_text())["jobs"]
     blocks = [job.get("accelerator") for job in jobs.values()]
-    assert blocks == [None, {}, {}, {"container": False}]
+    assert blocks == [None, {"resume-tests": True}, {"resume-tests": True}, {"container": False}]
+
+
+@pytest.mark.parametrize(
+    ("script", "resumes"),
+    [
+        ("cd tests && timeout 1h .venv/bin/pytest -x", True),
+        ("python3 -X dev -m pytest", True),
+        ("uv run --extra test pytest", True),
+        ("coverage run -m pytest", True),
+        ("bash ci/test.sh", True),
+        ("pip install pytest; pytest --version; echo pytest", False),
+        ("conda run -n ci pip install pytest", False),
+        ("ssh gpu-box python -m pytest", False),
+        ("docker run --gpus all nvidia/cuda:12.4.1-base-ubuntu22.04 python -m pytest", False),
+    ],
+)
+def test_a_job_that_runs_pytest_is_resumed(tmp_path, script, resumes):
+    files = {
+        ".github/workflows/a.yml": workflow(f"runs-on: h100\nsteps: [{{run: '{script}'}}]"),
+        "ci/test.sh": "pytest",
+    }
+    ci_matrix(write_files(tmp_path, files), "import", ".github/workflows/a.yml")
+    ci_matrix(tmp_path, "render", "--force")
+    for path in ("workflows/a.yml", ".github/workflows/a.yml"):
+        assert ("resume-tests: true" in (tmp_path / path).read_text()) is resumes
+
+
+def test_a_listed_job_that_runs_pytest_is_resumed(tmp_path):
+    write_files(tmp_path, {"a.toml": '[[jobs]]\nname = "a"\ncommand = "pytest"\n[[jobs]]\nname = "b"\ncommand = "x"'})
+    assert [job["accelerator"] for job in imported_jobs(tmp_path, "a.toml").values()] == [{"resume-tests": True}, {}]
 
 
 @pytest.mark.system

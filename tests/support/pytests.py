@@ -36,7 +36,7 @@ def launch_a_bad_kernel():
 TROUBLES = {
     "hang in Python": "threading.Event().wait()",
     "hang in native code": "wait_in_native_code()",
-    "hang in a child": "subprocess.run([sys.executable, '-c', 'def serve(): __import__(\"time\").sleep(999)\\nserve()'])",
+    "hang in a child": "subprocess.run([sys.executable, '-c', 'import time\\ndef serve(): time.sleep(999)\\nserve()'])",
     "segmentation fault": "ctypes.string_at(0)",
     "abort": "os.abort()",
     "SIGKILL": "os.kill(os.getpid(), signal.SIGKILL)",

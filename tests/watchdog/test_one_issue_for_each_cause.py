@@ -1,5 +1,6 @@
 import pytest
 
+from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.formats import as_annotation
 from tests.support.cli import write_files
 from tests.support.github_state import ago
@@ -45,6 +46,20 @@ def test_two_broken_runners_are_two_issues_until_a_third_shows_that_it_is_the_po
     hub.sweep()
     assert states(hub) == ["open", "closed"] and "several runners of [gaudi2]" in hub.issues[0]["title"]
     assert "**Continued in** #1" in hub.issues[1]["body"]
+
+
+def test_a_hang_whose_test_pytest_has_named_is_that_tests_issue(hub):
+    def hung(run, name, test):
+        finding = Finding.of("stall-timeout", Verdict.HUNG, f"{test}: no progress", test=test)
+        with_preflight(run, finding, "runner-x", name=name)
+
+    first, second = runs(hub, 2)
+    hung(first, "tests (1)", "test_a.py::test_ring[fp16]")
+    hung(first, "tests (2)", "test_b.py::test_load")
+    hung(second, "other", "test_a.py::test_ring[bf16]")
+    for _ in range(2):
+        hub.sweep()
+        assert titles(hub) == ["hung: test_a.py::test_ring", "hung: test_b.py::test_load"]
 
 
 def test_a_pools_outage_is_one_issue(hub):

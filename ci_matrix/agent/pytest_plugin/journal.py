@@ -14,7 +14,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Dict, Iterator, NamedTuple
 
-SETTINGS_VARIABLE = "CI_MATRIX_PYTEST"  # names the file that holds the `Settings`
+SETTINGS_VARIABLE = "CI_MATRIX_PYTEST"  # names the file that holds the `PluginSettings`
 JOURNAL_VARIABLE = "CI_MATRIX_PYTEST_JOURNAL"  # leads xdist's workers to their session's journal
 GIVEN_UP = ".given-up"  # ends the name of a file beside the journal, which tells xdist's workers why to run no more
 
@@ -27,7 +27,7 @@ _LAST_ENTRY_BYTES = 4096
 Entry = Dict[str, Any]
 
 
-class Settings(NamedTuple):
+class PluginSettings(NamedTuple):
     """Holds what the guard tells the plug-in."""
 
     guard: int  # its pid
@@ -63,7 +63,7 @@ class Result(NamedTuple):
         return self.outcome in ("failure", "error")
 
 
-class Loss(NamedTuple):
+class TestLoss(NamedTuple):
     """Holds the guard's answer on a test whose process has gone."""
 
     test: str
@@ -93,7 +93,7 @@ class Session:
     lost: dict[int, RunningTest] = field(default_factory=dict)  # likewise, those that the guard has answered on
     exit_codes: dict[int, int] = field(default_factory=dict)  # of the processes that the keeper saw die in a test
     results: dict[str, Result] = field(default_factory=dict)
-    losses: list[Loss] = field(default_factory=list)
+    losses: list[TestLoss] = field(default_factory=list)
     hangs_in_a_row: int = 0
     start_up_seconds: float = 0.0  # until the first test
     changed_at: float = 0.0
@@ -129,7 +129,7 @@ class Session:
         elif kind == "report":
             self._add_report(**fields)
         elif kind == "loss":
-            self._add_loss(Loss(**fields))
+            self._add_loss(TestLoss(**fields))
 
     def _add_report(self, test: str, when: str, outcome: str, seconds: float, message: str, text: str) -> None:
         earlier = self.results.get(test)
@@ -142,7 +142,7 @@ class Session:
         elif not earlier and (when == "call" or outcome == "skipped"):
             self.results[test] = Result(outcome, seconds, message)
 
-    def _add_loss(self, loss: Loss) -> None:
+    def _add_loss(self, loss: TestLoss) -> None:
         if loss.pid in self.running:
             self.lost[loss.pid] = self.running.pop(loss.pid)
         self.losses.append(loss)
@@ -198,7 +198,7 @@ class Journal:
         start = max(os.fstat(self._file.fileno()).st_size - _LAST_ENTRY_BYTES, 0)
         return any("summary" in entry["fields"] for entry, _, _ in self._read(start))
 
-    def await_loss(self, test: RunningTest, guard: int) -> Loss:
+    def await_loss(self, test: RunningTest, guard: int) -> TestLoss:
         """Waits for the guard's answer on a test whose process has died. By then its device is free again."""
         while os.path.exists(f"/proc/{guard}") and self.update().pid:  # noqa: PTH110
             for loss in self.session.losses:
@@ -206,7 +206,9 @@ class Journal:
                     return loss
             time.sleep(_ANSWER_POLL_SECONDS)
         cause = POISON if test.poison else CRASH
-        loss = Loss(test.id, test.pid, cause, 0, "the test's process died", "the guard no longer follows the session")
+        loss = TestLoss(
+            test.id, test.pid, cause, 0, "the test's process died", "the guard no longer follows the session"
+        )
         self.write("loss", **loss._asdict())
         return loss
 

@@ -22,7 +22,7 @@ import time
 from pathlib import Path
 from typing import Mapping, NoReturn
 
-from .journal import Journal, Settings
+from .journal import Journal, PluginSettings
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CANCELS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
@@ -33,7 +33,7 @@ _PLAIN_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev
 _CAPTURED_BYTES = 1 << 16
 
 
-def obstacle(settings: Settings, environ: Mapping[str, str]) -> str | None:
+def obstacle(settings: PluginSettings, environ: Mapping[str, str]) -> str | None:
     """Says why this process must not be forked and resumed, if there is a reason."""
     sizes = [environ[name] for name in settings.size_variables if name in environ]
     if any(name in environ for name in settings.rank_variables) and sizes[:1] != ["1"]:

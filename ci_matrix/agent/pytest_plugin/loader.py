@@ -1,7 +1,7 @@
 """Adds the plug-in to pytest's own, once a program imports pytest. Until then it loads nothing.
 
-`sitecustomize.py` runs this text and calls `install`. Like the plug-in's modules, it is compiled under a name that is no
-file's, since coverage would otherwise count its lines among the project's.
+`sitecustomize.py` runs this text and calls `install`. Like the plug-in's modules, it is compiled under a name that is
+no file's, since coverage would otherwise count its lines among the project's.
 """
 
 import os

@@ -13,7 +13,7 @@ from typing import Generator, Mapping
 
 import pytest
 
-from .journal import JOURNAL_VARIABLE, SETTINGS_VARIABLE, Journal, Settings
+from .journal import JOURNAL_VARIABLE, SETTINGS_VARIABLE, Journal, PluginSettings
 from .keeper import Keeper, obstacle
 from .recorder import Recorder, Tester
 from .replay import Replay
@@ -37,16 +37,16 @@ def pytest_cmdline_parse(pluginmanager: pytest.PytestPluginManager) -> Generator
     yield
 
 
-def _read_settings() -> Settings | None:
+def _read_settings() -> PluginSettings | None:
     """Returns the guard's settings, unless it has ended, or pids mean other processes here, as in a container."""
     with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
-        settings = Settings(**json.loads(Path(os.environ[SETTINGS_VARIABLE]).read_bytes()))
+        settings = PluginSettings(**json.loads(Path(os.environ[SETTINGS_VARIABLE]).read_bytes()))
         if settings.pid_namespace == os.readlink("/proc/self/ns/pid"):
             return settings
     return None
 
 
-def _hide_variables(settings: Settings) -> None:
+def _hide_variables(settings: PluginSettings) -> None:
     """Makes the variables what they would have been without the plug-in, for the tests and all that they start."""
     os.environ.pop(SETTINGS_VARIABLE)
     os.environ.pop(JOURNAL_VARIABLE, None)
@@ -58,7 +58,7 @@ def _hide_variables(settings: Settings) -> None:
         del os.environ["PYTHONPATH"]
 
 
-def _join(config: pytest.Config, settings: Settings, ours: Mapping[str, str]) -> None:
+def _join(config: pytest.Config, settings: PluginSettings, ours: Mapping[str, str]) -> None:
     """Registers the hooks of an xdist worker, or starts a session and registers those of its tester."""
     if JOURNAL_VARIABLE in ours:
         if "PYTEST_XDIST_WORKER" in os.environ:  # and not something else that the controller runs

@@ -13,7 +13,7 @@ from typing import Any, Generator, Iterator, NoReturn, Sequence
 
 import pytest
 
-from .journal import Journal, Settings
+from .journal import Journal, PluginSettings
 from .keeper import Keeper
 
 _LONGEST_TEXT = 20_000  # characters of a failure, for the JUnit file of a session that is cut short
@@ -96,7 +96,9 @@ class Recorder(_InThisProcess):
 class Tester(_InThisProcess):
     """Records which test runs, and ends the process after one that has left its device unusable."""
 
-    def __init__(self, config: pytest.Config, journal: Journal, settings: Settings, keeper: Keeper | None) -> None:
+    def __init__(
+        self, config: pytest.Config, journal: Journal, settings: PluginSettings, keeper: Keeper | None
+    ) -> None:
         super().__init__(config, journal)
         self._sticky_errors, self._keeper = settings.sticky_errors, keeper
         self.can_be_replaced = bool(keeper)

@@ -11,7 +11,7 @@ from typing import Any, Generator, Iterable, Sequence
 
 import pytest
 
-from .journal import POISON, Journal, Loss
+from .journal import POISON, Journal, TestLoss
 from .recorder import Recorder, is_of_a_subtest
 
 
@@ -92,7 +92,7 @@ class Replay:
             elif kind == "warning":
                 hook.pytest_warning_recorded.call_historic(kwargs=_warning_from(*attached))
             elif kind == "loss" and fields["cause"] != POISON:
-                loss = Loss(**fields)
+                loss = TestLoss(**fields)
                 missing = closing_reports(loss, reports, captured.get(loss.pid, ()), items.get(loss.test))
                 if loss == self._earlier.losses[-1]:
                     self._show_again()
@@ -162,7 +162,7 @@ def report_from(config: pytest.Config, data: Any) -> pytest.TestReport:
 
 
 def closing_reports(
-    loss: Loss, logged: Sequence[pytest.TestReport], captured: Iterable[tuple[str, str]], item: pytest.Item | None
+    loss: TestLoss, logged: Sequence[pytest.TestReport], captured: Iterable[tuple[str, str]], item: pytest.Item | None
 ) -> list[pytest.TestReport]:
     """Returns the reports that a lost test still lacks. One whose result was known gets an error at its teardown."""
     location = item.location if item else _location_of(loss.test)

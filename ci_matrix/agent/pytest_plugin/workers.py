@@ -12,7 +12,7 @@ from typing import Any, Generator, Mapping
 
 import pytest
 
-from .journal import CRASH, GIVEN_UP, JOURNAL_VARIABLE, POISON, Journal, Loss, Settings
+from .journal import CRASH, GIVEN_UP, JOURNAL_VARIABLE, POISON, Journal, PluginSettings, TestLoss
 from .recorder import Tester
 from .replay import closing_reports, report_from, report_not_run
 
@@ -20,7 +20,7 @@ from .replay import closing_reports, report_from, report_not_run
 class Worker(Tester):
     """Records the tests of one worker, whose reports the controller records."""
 
-    def __init__(self, config: pytest.Config, journal: Journal, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, journal: Journal, settings: PluginSettings) -> None:
         super().__init__(config, journal, settings, keeper=None)
         self._name, self._given_up = os.environ["PYTEST_XDIST_WORKER"], journal.path + GIVEN_UP
         self._access = os.access  # a test may replace it
@@ -41,7 +41,7 @@ class Worker(Tester):
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Leaves before a poisoned test's last report is sent, since xdist's report of the death takes its place."""
-        if self.poison and report.when == "teardown" and not self._session.shouldfail:
+        if self.poison and report.when == "teardown":
             self.leave(self._session, self.as_data(report))
 
     def why_given_up(self) -> str | None:
@@ -65,11 +65,13 @@ class _Skipper:
 class Controller:
     """Brings the plug-in to the workers, and reports the test in which one has died. It acts only under xdist."""
 
-    def __init__(self, config: pytest.Config, journal: Journal, settings: Settings, ours: Mapping[str, str]) -> None:
+    def __init__(
+        self, config: pytest.Config, journal: Journal, settings: PluginSettings, ours: Mapping[str, str]
+    ) -> None:
         """Takes in `ours` the variables by which the plug-in got into this process."""
         self._config, self._journal, self._settings, self._ours = config, journal, settings, ours
         self._logged: dict[object, list[pytest.TestReport]] = {}  # by worker, of the test that it runs
-        self._loss: Loss | None = None  # of the worker that has just gone
+        self._loss: TestLoss | None = None  # of the worker that has just gone
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self) -> None:

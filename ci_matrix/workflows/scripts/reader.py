@@ -60,7 +60,7 @@ def runs_pytest(words: Sequence[str]) -> bool:
     if place is None or "--version" in names:
         return False
     is_run_by_a_tool = names[1:2] == ["run"] and not {"install", "add"} & set(names[:place])
-    return place == 0 or names[place - 1] == "-m" or (is_run_by_a_tool and names[0] not in ("docker", "podman"))
+    return place == 0 or names[place - 1] == "-m" or is_run_by_a_tool
 
 
 @dataclass(frozen=True)
@@ -221,13 +221,13 @@ class _Machine:
             return self.text(call.absolute(path), call.conditions, if_unknown=UNKNOWN_TEXT)
 
         self.job.editor = next(filter(_EDITS_REQUIREMENTS.fullmatch, call.words[:2]), self.job.editor)
-        self.job.runs_pytest |= self.installs is self.job.installs and runs_pytest(call.words)
         if commands := docker_commands(call, read):
             for command in commands:
                 self._run_docker(command, call, shell)
         elif (config := pip_config_after(call, read)) is not None:
             self._store(call.absolute(USER_PIP_CONFIG), config, call.conditions)
         else:
+            self.job.runs_pytest |= self.installs is self.job.installs and runs_pytest(call.words)
             if self.installs and _REMOVING_WORDS.intersection(call.words[:5]):
                 self.installs.append(MAY_REMOVE)
             if installs := list(installs_of(call, read)):

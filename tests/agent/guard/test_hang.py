@@ -24,11 +24,11 @@ def act(monkeypatch, tmp_path):
         """Gives what was done to the command, in order, and the verdict of a step that had passed otherwise."""
         done = []
         supervisor = MagicMock(limits=Limits(on_hang=on_hang), errors=Errors())
-        supervisor.observer.summary, supervisor.command.code = None, None
+        supervisor.observer.tests_result, supervisor.command.code = None, None
         supervisor.judge.quiet_for.return_value, supervisor.output.tail.return_value = 1, ""
         supervisor.containers().stop = lambda grace: done.append("stop containers") or outside
 
-        def gather(supervisor, kind, seconds, may_harm):
+        def gather(supervisor, kind, seconds, may_harm, only):
             done.append("dump" if may_harm else "look")
             return HangEvidence(stacks=list(stacks))
 

@@ -19,7 +19,7 @@ from ci_matrix.agent.guard.resume.sessions import Sessions, SessionTest
 from ci_matrix.agent.guard.signs import PROGRESS
 from ci_matrix.agent.guard.stacks import parse_faulthandler
 from ci_matrix.agent.guard.supervisor import Supervisor
-from ci_matrix.agent.pytest_plugin.journal import CRASH, GIVEN_UP, HANG, POISON, Loss, Session
+from ci_matrix.agent.pytest_plugin.journal import CRASH, GIVEN_UP, HANG, POISON, Session, TestLoss
 from ci_matrix.agent.record import LostTest, Step
 from ci_matrix.core.files import write_all
 from ci_matrix.core.findings import Finding, Level, Verdict
@@ -110,7 +110,7 @@ class Losses:
     def _lose(self, lost: SessionTest, cause: str, finding: Finding) -> Finding | None:
         """Takes the evidence, ends what is left of the test, reports it, and answers in the journal."""
         seconds = round(time.monotonic() - lost.test.at, 2)
-        loss = Loss(lost.test.id, lost.test.pid, cause, seconds, finding.message, "the guard has failed")
+        loss = TestLoss(lost.test.id, lost.test.pid, cause, seconds, finding.message, "the guard has failed")
         fault = None
         with self._supervisor.errors.caught("resuming the tests"):  # pytest waits for an answer, whatever happens
             self._sessions.save_known_results()

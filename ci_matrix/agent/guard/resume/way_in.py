@@ -16,7 +16,7 @@ from typing import Iterator, Mapping, Sequence
 
 from ci_matrix.agent import pytest_plugin
 from ci_matrix.agent.guard import patterns
-from ci_matrix.agent.pytest_plugin.journal import SETTINGS_VARIABLE, Settings
+from ci_matrix.agent.pytest_plugin.journal import SETTINGS_VARIABLE, PluginSettings
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.files import read_text, write_all
 from ci_matrix.vendors.registry import VENDORS
@@ -47,7 +47,7 @@ def plugin_variables(argv: Sequence[str], environ: Mapping[str, str], folder: Pa
         if use == "asks":
             return None
         path = SITE_FOLDER if use == "leaves_no_entry" else f"{SITE_FOLDER}/."  # see sitecustomize.py
-    settings = Settings(
+    settings = PluginSettings(
         guard=os.getpid(),
         pid_namespace=os.readlink("/proc/self/ns/pid"),
         journals=str(folder),
