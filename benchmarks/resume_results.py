@@ -9,11 +9,12 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measuring import CI_MATRIX, figure, finish, require
+from measuring import CI_MATRIX, figure, finish
 
 from tests.support.pytests import PYTEST, TROUBLES, outcomes_in, write_suite
 
@@ -28,7 +29,8 @@ CURES = {
     "xdist -n 1 with pytest-timeout, thread": [*PYTEST, "-p", "xdist", "-n", "1", *TIMEOUT, "--timeout-method=thread"],
 }
 
-require("pytest_forked", "benchmarks")
+# pytest-forked 1.7.5 fails every test on pytest 9.2.
+PACKAGES = ["pytest==8.4.2", "pytest-forked==1.7.5", "pytest-timeout==2.4.0", "pytest-xdist==3.8.0"]
 
 
 def right_results(command, trouble):
@@ -37,7 +39,7 @@ def right_results(command, trouble):
     with tempfile.TemporaryDirectory() as name:
         folder, nowhere = Path(name), subprocess.DEVNULL
         write_suite(folder, *bodies)
-        env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": packages.name}
         run = subprocess.Popen(command, cwd=folder, env=env, stdout=nowhere, stderr=nowhere, start_new_session=True)
         with contextlib.suppress(subprocess.TimeoutExpired):
             run.wait(GIVE_UP)
@@ -49,8 +51,11 @@ def right_results(command, trouble):
     return sum(outcomes.get(f"test_{number}") in right[number] for number in range(TESTS))
 
 
+packages = tempfile.TemporaryDirectory()
+subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", packages.name, *PACKAGES], check=True)
 print(f"Of {TESTS} tests, after: {', '.join(TROUBLES)}")
 for cure, command in CURES.items():
+    assert right_results(command, "pass") == TESTS, f"{cure} does not work even without trouble"
     with ThreadPoolExecutor(2) as pool:
         counts = list(pool.map(right_results, [command] * len(TROUBLES), TROUBLES.values()))
     lost = TESTS * len(counts) - sum(counts)

@@ -165,7 +165,10 @@ def test_the_hook_can_resume_the_tests_of_every_job(runner):
     job = HookedJob(runner, "--resume-tests")
     job.call(STARTED)
     write_suite(job.folder, CRASH, "pass")
-    assert "1 failed, 1 passed" in job.plain_step(shlex.join(PYTEST), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
+    assert (
+        "1 failed, 1 passed"
+        in job.plain_step(shlex.join([*PYTEST, "test_it.py"]), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
+    )
 
 
 def test_a_device_that_is_lost_during_a_job_reaches_the_owners_command(runner):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.programs import without_py_spy
 from tests.support.pytests import CRASH, HANG, POISON, PYTEST, outcomes_in, run, run_pytest, write_suite
+from tests.support.tools import OLDEST_PYTHON, TOOLS
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +113,13 @@ def test_subtests_are_replayed(tmp_path):
     write_suite(tmp_path, "pass", before=before)
     done = run_pytest(tmp_path, "-q")
     assert done.summary == "3 failed, 1 passed, 3 subtests passed" and "SUBFAILED(number=" in done.out
+
+
+@pytest.mark.system
+def test_the_oldest_pytest_on_the_oldest_python(tmp_path):
+    write_suite(tmp_path, "assert pytest.version_tuple[:2] == (7, 0)", HANG, CRASH, POISON, "pytest.skip()", "pass")
+    done = run(tmp_path, [str(OLDEST_PYTHON), *PYTEST[1:]], env={"PYTHONPATH": str(TOOLS / "pytest7")})
+    assert (done.summary, done.outcomes[:4]) == ("3 failed, 2 passed, 1 skipped", ["passed", *["failure"] * 3])
 
 
 # Importing is silent and slow on a crowded machine.
