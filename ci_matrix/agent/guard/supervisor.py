@@ -180,7 +180,7 @@ class Supervisor:
         if self._heartbeat.was_touched():
             self._saw_unread_progress(now)
         if self.sessions:
-            self._ask_pytest(self.sessions)
+            self._ask_pytest(self.sessions, now)
         self.read_screen(now)
         sampled_at = self._sampled_at
         self.settle(0)
@@ -200,14 +200,12 @@ class Supervisor:
             if stream.is_blocked:
                 self.judge.restart_limits(now)
 
-    def _ask_pytest(self, sessions: Sessions) -> None:
+    def _ask_pytest(self, sessions: Sessions, now: float) -> None:
         """Takes the start and the end of tests and sessions from the plug-in, in place of guesses from the screen."""
         for session in sessions.look():
-            self._saw_unread_progress(session.changed_at)
+            self._saw_unread_progress(now)
             if session.summary and not session.is_program and not sessions.are_testing:
                 self.observer.saw_summary(session.summary, session.changed_at)  # the program may have more to do
-            if self._job and self._job.in_container:  # where a cancel does not reach the guard
-                sessions.save_known_results(is_urgent=False)
         ended = (session.summary for session in sessions.living if session.is_program)
         self.observer.exiting_after = None if sessions.are_testing else next(ended, None)
 
@@ -254,7 +252,7 @@ class Supervisor:
         began, at, clock_offset = time.thread_time(), seen.at, time.time() - time.monotonic()
         self._confirm_screen(seen)
         if self.sessions:
-            self.sessions.saw_processes(seen.processes or ())
+            self.sessions.unresumed.saw_processes(seen.processes or ())
             seen = seen._replace(signs=[sign for sign in seen.signs if not self.sessions.explains(sign)])
         for change, text in self._reader.read_files(seen.changes, at, self._is_pressing(at)):
             written_at = min(max(change.at - clock_offset, self._sampled_at), time.monotonic())
@@ -341,4 +339,4 @@ class Supervisor:
         if text.summary and not is_testing:
             self.observer.saw_summary(text.summary, at)
             if self.sessions:
-                self.sessions.saw_summary(text.summary)
+                self.sessions.unresumed.saw_summary(text.summary)

@@ -97,6 +97,7 @@ class Session:
     hangs_in_a_row: int = 0
     start_up_seconds: float = 0.0  # until the first test
     changed_at: float = 0.0
+    was_interrupted: bool = False  # by SIGINT
     is_finishing: bool = False  # pytest is writing its reports, or has
     summary: str | None = None  # once it has ended
 

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import array
 import contextlib
-import ctypes
 import os
 import posix
 import random
-import resource
 import select
 import signal
 import socket
@@ -24,7 +22,7 @@ from typing import Mapping, NoReturn
 
 from .journal import Journal, PluginSettings
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _CANCELS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _AWAITED = signal.valid_signals() - _JOB_CONTROL - {signal.SIGKILL, signal.SIGSTOP}
@@ -65,6 +63,8 @@ class Keeper:
     """Forks the process that runs the tests, passes signals on to it, and ends as it does."""
 
     def __init__(self, journal: Journal, guard: int) -> None:
+        import ctypes  # which a Python may have been built without
+
         self._journal, self._guard = journal, guard
         self._prctl = ctypes.CDLL(None).prctl
         self._from_tester, self._to_keeper = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -185,7 +185,7 @@ class Keeper:
                 os.kill(self._witness, signal.SIGKILL)
                 os.waitpid(self._witness, 0)
         if code < 0:
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            self._prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # the child's core is the one to keep
             with contextlib.suppress(OSError):
                 signal.signal(-code, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])

@@ -70,5 +70,9 @@ class _PluginLoader:
 
     def exec_module(self, module: "ModuleType") -> None:
         name = f"{module.__name__.rpartition('.')[2]}.py"
-        with open(os.path.join(self._folder, name), "rb") as file:
-            exec(compile(file.read(), f"<ci-matrix {name}>", "exec"), vars(module))
+        try:
+            with open(os.path.join(self._folder, name), "rb") as file:
+                exec(compile(file.read(), f"<ci-matrix {name}>", "exec"), vars(module))
+        except Exception:
+            if name != "plugin.py":  # which is then left with no hooks, and pytest runs without it
+                raise

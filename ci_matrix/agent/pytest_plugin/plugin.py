@@ -76,7 +76,7 @@ def _join(config: pytest.Config, settings: PluginSettings, ours: Mapping[str, st
             keeper = Keeper(journal, settings.guard)
             config.add_cleanup(keeper.close)
             keeper.fork()
-        except (OSError, ImportError, ValueError) as error:
+        except Exception as error:
             journal.write("session", obstacle=f"its process could not be forked ({type(error).__name__})")
             keeper = None
     journal.write("session", tester=os.getpid())

@@ -83,6 +83,10 @@ class Recorder(_InThisProcess):
                 "warning", [nodeid, warning.category.__name__, warning.message, warning.filename, warning.lineno]
             )
 
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if excinfo.type is KeyboardInterrupt:  # and not the subclass by which pytest stops itself
+            self.write("session", was_interrupted=True)
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None, None, None]:
         with self.journal.locked():

@@ -102,7 +102,7 @@ def test_on_a_cancel(tmp_path, number, wait, in_a_script):
     process.send_signal(number)
     done = finish(tmp_path, process)
     assert done.outcomes == ["passed", "failure", "failure", "error", "skipped"] and len(done.ran) == 4
-    assert "assert 1 == 2" in done.failure("test_1") and "not run: the step was cut short" in done.failure("test_4")
+    assert "assert 1 == 2" in done.failure("test_1") and "not run: pytest was cut short" in done.failure("test_4")
 
 
 @pytest.mark.slow
@@ -112,6 +112,21 @@ def test_ranks_that_each_run_pytest_are_not_resumed_and_the_worst_results_are_ke
     done = run(tmp_path, ["sh", "-c", f"RANK=0 {rank} & RANK=1 {rank}; wait"])
     assert (done.code, done.outcomes) == (124, ["failure", "error", "skipped"]) and "test_2" not in done.ran
     assert "each rank runs a pytest of its own" in done.err and "ranks 0, 1: " in done.err
+
+
+@pytest.mark.slow
+def test_a_session_that_ended_by_itself_keeps_its_file_as_it_is_when_the_step_is_stopped_later(tmp_path):
+    write_suite(tmp_path, "assert False", "pass")
+    done = run(tmp_path, ["sh", "-c", f"{shlex.join(PYTEST)} -x; sleep 999"])
+    assert (done.code, done.outcomes) == (124, ["failure"])
+
+
+@pytest.mark.slow
+def test_a_script_whose_own_timeout_kills_pytest_gets_the_file_and_a_later_session_replaces_it(tmp_path):
+    write_suite(tmp_path, "pass", "os.kill(os.getppid(), signal.SIGTERM); time.sleep(99)")
+    wait = "until [ -e junit.xml ]; do sleep 0.1; done"
+    done = run(tmp_path, ["sh", "-c", f"{shlex.join(PYTEST)}; {wait}; {shlex.join(PYTEST)} -k test_0"])
+    assert (done.code, done.outcomes) == (0, ["passed"])
 
 
 @pytest.mark.slow

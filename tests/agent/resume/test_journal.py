@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -46,7 +47,7 @@ def test_any_text_stays_text_in_the_junit_file_under_pytests_names(journal, tmp_
         report(journal, "t.py::again", outcome)
     report(journal, "t.py::late", "passed")
     report(journal, "t.py::late", "failed", when="teardown")
-    junit.write(journal.update(), "it was stopped")
+    junit.write(journal.update())
     assert outcomes_in(tmp_path / "new/junit.xml") == [
         ("test_c[a::b/<&>#x00.py]", "failure"),
         ("again", "passed"),
@@ -55,6 +56,14 @@ def test_any_text_stays_text_in_the_junit_file_under_pytests_names(journal, tmp_
     ]
     text = (tmp_path / "new/junit.xml").read_text()
     assert 'classname="gpu.tests.test_a.TestB"' in text and 'tests="4" errors="1" failures="1" skipped="1"' in text
+
+
+def test_only_a_plain_file_is_replaced(journal, tmp_path):
+    journal.write("collected", tests=["t.py::a"])
+    (tmp_path / "new").mkdir()
+    os.mkfifo(tmp_path / "new/junit.xml")
+    junit.write(journal.update())
+    assert (tmp_path / "new/junit.xml").is_fifo()
 
 
 @pytest.mark.parametrize(

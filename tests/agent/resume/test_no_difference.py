@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests.support.programs import CHECKOUT, guard_command
 from tests.support.pytests import CRASH, PYTEST, run, run_pytest, write_suite
 
 pytestmark = pytest.mark.slow
@@ -80,6 +81,20 @@ def test_where_the_plug_in_cannot_get_in_pytest_runs_as_it_would_and_the_step_sa
     without, with_it = both_ways(tmp_path, script, {"PYTHONDONTWRITEBYTECODE": "1"})
     assert with_it[:3] == without[:3] and without[0] == 0
     assert reason in with_it[3] and "PYTHONPATH" in with_it[3].partition("Fix: ")[2]
+
+
+def test_a_guard_within_a_guard_resumes_its_own_tests(tmp_path):
+    write_suite(tmp_path, CRASH, "pass")
+    done = run(tmp_path, guard_command(PYTEST, "--resume-tests"), *PATIENT, env={"PYTHONPATH": str(CHECKOUT)})
+    assert done.outcomes == ["failure", "passed"] and "could not be resumed" not in done.err
+
+
+def test_a_projects_modules_may_have_the_names_of_those_that_the_plug_in_uses(tmp_path):
+    for name in ("ctypes", "resource"):
+        (tmp_path / f"{name}.py").write_text("OWN = True")
+    (tmp_path / "test_it.py").write_text("import ctypes, resource\ndef test_it(): assert ctypes.OWN and resource.OWN")
+    done = run_pytest(tmp_path, flags=PATIENT)
+    assert done.code == 0 and "could not be forked" in done.err
 
 
 def test_a_pytest_that_a_test_runs_is_left_alone(tmp_path):

@@ -5,22 +5,40 @@ from __future__ import annotations
 import contextlib
 import re
 from pathlib import Path
+from typing import Iterable
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from ci_matrix.agent.pytest_plugin.journal import Result, Session
+from ci_matrix.agent.pytest_plugin.journal import Journal, Result, Session
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.escape import strip_ansi
 from ci_matrix.core.files import write_all
 
 _NOT_XML = "[^\t\n\r\x20-\x7e\x80-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]"
+_CUT_SHORT = "pytest was cut short"
 _COUNTS = {"errors": "error", "failures": "failure", "skipped": "skipped"}
 
 
-def write(session: Session, why: str) -> None:
-    """Writes each test's result, or `why` it has none. A file that pytest has written only gains the tests it lacks."""
+def one_for_each_file(journals: Iterable[Journal]) -> list[Journal]:
+    """Returns the session that each JUnit file is to show: the last, or of ranks side by side, the worst."""
+    by_path: dict[str, list[Journal]] = {}
+    for journal in sorted(journals, key=lambda journal: journal.session.began):
+        path = journal.session.junit.get("path")
+        if path:
+            beside = [each for each in by_path.get(path, ()) if each.session.changed_at > journal.session.began]
+            by_path[path] = [*beside, journal]
+    return [max(side_by_side, key=_failures) for side_by_side in by_path.values()]
+
+
+def _failures(journal: Journal) -> int:
+    return sum(result.is_failed for result in journal.session.results.values())
+
+
+def write(session: Session) -> None:
+    """Writes each test's result, or why it has none. A file that pytest has written only gains the tests it lacks."""
     path, prefix = Path(session.junit["path"]), session.junit["prefix"]
-    if not session.tests:
+    is_special = path.parts[1] in ("dev", "proc") or (path.exists() and not path.is_file())  # never to be replaced
+    if is_special or not session.tests:
         return
     root = _as_written(path) if session.summary is not None else None
     if root is None:
@@ -32,7 +50,7 @@ def write(session: Session, why: str) -> None:
     present = {(case.get("classname"), case.get("name")) for case in suite}
     for test in dict.fromkeys([*session.tests, *session.results]):
         if _names(test, prefix) not in present:
-            _add_case(suite, _names(test, prefix), _result_of(test, session, why))
+            _add_case(suite, _names(test, prefix), _result_of(test, session))
     suite.set("tests", str(len(suite.findall("testcase"))))
     for count, outcome in _COUNTS.items():
         suite.set(count, str(len(suite.findall(f"testcase/{outcome}"))))
@@ -47,12 +65,12 @@ def _as_written(path: Path) -> Element | None:
     return None
 
 
-def _result_of(test: str, session: Session, why: str) -> Result:
+def _result_of(test: str, session: Session) -> Result:
     if test in session.results:
         return session.results[test]
     if test in session.begun:
-        return Result("error", message=f"did not finish: {why}")
-    return Result("skipped", message=f"not run: {session.given_up or why}")
+        return Result("error", message=f"did not finish: {_CUT_SHORT}")
+    return Result("skipped", message=f"not run: {session.given_up or _CUT_SHORT}")
 
 
 def _names(test: str, prefix: str) -> tuple[str, str]:

@@ -80,7 +80,7 @@ class Losses:
         """
         self._sessions.finish(was_cut_short)
         self._supervisor.read_screen(time.monotonic())
-        for finding in self._sessions.not_resumed():
+        for finding in self._sessions.unresumed.findings([journal.session for journal in self._sessions.journals]):
             self._reporter.tell(finding)
         has_hung = any(lost.cause == HANG for _, lost in self._lost)
         code = 1 if has_hung and not step.exit_code else step.exit_code

@@ -6,30 +6,19 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from ci_matrix.agent import recheck
 from ci_matrix.agent.guard import procfs
 from ci_matrix.agent.guard.procfs import Process
 from ci_matrix.agent.guard.resume import junit, way_in
+from ci_matrix.agent.guard.resume.unresumed import Unresumed
 from ci_matrix.agent.guard.signs import Activity, Sign
 from ci_matrix.agent.job import JobState
 from ci_matrix.agent.pytest_plugin.journal import Journal, RunningTest, Session
-from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.core.test_summaries import is_pytests_summary
 
 _WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 _SAVE_SECONDS, _SAVE_REST = 5, 100  # between two saves of what is known: at least, and as a multiple of their cost
-
-_NOT_LOADED = (
-    "it ran without the plug-in",
-    "add to PYTHONPATH, as in `PYTHONPATH=lib${PYTHONPATH:+:$PYTHONPATH}`, or set it in the step's `env`; "
-    "and use pytest 7 or later, on the step's own machine, without `python -I`",
-)
-_STAYED_OUT = (
-    "a script of the step acts on whether PYTHONPATH is set, so the plug-in was not put on it",
-    "set PYTHONPATH in the step's `env`",
-)
 
 
 class SessionTest(NamedTuple):
@@ -52,14 +41,14 @@ class Sessions:
             parent.mkdir(parents=True, exist_ok=True)
         self._folder = Path(tempfile.mkdtemp(prefix="ci-matrix-pytest-", dir=parent)).absolute()
         self.variables = way_in.plugin_variables(argv, environ, self._folder)
+        self.unresumed = Unresumed(self._folder, has_stayed_out=not self.variables)
         # How the machine was before the tests. Without that, no device is called broken.
         self.baseline = recheck.load_baseline(job) if job else recheck.baseline_now()
         self.ended_pids: set[int] = set()  # of lost tests, and of what they had started
         self._journals: dict[str, Journal] = {}
         self._open: dict[str, Journal] = {}  # those whose process still lives
-        self._printed_summaries: set[str] = set()
-        self._strays: dict[int, set[int]] = {}  # each pytest without the plug-in, with its ancestors
-        self._save_at = 0.0
+        self._saves_often = bool(job and job.in_container)  # where a cancel does not reach the guard
+        self._saved_at, self._save_pause = 0.0, 0.0
 
     @property
     def journals(self) -> list[Journal]:
@@ -88,7 +77,7 @@ class Sessions:
         return [each for each in self.running() if not each.session.obstacle]
 
     def look(self) -> list[Session]:
-        """Reads what is new in the journals, and returns the sessions that have changed."""
+        """Reads what is new in the journals, keeps the JUnit files, and returns the sessions that have changed."""
         for path in map(str, self._folder.glob("*.journal")):
             if path not in self._journals:
                 self._journals[path] = self._open[path] = Journal(path)
@@ -101,6 +90,10 @@ class Sessions:
             if has_ended:  # which was so before its last entries were read
                 del self._open[path]
                 journal.close()
+                self._complete_junit_file(journal.session)
+        has_news = any(session.changed_at > self._saved_at for session in self.living)
+        if self._saves_often and has_news and time.monotonic() >= self._saved_at + self._save_pause:
+            self.save_known_results()
         return changed
 
     def explains(self, sign: Sign) -> bool:
@@ -113,8 +106,9 @@ class Sessions:
         for each in self.resumable():
             pid, session = each.test.pid, each.session
             if each.test.worker and not _is_alive(pid) and _is_alive(session.tester):
-                if pid in each.journal.update().running:  # it did not finish the test at the last moment
-                    return each
+                test = each.journal.update().running.get(pid)  # with its last words
+                if test:
+                    return SessionTest(each.journal, test)
             elif pid in session.exit_codes:
                 return each
         return None
@@ -128,52 +122,28 @@ class Sessions:
         pids = procfs.with_descendants({test.pid, *orphans}, members)
         return [process for process in members if process.pid in pids]
 
-    # A pytest that cannot be resumed
-
-    def saw_summary(self, text: str) -> None:
-        """Notes a summary that was printed while no session was testing."""
-        if is_pytests_summary(text):
-            self._printed_summaries.add(text)
-
-    def saw_processes(self, processes: Collection[Process]) -> None:
-        """Notes each pytest that has been started without the plug-in."""
-        parents = {process.pid: process.parent for process in processes}
-        for process in processes:
-            may_be_one = process.script in ("pytest", "py.test", "-m") and process.has_readable_memory
-            if may_be_one and process.pid not in self._strays and _is_pytest_without_plugin(process):
-                self._strays[process.pid] = {process.pid, *procfs.ancestors(process.pid, parents)}
-
-    def not_resumed(self) -> Iterator[Finding]:
-        """Yields a finding on each reason for which one of the step's sessions could not have been resumed."""
-        sessions = [journal.session for journal in self.journals]
-        known = {session.pid for session in sessions}
-        if len(self._printed_summaries) > len(sessions) or any(
-            known.isdisjoint(each) for each in self._strays.values()
-        ):
-            yield _not_resumed(*(_NOT_LOADED if self.variables else _STAYED_OUT), Level.WARNING)
-        for obstacle in dict.fromkeys(session.obstacle for session in sessions if session.obstacle):
-            yield _not_resumed(obstacle, "run one `pytest` as a command, whose tests start what they need", Level.NOTE)
-
-    # The JUnit files
-
-    def save_known_results(self, is_urgent: bool = True) -> None:
+    def save_known_results(self) -> None:
         """Writes the JUnit file of each session that still tests, in case nobody lives to. pytest will replace it."""
         began = time.monotonic()
-        if not is_urgent and began < self._save_at:
-            return
-        for journal in _one_for_each_file(self._open.values()):
+        for journal in junit.one_for_each_file(self._open.values()):
             with journal.locked():
                 if not journal.update().is_finishing:
-                    junit.write(journal.session, "the step ended first")
-        self._save_at = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - began) * _SAVE_REST)
+                    junit.write(journal.session)
+        self._saved_at, self._save_pause = began, max(_SAVE_SECONDS, (time.monotonic() - began) * _SAVE_REST)
 
     def finish(self, was_cut_short: bool) -> None:
-        """Writes the JUnit files that pytest has not, and completes those of a step that was cancelled or stopped."""
+        """Takes a last look. In a step that was cancelled or stopped, a pytest that lives on is about to be killed."""
         self.look()
-        over = [journal for journal in self.journals if was_cut_short or not _is_alive(journal.session.pid)]
-        for journal in _one_for_each_file(over):
-            if was_cut_short or journal.session.summary is None:
-                junit.write(journal.session, "the step was cut short" if was_cut_short else "pytest ended first")
+        if was_cut_short:
+            self.save_known_results()
+
+    def _complete_junit_file(self, ended: Session) -> None:
+        """Writes or completes the JUnit file of a session that was cut short, once no other is to write that file."""
+        alike = [each for each in self.journals if each.session.junit.get("path") == ended.junit.get("path")]
+        if all(each.path not in self._open for each in alike):
+            for journal in junit.one_for_each_file(alike):
+                if journal.session.summary is None or journal.session.was_interrupted:
+                    junit.write(journal.session)
 
     def remove(self) -> None:
         """Removes the journals, which hold what the tests printed."""
@@ -189,28 +159,3 @@ def _worker_of(pid: int) -> str | None:
     from ci_matrix.agent.guard.stacks import current_variables  # a fork has it only in its memory
 
     return current_variables(pid).get(_WORKER_VARIABLE)
-
-
-def _is_pytest_without_plugin(process: Process) -> bool:
-    is_pytest = process.script != "-m" or procfs.arguments(process.pid)[2:3] == ["pytest"]
-    variables = procfs.initial_variables(process.pid) if is_pytest else {}
-    return bool(variables) and not way_in.has_plugin(variables)
-
-
-def _not_resumed(reason: str, fix: str, level: Level) -> Finding:
-    return Finding("not-resumed", level, Verdict.UNKNOWN, f"pytest could not be resumed, since {reason}", fix)
-
-
-def _one_for_each_file(journals: Collection[Journal]) -> list[Journal]:
-    """Returns the session that each JUnit file is to show: the last, or of ranks side by side, the worst."""
-
-    def weight(journal: Journal) -> tuple[float, ...]:
-        return (sum(result.is_failed for result in journal.session.results.values()), -journal.session.began)
-
-    by_path: dict[str, list[Journal]] = {}
-    for journal in sorted(journals, key=lambda journal: journal.session.began):
-        path = journal.session.junit.get("path")
-        if path:
-            beside = [each for each in by_path.get(path, ()) if each.session.changed_at > journal.session.began]
-            by_path[path] = [*beside, journal]
-    return [max(side_by_side, key=weight) for side_by_side in by_path.values()]
