@@ -14,7 +14,7 @@ from measuring import CI_MATRIX, figure, finish, require, run
 
 ROUNDS = 3
 SUITES = {
-    "networkx": ["networkx"],
+    "networkx": ["networkx.classes", "networkx.generators", "networkx.readwrite", "networkx.algorithms.shortest_paths"],
     "numpy": ["numpy.lib", "numpy.ma", "numpy.polynomial", "numpy.random", "-m", "not slow"],
     "sympy": ["sympy.core", "sympy.sets", "sympy.logic", "sympy.printing", "-m", "not slow and not tooslow"],
 }

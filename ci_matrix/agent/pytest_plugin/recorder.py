@@ -71,7 +71,7 @@ class Recorder(_InThisProcess):
             message = getattr(getattr(report.longrepr, "reprcrash", None), "message", text)[:_LONGEST_TEXT]
         elif isinstance(report.longrepr, tuple):
             message = report.longrepr[2]
-        fields = {"when": report.when, "outcome": report.outcome, "seconds": report.duration}
+        fields: dict[str, object] = {"when": report.when, "outcome": report.outcome, "seconds": report.duration}
         if is_of_a_subtest(report) and not report.failed:  # which says nothing of the test's result
             fields.update(when="subtest", outcome="passed")
         self.write("report", self.as_data(report), test=report.nodeid, message=message, text=text, **fields)

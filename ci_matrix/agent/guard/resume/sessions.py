@@ -83,8 +83,9 @@ class Sessions:
                 self._journals[path] = self._open[path] = Journal(path)
         changed = []
         for path, journal in list(self._open.items()):
-            before = journal.session
-            has_ended, changed_at = bool(before.pid) and not _is_alive(before.pid), before.changed_at
+            changed_at = journal.session.changed_at
+            pid = journal.session.pid or journal.update().pid
+            has_ended = bool(pid) and not _is_alive(pid)
             if journal.update().changed_at != changed_at:
                 changed.append(journal.session)
             if has_ended:  # which was so before its last entries were read
