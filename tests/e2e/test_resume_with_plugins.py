@@ -45,6 +45,18 @@ def test_each_test_runs_once_however_they_are_distributed_and_however_many_die(t
     assert (done.summary, len(done.outcomes), len(done.ran)) == ("6 failed, 5 passed", 11, 8)
 
 
+def test_a_lost_test_of_a_group_has_its_own_report(tmp_path):
+    write_suite(tmp_path, HANG, "pass", before="pytestmark = pytest.mark.xdist_group('gpu')")
+    done = run_pytest(tmp_path, *XDIST, "1", "--dist", "loadgroup")
+    assert done.outcomes == ["failure", "passed"] and "in wait_in_native_code" in done.out
+
+
+def test_where_each_worker_runs_every_test_none_is_replaced(tmp_path):
+    write_suite(tmp_path, "raise RuntimeError(ILLEGAL)", "raise RuntimeError(ILLEGAL)", "pass")
+    done = run_pytest(tmp_path, *XDIST, "2", "--dist", "each", flags=["--stall-timeout", "20s"])
+    assert done.summary == "4 failed, 2 passed" and "could not be resumed, since under `--dist each`" in done.err
+
+
 @each_trouble
 def test_maxfail_counts_a_workers_lost_test(tmp_path, trouble):
     write_suite(tmp_path, trouble, "pass", "pass")

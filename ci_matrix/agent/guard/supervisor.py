@@ -321,7 +321,13 @@ class Supervisor:
         if text.is_progress and self._unconfirmed is not None and not self.limits.progress:
             self._unconfirmed.append(at)
             text.is_progress = False
+        if text.summary and self.sessions and not self._are_tests_running:
+            self.sessions.unresumed.saw_summary(text.summary)
         self._saw_text(text, at)
+
+    @property
+    def _are_tests_running(self) -> bool:
+        return self._reader.progress.are_tests_running or bool(self.sessions and self.sessions.are_testing)
 
     def _confirm_screen(self, seen: Sample) -> None:
         """Counts the new text beside a monitor as progress, if the sample shows that the job has written too."""
@@ -335,8 +341,5 @@ class Supervisor:
             self.judge.saw(PROGRESS if text.is_progress else REPEAT, at)
         if text.goes_on:
             self.observer.saw_it_go_on(at)
-        is_testing = self._reader.progress.are_tests_running or (self.sessions and self.sessions.are_testing)
-        if text.summary and not is_testing:
+        if text.summary and not self._are_tests_running:
             self.observer.saw_summary(text.summary, at)
-            if self.sessions:
-                self.sessions.unresumed.saw_summary(text.summary)

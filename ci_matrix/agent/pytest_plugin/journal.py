@@ -127,7 +127,7 @@ class Session:
             self.running[entry["pid"]] = self.running[entry["pid"]]._replace(**fields)
         elif kind == "died":
             self.exit_codes[fields["pid"]] = fields["code"]
-        elif kind == "report":
+        elif kind in ("report", "collection"):  # a collection's comes again by itself, and is not replayed
             self._add_report(**fields)
         elif kind == "loss":
             self._add_loss(TestLoss(**fields))

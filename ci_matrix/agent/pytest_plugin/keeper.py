@@ -40,7 +40,7 @@ def obstacle(settings: PluginSettings, environ: Mapping[str, str]) -> str | None
     threads = len(list(Path("/proc/self/task").iterdir()))
     held = {"threads": threads > 1, "children": _has_children(), "a device": _has_device()}
     what = " and ".join(name for name, has in held.items() if has)
-    return f"the program had started {what} before it called pytest" if what else None
+    return f"the program already had {what} when it called pytest" if what else None
 
 
 def _has_children() -> bool:

@@ -61,20 +61,18 @@ class Recorder(_InThisProcess):
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.write("collected", tests=[item.nodeid for item in session.items])
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.write("collection", when="collect", outcome=report.outcome, seconds=0, **_words_of(report))
+
     @pytest.hookimpl(trylast=True)  # by now, a test whose subtest has failed has been marked as failed
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self.is_paused:
             return
-        message, text = "", ""
-        if report.failed:
-            text = str(report.longrepr)[-_LONGEST_TEXT:]
-            message = getattr(getattr(report.longrepr, "reprcrash", None), "message", text)[:_LONGEST_TEXT]
-        elif isinstance(report.longrepr, tuple):
-            message = report.longrepr[2]
         fields: dict[str, object] = {"when": report.when, "outcome": report.outcome, "seconds": report.duration}
         if is_of_a_subtest(report) and not report.failed:  # which says nothing of the test's result
             fields.update(when="subtest", outcome="passed")
-        self.write("report", self.as_data(report), test=report.nodeid, message=message, text=text, **fields)
+        self.write("report", self.as_data(report), **_words_of(report), **fields)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str, nodeid: str) -> None:
         if when == "runtest" and not self.is_paused:  # the others come again with the collection
@@ -140,6 +138,17 @@ class Tester(_InThisProcess):
             with contextlib.suppress(Exception):
                 stream.flush()
         posix._exit(1)
+
+
+def _words_of(report: pytest.TestReport | pytest.CollectReport) -> dict[str, str]:
+    """Returns a report's id, and the message and the text of its failure or skip."""
+    message, text = "", ""
+    if report.failed:
+        text = str(report.longrepr)[-_LONGEST_TEXT:]
+        message = getattr(getattr(report.longrepr, "reprcrash", None), "message", text)[:_LONGEST_TEXT]
+    elif isinstance(report.longrepr, tuple):
+        message = report.longrepr[2]
+    return {"test": report.nodeid, "message": message, "text": text}
 
 
 def is_of_a_subtest(report: pytest.TestReport) -> bool:

@@ -31,6 +31,10 @@ class Worker(Tester):
         self.can_be_replaced = getattr(self.config, "workerinput", {}).get("ci_matrix_resumes", False)
         self.config.pluginmanager.register(_Skipper(self))
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self._name == "gw0":  # all collect the same, and the controller's ids may have a group's name added
+            self.write("collected", tests=[item.nodeid for item in session.items])
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, Any, None]:
         self.poison = None
@@ -81,6 +85,8 @@ class Controller:
         os.environ[JOURNAL_VARIABLE] = self._journal.path
         self._config.add_cleanup(self._forget_journal)
         self._config.pluginmanager.register(_AfterReruns(self))
+        if self._config.option.dist == "each":
+            self._journal.write("session", obstacle="under `--dist each`, xdist drops tests when it replaces workers")
 
     def _forget_journal(self) -> None:
         os.environ.pop(JOURNAL_VARIABLE, None)
@@ -88,11 +94,6 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["ci_matrix_resumes"] = not self._journal.update().obstacle
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
-        if not self._journal.update().tests:
-            self._journal.write("collected", tests=ids)
 
     @pytest.hookimpl(optionalhook=True, hookwrapper=True)
     def pytest_xdist_make_scheduler(self) -> Generator[None, Any, None]:
@@ -119,20 +120,20 @@ class Controller:
             self._dsession._failed_nodes_count -= 1  # its default limit is for workers that cannot start
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> bool | None:
+    def pytest_handlecrashitem(self, report: Any) -> bool | None:
         """Reports a lost test, unless it has crashed: other plug-ins may run that again, as they would without this."""
-        return None if self._loss and self._loss.cause == CRASH else self.report_loss(crashitem, report)
+        return None if self._loss and self._loss.cause == CRASH else self.report_loss(report)
 
-    def report_loss(self, test: str, report: Any) -> bool | None:
+    def report_loss(self, report: Any) -> bool | None:
         """Makes xdist's report of a crash the lost test's last, and logs those that come before it."""
         loss, node = self._loss, report.node
-        if not loss or loss.test != test or not report.failed:
+        if not loss or not report.failed:
             return None
         if loss.cause == POISON:
             withheld = (data for entry, data in self._journal.entries() if _is_poison_of(entry, loss.pid))
             missing = [report_from(self._config, next(withheld))]
         else:
-            logged = [each for each in self._logged.get(node, ()) if each.nodeid == test]
+            logged = [each for each in self._logged.get(node, ()) if each.nodeid == loss.test]
             missing = closing_reports(loss, logged, (), None)
         for each in missing:
             each.node = node  # type: ignore[attr-defined]
@@ -154,8 +155,8 @@ class _AfterReruns:
         self._controller = controller
 
     @pytest.hookimpl(trylast=True)
-    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> bool | None:
-        return self._controller.report_loss(crashitem, report)
+    def pytest_handlecrashitem(self, report: Any) -> bool | None:
+        return self._controller.report_loss(report)
 
 
 def _is_poison_of(entry: Mapping[str, Any], pid: int) -> bool:

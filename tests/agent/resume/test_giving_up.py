@@ -21,7 +21,7 @@ H100 = "NVIDIA H100 80GB HBM3"
         (2, [], 21, None),
         (3, [], 999, "3 tests in a row have hung"),
         (0, [FAULT], 999, "the runner has a fault: device 1 has gone"),
-        (0, [], 19, "the job's time is nearly out"),
+        (0, [], 19, "the step's time is nearly out"),
     ],
 )
 def test_the_reasons(hangs, faults, seconds_left, reason):
@@ -73,8 +73,10 @@ def test_when_the_time_is_nearly_out(tmp_path):
 @pytest.mark.slow
 def test_at_the_overall_limit(tmp_path):
     write_suite(tmp_path, "assert 1 == 2", "time.sleep(999)", "pass")
-    done = run_pytest(tmp_path, flags=["--stall-timeout", "off", "--timeout", "6s"])
-    assert (done.code, done.outcomes) == (124, ["failure", "error", "skipped"]) and done.ran == ["test_0", "test_1"]
+    (tmp_path / "test_broken.py").write_text("import no_such_module")
+    done = run_pytest(tmp_path, "--continue-on-collection-errors", flags=["--stall-timeout", "off", "--timeout", "6s"])
+    assert "no_such_module" in done.failure("test_broken") and done.code == 124
+    assert done.outcomes == ["failure", "error", "skipped", "error"] and done.ran == ["test_0", "test_1"]
 
 
 def wait_for(path):

@@ -164,7 +164,7 @@ def test_a_program_that_must_not_be_forked_keeps_its_process_and_its_results(tmp
     program = f"import os, pytest, subprocess, threading, time; os.environ['PID'] = str(os.getpid()); {start}"
     done = run(tmp_path, [sys.executable, "-c", f"{program}; pytest.main(['--junitxml=junit.xml'])"])
     assert (done.code, done.outcomes) == (-11, ["passed", "error", "skipped"])
-    assert f"could not be resumed, since the program had started {named} before" in done.err
+    assert f"could not be resumed, since the program already had {named} when" in done.err
 
 
 def test_under_on_hang_warn_a_hang_is_left_to_go_on(tmp_path):

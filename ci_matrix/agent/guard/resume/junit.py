@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from pathlib import Path
 from typing import Iterable
 from xml.etree import ElementTree
@@ -43,7 +44,7 @@ def write(session: Session) -> None:
     root = _as_written(path) if session.summary is not None else None
     if root is None:
         root = Element("testsuites")
-        seconds = f"{session.changed_at - session.began:.3f}"
+        seconds = f"{time.monotonic() - session.began:.3f}"
         SubElement(root, "testsuite", name=_as_xml(session.junit["suite"]), time=seconds)
     suite = root[0]
     suite[:] = [each for each in suite if each.tag != "testcase" or each.get("name")]  # an interrupted test has none

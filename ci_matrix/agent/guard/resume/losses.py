@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +32,8 @@ _TOOL_SECONDS = 10
 # For memory to come free: where the vendor's tool says that it is the lost test's, and where it does not say whose.
 _OWN_MEMORY_SECONDS, _ANY_MEMORY_SECONDS = 30, 10
 _MOST_RECORDED = 1000  # lost tests
-_CRASH_FIX = "read the test's failure in pytest's report; after SIGKILL, look for a lack of memory"
+_CRASH_FIX = "read the test's failure in pytest's report"
+_KILLED_FIX = "look in dmesg on the host for a lack of memory, which is the usual cause"
 _POISON_FIX = "run the test alone with launches made synchronous; the faulty kernel may be an earlier test's"
 _GIVEN_UP_FIX = "mend that, and run the job again; the JUnit file names the tests that did not run"
 
@@ -43,7 +45,7 @@ def why_give_up(hangs_in_a_row: int, faults: Sequence[Finding], seconds_left: fl
     if hangs_in_a_row >= MOST_HANGS_IN_A_ROW:
         return f"{hangs_in_a_row} tests in a row have hung"
     if seconds_left < 2 * start_up:  # once for the report, and once more to have time for a test
-        return "the job's time is nearly out"
+        return "the step's time is nearly out"
     return None
 
 
@@ -104,8 +106,9 @@ class Losses:
             message = f"its error leaves the device unusable in that process ({dead.test.poison})"
             finding = Finding("poisoned-device", Level.WARNING, Verdict.FAILED, message, _POISON_FIX)
             return self._lose(dead, POISON, finding)
-        message = f"its process {describe_exit(_exit_code(dead))}"
-        return self._lose(dead, CRASH, Finding("test-crashed", Level.WARNING, Verdict.FAILED, message, _CRASH_FIX))
+        code = _exit_code(dead)
+        message, fix = f"its process {describe_exit(code)}", _KILLED_FIX if code == -signal.SIGKILL else _CRASH_FIX
+        return self._lose(dead, CRASH, Finding("test-crashed", Level.WARNING, Verdict.FAILED, message, fix))
 
     def _lose(self, lost: SessionTest, cause: str, finding: Finding) -> Finding | None:
         """Takes the evidence, ends what is left of the test, reports it, and answers in the journal."""

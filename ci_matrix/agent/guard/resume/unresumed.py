@@ -20,6 +20,7 @@ _NOT_LOADED = (
     "add to PYTHONPATH, as in `PYTHONPATH=lib${PYTHONPATH:+:$PYTHONPATH}`, or set it in the step's `env`; "
     "and use pytest 7 or later, on the step's own machine, without `python -I`",
 )
+_OBSTACLE_FIX = "run one plain `pytest` command, whose tests start what they need"
 _STAYED_OUT = (
     "a script of the step acts on whether PYTHONPATH is set, so the plug-in was not put on it",
     "set PYTHONPATH in the step's `env`",
@@ -38,7 +39,7 @@ class Unresumed:
             Path(os.environ[SETTINGS_VARIABLE]).with_name(_INNER_GUARD).touch()
 
     def saw_summary(self, text: str) -> None:
-        """Notes a summary that was printed while no session was testing."""
+        """Notes a summary on the screen while no session was testing. One in a file may be a neighbour's."""
         if is_pytests_summary(text):
             self._summaries.add(text)
 
@@ -56,7 +57,7 @@ class Unresumed:
         if (has_stray or len(self._summaries) > len(sessions)) and not (self._folder / _INNER_GUARD).exists():
             yield _not_resumed(*(_STAYED_OUT if self._has_stayed_out else _NOT_LOADED), Level.WARNING)
         for obstacle in dict.fromkeys(session.obstacle for session in sessions if session.obstacle):
-            yield _not_resumed(obstacle, "run one `pytest` as a command, whose tests start what they need", Level.NOTE)
+            yield _not_resumed(obstacle, _OBSTACLE_FIX, Level.NOTE)
 
 
 def _is_pytest_without_plugin(process: Process) -> bool:

@@ -10,7 +10,6 @@ import contextlib
 import json
 import os
 import re
-import shlex
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
@@ -26,12 +25,15 @@ SITE_FOLDER = str(Path(pytest_plugin.__file__).with_name("ci-matrix-site"))
 # The ways to use the variable. Were it unset, `lib:$PYTHONPATH` would have an empty entry, `lib${PYTHONPATH:+:...}`
 # would not, and a script that asks whether it is set would take another course.
 _USES = r"""(?x)
-    (?P<asks> \$\{PYTHONPATH:?[-=](?!\}|""|'') | -[nzv]\s+"?(?:\$\{?)?PYTHONPATH\b | \bPYTHONPATH\s*\?= )
-  | (?P<leaves_no_entry> \$\{PYTHONPATH:?\+ )
-  | :"?\$[{(]?PYTHONPATH\b | \$[{(]?PYTHONPATH(?::?-)?[})]?"?:
-  | (?<![\w./-]) (?: (?P<script>[\w./-]{1,300}\.(?:sh|bash)) | (?P<make>make) ) (?![\w./-])
+    (?P<asks> \$\{PYTHONPATH:?[-=](?!\}|""|'') | -[nzv]\s+"?(?:\$\{?)?PYTHONPATH\b | \bPYTHONPATH\s*\?=
+            | \bifn?def\s+PYTHONPATH\b | [\w.]*setdefault\(\s*["']PYTHONPATH\b )
+  | (?P<leaves_no_entry> \$\{PYTHONPATH:?\+ | \$\(if\s+\$[({]PYTHONPATH\b )
+  | (?P<leaves_an_entry> :"?\$[{(]?PYTHONPATH\b | \$[{(]?PYTHONPATH(?::?-)?[})]?"?: )
+  | (?P<word> [\w./-]+ )
 """
-_LARGEST_SCRIPT, _MOST_SCRIPTS = 512_000, 20
+_MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".mk", ".env")
+_LARGEST_SCRIPT, _MOST_SCRIPTS, _MOST_FOLDERS, _MOST_WORDS = 512_000, 30, 10, 5000
 
 
 def plugin_variables(argv: Sequence[str], environ: Mapping[str, str], folder: Path) -> dict[str, str] | None:
@@ -43,7 +45,8 @@ def plugin_variables(argv: Sequence[str], environ: Mapping[str, str], folder: Pa
     if own:
         path = own if has_plugin(environ) else f"{SITE_FOLDER}:{own}"
     else:
-        use = next(_uses(shlex.join(argv), seen=set()), None)
+        command = " ".join(f"\n{word}" if "\n" in word else word for word in argv)  # a script starts its own line
+        use = next(_Scripts().uses(command), None)
         if use == "asks":
             return None
         path = SITE_FOLDER if use == "leaves_no_entry" else f"{SITE_FOLDER}/."  # see sitecustomize.py
@@ -66,17 +69,56 @@ def has_plugin(environ: Mapping[str, str]) -> bool:
     return not {SITE_FOLDER, f"{SITE_FOLDER}/."}.isdisjoint(environ.get("PYTHONPATH", "").split(":"))
 
 
-def _uses(script: str, seen: set[str]) -> Iterator[str | None]:
-    """Yields the kind of each use of PYTHONPATH in a script, and in the scripts that it names, in their order."""
-    for found in re.finditer(_USES, re.sub(r"(?m)^[ \t]*#.*", "", script)):
-        name = found["script"] or (found["make"] and "Makefile")
-        if not name:
-            yield found.lastgroup
-            continue
-        # A path that starts with a variable, as `$ROOT/ci/env.sh` does, is tried from the working folder.
-        files = (Path(*Path(name).parts[start:]) for start in range(len(Path(name).parts)))
-        with contextlib.suppress(OSError, BadInputError, StopIteration):
-            file = next(file for file in files if file.is_file())
-            if str(file) not in seen and len(seen) < _MOST_SCRIPTS:
-                seen.add(str(file))
-                yield from _uses(read_text(file, _LARGEST_SCRIPT), seen)
+class _Scripts:
+    """Reads a command, and each shell script, Makefile and Python launcher that it leads to by name."""
+
+    def __init__(self) -> None:
+        self._folders = [Path()]  # in which a name may be meant
+        self._words: set[str] = set()
+        self._files: set[Path] = set()
+
+    def uses(self, script: str) -> Iterator[str | None]:
+        """Yields the kind of each use of PYTHONPATH, in their order."""
+        for line in (line for line in script.splitlines() if not line.lstrip().startswith("#")):
+            before, runs_make = "", False
+            for found in re.finditer(_USES, line):
+                word = found["word"]
+                if not word:
+                    yield found.lastgroup
+                    continue
+                runs_make |= word.lower() == "make"
+                if before == "cd" or (runs_make and before.startswith("-") and before.endswith("C")):
+                    self._enter(Path(word))
+                yield from self._uses_in(word, before)
+                before = word
+            for name in _MAKEFILES if runs_make else ():
+                self._words.discard(name)  # the folder may be another by now
+                yield from self._uses_in(name, "")
+
+    def _enter(self, folder: Path) -> None:
+        self._folders = list(dict.fromkeys([self._folders[0] / folder, folder, *self._folders]))[:_MOST_FOLDERS]
+
+    def _uses_in(self, word: str, before: str) -> Iterator[str | None]:
+        """Yields the uses in the script that a word names, if it does. `before` is the word before it."""
+        if word in self._words or len(self._words) >= _MOST_WORDS or len(self._files) >= _MOST_SCRIPTS:
+            return
+        self._words.add(word)
+        # A path that starts with a variable, as `$ROOT/ci/env.sh` does, is tried without its first parts.
+        parts = Path(word).parts[-8:]
+        names = [Path(word), *(Path(*parts[start:]) for start in range(1, len(parts)))]
+        with contextlib.suppress(OSError, BadInputError):
+            paths = (folder / name for name in names for folder in (*self._folders, Path()))
+            file = next((path for path in paths if path.is_file() and path not in self._files), None)
+            if file and _is_a_script(file, before):
+                self._files.add(file)
+                text = read_text(file, _LARGEST_SCRIPT)
+                self._folders.append(file.parent)
+                yield from self.uses(text)
+
+
+def _is_a_script(file: Path, before: str) -> bool:
+    is_run = re.fullmatch(rf"\.|source|include|-f|(?:\S*/)?(?:sh|bash|{patterns.PYTHONS})", before)
+    if is_run or file.suffix in _SCRIPT_SUFFIXES or file.name in _MAKEFILES:
+        return True
+    with file.open("rb") as opened:
+        return opened.read(2) == b"#!" and os.access(file, os.X_OK)
