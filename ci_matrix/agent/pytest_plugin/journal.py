@@ -1,18 +1,20 @@
 """The journal of one pytest session, through which its processes and the guard tell each other what has happened.
 
-Each entry is a line of JSON, to which a tab may attach what only a replay needs. Everyone appends, and a `Session` is
-what the entries add up to. This module does not import pytest, since the guard uses it too.
+Everyone appends entries, and a `Session` is what they add up to. An entry is a line of `marshal` in base64, since JSON
+would add a twentieth to the time of a suite of quick tests. This module does not import pytest: the guard uses it too.
 """
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import fcntl
 import json
+import marshal
 import os
 import time
 from dataclasses import dataclass, field
-from typing import Any, Dict, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 SETTINGS_VARIABLE = "CI_MATRIX_PYTEST"  # names the file that holds the `PluginSettings`
 JOURNAL_VARIABLE = "CI_MATRIX_PYTEST_JOURNAL"  # leads xdist's workers to their session's journal
@@ -23,8 +25,19 @@ HANG, CRASH, POISON = "hang", "crash", "poisoned-device"
 
 _ANSWER_POLL_SECONDS = 0.02
 _LAST_ENTRY_BYTES = 4096
+_MARSHAL_VERSION = 4  # which every Python since 3.4 reads, as the guard's may not be the job's
+_WHOLE = b".\n"
 
-Entry = Dict[str, Any]
+
+class Entry(NamedTuple):
+    """Holds one thing that a process has written. Only a replay needs the last two parts."""
+
+    kind: str
+    pid: int
+    at: float  # by time.monotonic()
+    fields: dict[str, Any]
+    attached: Any
+    held: list[Any]  # the reports that came since the entry before
 
 
 class PluginSettings(NamedTuple):
@@ -111,20 +124,20 @@ class Session:
 
     def add(self, entry: Entry) -> None:
         """Brings the session up to date with one more entry."""
-        kind, fields, self.changed_at = entry["kind"], entry["fields"], entry["at"]
+        kind, fields, self.changed_at = entry.kind, entry.fields, entry.at
         if kind == "session":
             vars(self).update(fields)
         elif kind == "collected":
             self.tests = self.tests or fields["tests"]
         elif kind == "start":
-            self.start_up_seconds = self.start_up_seconds or entry["at"] - self.began
-            self.running[entry["pid"]] = RunningTest(pid=entry["pid"], at=entry["at"], **fields)
+            self.start_up_seconds = self.start_up_seconds or entry.at - self.began
+            self.running[entry.pid] = RunningTest(pid=entry.pid, at=entry.at, **fields)
             self.begun.add(fields["id"])
-            self.workers.update({fields["worker"]: entry["pid"]} if "worker" in fields else {})
+            self.workers.update({fields["worker"]: entry.pid} if "worker" in fields else {})
         elif kind == "idle":
-            self.running.pop(entry["pid"], None)
-        elif kind == "poisoned" and entry["pid"] in self.running:
-            self.running[entry["pid"]] = self.running[entry["pid"]]._replace(**fields)
+            self.running.pop(entry.pid, None)
+        elif kind == "poisoned" and entry.pid in self.running:
+            self.running[entry.pid] = self.running[entry.pid]._replace(**fields)
         elif kind == "died":
             self.exit_codes[fields["pid"]] = fields["code"]
         elif kind in ("report", "collection"):  # a collection's comes again by itself, and is not replayed
@@ -160,20 +173,29 @@ class Journal:
         self.session = Session()
         self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "r+b", buffering=0)
         self._offset = 0
-        # A test may replace any of these in its module, as freezegun and pyfakefs do.
-        self._tools = _Tools(time.monotonic, os.getpid, json.JSONEncoder(skipkeys=True, default=str).encode)
+        self._held: list[Any] = []
+        # A test may replace either in its module, as freezegun and pyfakefs do.
+        self._now, self._pid = time.monotonic, os.getpid
 
     def write(self, kind: str, attached: object = None, **fields: object) -> None:
         """Appends an entry. If that fails, as on a full disk, it voids the journal, which can no longer be trusted."""
-        tools = self._tools
+        entry: Any = (kind, self._pid(), self._now(), fields, attached, self._held)
+        self._held = []
         try:
-            head = tools.encode({"kind": kind, "pid": tools.pid(), "at": tools.now(), "fields": fields})
-            # A process that is killed may leave half an entry. So each starts a line, and a tab marks it as whole.
-            line = f"\n{head}\t{tools.encode(attached)}\t\n".encode()
+            try:
+                packed = marshal.dumps(entry, _MARSHAL_VERSION)
+            except ValueError:  # a test has put an object of its own into a report, which becomes text
+                packed = marshal.dumps(json.loads(json.dumps(entry, skipkeys=True, default=str)), _MARSHAL_VERSION)
+            # A process that is killed may leave half an entry. So each starts a line, and is marked as whole.
+            line = b"\n" + binascii.b2a_base64(packed, newline=False) + _WHOLE
             if self._file.write(line) != len(line):
                 raise OSError
         except Exception:
             self.void()
+
+    def hold(self, report: object) -> None:
+        """Keeps a report that only a replay needs, to be written with the next entry. Most reports are such."""
+        self._held.append(report)
 
     def void(self) -> None:
         """Empties the journal. With no start, it describes no session, and nothing is resumed."""
@@ -184,20 +206,19 @@ class Journal:
         """Reads the new entries, and returns the session."""
         if os.fstat(self._file.fileno()).st_size < self._offset:
             self.session, self._offset = Session(), 0
-        for entry, _, end in self._read(self._offset):
+        for entry, end in self._read(self._offset):
             self._offset = end
-            if self.session.pid or (entry["kind"] == "session" and "pid" in entry["fields"]):
+            if self.session.pid or (entry.kind == "session" and "pid" in entry.fields):
                 self.session.add(entry)
         return self.session
 
-    def entries(self) -> Iterator[tuple[Entry, Any]]:
-        """Yields every entry, with what is attached to it."""
-        return ((entry, json.loads(attached)) for entry, attached, _ in self._read(0))
+    def entries(self) -> list[Entry]:
+        return [entry for entry, _ in self._read(0)]
 
     def has_ended(self) -> bool:
         """Says whether the session has ended, without reading all of it."""
         start = max(os.fstat(self._file.fileno()).st_size - _LAST_ENTRY_BYTES, 0)
-        return any("summary" in entry["fields"] for entry, _, _ in self._read(start))
+        return any("summary" in entry.fields for entry, _ in self._read(start))
 
     def await_loss(self, test: RunningTest, guard: int) -> TestLoss:
         """Waits for the guard's answer on a test whose process has died. By then its device is free again."""
@@ -227,19 +248,13 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def _read(self, offset: int) -> Iterator[tuple[Entry, bytes, int]]:
-        """Yields each whole entry from the offset on, with its attachment and its end."""
+    def _read(self, offset: int) -> Iterator[tuple[Entry, int]]:
+        """Yields each whole entry that starts after the offset, with its end."""
         # Opened anew, for a position of its own. This works even if a test has removed the folder.
         with open(f"/proc/self/fd/{self._file.fileno()}", "rb") as file:  # noqa: PTH123
             file.seek(offset)
+            offset += len(file.readline())  # the newline that starts an entry, or the rest of an earlier one
             for line in file:
                 offset += len(line)
-                head, tab, attached = line.partition(b"\t")
-                if tab and head.startswith(b'{"kind"') and attached.endswith(b"\t\n"):
-                    yield json.loads(head), attached, offset
-
-
-class _Tools(NamedTuple):
-    now: Any
-    pid: Any
-    encode: Any
+                if line.endswith(_WHOLE):
+                    yield Entry(*marshal.loads(binascii.a2b_base64(line))), offset

@@ -38,8 +38,13 @@ class _InThisProcess:
     def as_data(self, report: pytest.TestReport) -> Any:
         """Returns a report as plain data. If a plug-in has made that impossible, the session is not resumed."""
         try:
-            data = self.config.hook.pytest_report_to_serializable(config=self.config, report=report)
-            return {name: value for name, value in data.items() if name != "node"}  # which is xdist's worker
+            if type(report) is pytest.TestReport and report.longrepr is None:  # the same as the hook gives, sooner
+                data = {**vars(report), "nodeid": report.nodeid, "$report_type": "TestReport"}
+                data.pop("_id", None)
+            else:
+                data = dict(self.config.hook.pytest_report_to_serializable(config=self.config, report=report))
+            data.pop("node", None)  # which is xdist's worker
+            return data
         except Exception:
             self.journal.void()
             return None
@@ -67,7 +72,10 @@ class Recorder(_InThisProcess):
 
     @pytest.hookimpl(trylast=True)  # by now, a test whose subtest has failed has been marked as failed
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self.is_paused:
+        if self.is_paused or self.is_in_a_fork:
+            return
+        if report.outcome == "passed" and report.when != "call":
+            self.journal.hold(self.as_data(report))
             return
         fields: dict[str, object] = {"when": report.when, "outcome": report.outcome, "seconds": report.duration}
         if is_of_a_subtest(report) and not report.failed:  # which says nothing of the test's result
@@ -78,7 +86,7 @@ class Recorder(_InThisProcess):
         if when == "runtest" and not self.is_paused:  # the others come again with the collection
             warning = warning_message
             self.write(
-                "warning", [nodeid, warning.category.__name__, warning.message, warning.filename, warning.lineno]
+                "warning", [nodeid, warning.category.__name__, str(warning.message), warning.filename, warning.lineno]
             )
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:

@@ -78,17 +78,16 @@ class Replay:
         hook, items = self._config.hook, {item.nodeid: item for item in session.items}
         begun: Counter[str] = Counter()
         reports: list[pytest.TestReport] = []  # of the test that began last
-        entries = list(self._journal.entries())
-        captured = {entry["fields"]["pid"]: sections for entry, sections in entries if entry["kind"] == "died"}
+        entries = self._journal.entries()
+        captured = {entry.fields["pid"]: entry.attached for entry in entries if entry.kind == "died"}
         self._recorder.is_paused = True
-        for entry, attached in entries:
-            kind, fields = entry["kind"], entry["fields"]
+        for kind, _, _, fields, attached, held in entries:
+            for data in [*held, attached] if kind == "report" else held:
+                reports.append(report_from(self._config, data))
+                log(self._config, reports[-1:])
             if kind == "start":
                 begun[fields["id"]] += 1
                 reports = []
-            elif kind == "report":
-                reports.append(report_from(self._config, attached))
-                log(self._config, reports[-1:])
             elif kind == "warning":
                 hook.pytest_warning_recorded.call_historic(kwargs=_warning_from(*attached))
             elif kind == "loss" and fields["cause"] != POISON:
@@ -151,7 +150,7 @@ def find_again(
 
 
 def report_from(config: pytest.Config, data: Any) -> pytest.TestReport:
-    """Returns the report that the recorder saved. JSON has made lists of its tuples."""
+    """Returns the report that the recorder saved, whose tuples may have become lists."""
     report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
     report.location = tuple(report.location)  # type: ignore[assignment]
     report.sections = [(title, text) for title, text in report.sections]

@@ -130,7 +130,7 @@ class Controller:
         if not loss or not report.failed:
             return None
         if loss.cause == POISON:
-            withheld = (data for entry, data in self._journal.entries() if _is_poison_of(entry, loss.pid))
+            withheld = (e.attached for e in self._journal.entries() if (e.kind, e.pid) == ("poisoned", loss.pid))
             missing = [report_from(self._config, next(withheld))]
         else:
             logged = [each for each in self._logged.get(node, ()) if each.nodeid == loss.test]
@@ -157,10 +157,6 @@ class _AfterReruns:
     @pytest.hookimpl(trylast=True)
     def pytest_handlecrashitem(self, report: Any) -> bool | None:
         return self._controller.report_loss(report)
-
-
-def _is_poison_of(entry: Mapping[str, Any], pid: int) -> bool:
-    return bool(entry["kind"] == "poisoned" and entry["pid"] == pid)
 
 
 def _mend_scheduler_of_scopes(scheduler: Any) -> None:

@@ -26,7 +26,7 @@ def report(journal, test, outcome, when="call", text=""):
 
 def test_half_an_entry_from_a_killed_process_costs_only_itself(journal, tmp_path):
     with (tmp_path / "journal").open("ab") as file:
-        file.write(b'\n{"kind": "start", "pid": 1, "at": 0, "fields": {"id": "a"}}\t{"cut')
+        file.write((tmp_path / "journal").read_bytes()[:-9])
     assert not journal.update().running
     journal.write("start", id="b")
     assert journal.update().begun == {"b"} and len(list(journal.entries())) == 2
