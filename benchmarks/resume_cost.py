@@ -6,6 +6,7 @@ to run only those.
 
 import os
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
@@ -16,8 +17,9 @@ ROUNDS = 3
 SUITES = {
     "networkx": ["networkx.classes", "networkx.generators", "networkx.readwrite", "networkx.algorithms.shortest_paths"],
     "numpy": ["numpy.lib", "numpy.ma", "numpy.polynomial", "numpy.random", "-m", "not slow"],
-    "sympy": ["sympy.core", "sympy.sets", "sympy.logic", "sympy.printing", "-m", "not slow and not tooslow"],
+    "sympy": ["sympy.core", "-m", "not slow and not tooslow"],
 }
+COVERED = {"networkx": "networkx/readwrite", "numpy": "numpy/polynomial", "sympy": "sympy/logic"}
 SET_UPS = {
     "alone": [],
     "with-plugins": ["-p", "xdist", "-n", "2", "-p", "pytest_cov", "--cov={}", "--cov-report=", "-p", "pytest_timeout"],
@@ -31,7 +33,8 @@ def outcomes(junit):
 
 
 def measure(suite, set_up, folder):
-    options = [word.format(suite) for word in SET_UPS[set_up]]
+    covered = Path(sysconfig.get_path("purelib"), COVERED[suite])
+    options = [word.format(covered) for word in SET_UPS[set_up]]
     pytest = [sys.executable, "-m", "pytest", "-q", "--junitxml=junit.xml", *options, "--pyargs", *SUITES[suite]]
     env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONHASHSEED": "0"}
     seconds, results = {False: [], True: []}, {}

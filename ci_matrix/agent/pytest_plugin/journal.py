@@ -174,7 +174,8 @@ class Journal:
         self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "r+b", buffering=0)
         self._offset = 0
         self._held: list[Any] = []
-        # A test may replace either in its module, as freezegun and pyfakefs do.
+        # A test may replace any of these in its module, as freezegun and pyfakefs do.
+        self._to_json, self._from_json = json.JSONEncoder(skipkeys=True, default=str).encode, json.loads
         self._now, self._pid = time.monotonic, os.getpid
 
     def write(self, kind: str, attached: object = None, **fields: object) -> None:
@@ -185,7 +186,7 @@ class Journal:
             try:
                 packed = marshal.dumps(entry, _MARSHAL_VERSION)
             except ValueError:  # a test has put an object of its own into a report, which becomes text
-                packed = marshal.dumps(json.loads(json.dumps(entry, skipkeys=True, default=str)), _MARSHAL_VERSION)
+                packed = marshal.dumps(self._from_json(self._to_json(entry)), _MARSHAL_VERSION)
             # A process that is killed may leave half an entry. So each starts a line, and is marked as whole.
             line = b"\n" + binascii.b2a_base64(packed, newline=False) + _WHOLE
             if self._file.write(line) != len(line):
