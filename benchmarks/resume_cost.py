@@ -13,18 +13,19 @@ from xml.etree import ElementTree
 
 from measuring import CI_MATRIX, figure, finish, require, run
 
-ROUNDS = 3
+ROUNDS = 2
 SUITES = {
     "networkx": ["networkx.classes", "networkx.generators", "networkx.readwrite", "networkx.algorithms.shortest_paths"],
     "numpy": ["numpy.lib", "numpy.ma", "numpy.polynomial", "numpy.random", "-m", "not slow"],
-    "sympy": ["sympy.core", "-m", "not slow and not tooslow"],
+    "sympy": ["sympy.core", "-k", "not 21034", "-m", "not slow and not tooslow"],
 }
 COVERED = {"networkx": "networkx/readwrite", "numpy": "numpy/polynomial", "sympy": "sympy/logic"}
 SET_UPS = {
     "alone": [],
-    "with-plugins": ["-p", "xdist", "-n", "2", "-p", "pytest_cov", "--cov={}", "--cov-report=", "-p", "pytest_timeout"],
+    "xdist-cov": ["-p", "xdist", "-n", "2", "-p", "pytest_cov", "--cov={}", "--cov-report="],
+    # Not under xdist, where rerunfailures adds some 40 ms to each test, which would hide the plug-in's cost.
+    "timeout-reruns": ["-p", "pytest_timeout", "--timeout=600", "-p", "pytest_rerunfailures", "--reruns=1"],
 }
-SET_UPS["with-plugins"] += ["--timeout=600", "-p", "pytest_rerunfailures", "--reruns=1"]
 
 
 def outcomes(junit):

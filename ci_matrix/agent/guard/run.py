@@ -206,7 +206,7 @@ class GuardedRun:
                 if fault:
                     return fault
                 self._record(self._step())
-            else:
+            elif stop or command.code is not None:
                 return stop
 
     def _save_known_results(self) -> None:

@@ -30,14 +30,23 @@ _WHOLE = b".\n"
 
 
 class Entry(NamedTuple):
-    """Holds one thing that a process has written. Only a replay needs the last two parts."""
+    """Holds one thing that a process has written."""
 
     kind: str
     pid: int
     at: float  # by time.monotonic()
     fields: dict[str, Any]
-    attached: Any
-    held: list[Any]  # the reports that came since the entry before
+    for_replay: bytes  # packed apart, so that the guard need not unpack it
+
+    @property
+    def attached(self) -> Any:
+        return marshal.loads(self.for_replay)[0]
+
+    @property
+    def reports(self) -> list[Any]:
+        """Returns the reports that were held since the entry before, and its own."""
+        attached, held = marshal.loads(self.for_replay)
+        return [*held, attached] if self.kind == "report" else list(held)
 
 
 class PluginSettings(NamedTuple):
@@ -180,13 +189,10 @@ class Journal:
 
     def write(self, kind: str, attached: object = None, **fields: object) -> None:
         """Appends an entry. If that fails, as on a full disk, it voids the journal, which can no longer be trusted."""
-        entry: Any = (kind, self._pid(), self._now(), fields, attached, self._held)
-        self._held = []
+        held, self._held = self._held, []
         try:
-            try:
-                packed = marshal.dumps(entry, _MARSHAL_VERSION)
-            except ValueError:  # a test has put an object of its own into a report, which becomes text
-                packed = marshal.dumps(self._from_json(self._to_json(entry)), _MARSHAL_VERSION)
+            entry: Any = (kind, self._pid(), self._now(), fields, self._pack((attached, held)))
+            packed = marshal.dumps(entry, _MARSHAL_VERSION)
             # A process that is killed may leave half an entry. So each starts a line, and is marked as whole.
             line = b"\n" + binascii.b2a_base64(packed, newline=False) + _WHOLE
             if self._file.write(line) != len(line):
@@ -197,6 +203,12 @@ class Journal:
     def hold(self, report: object) -> None:
         """Keeps a report that only a replay needs, to be written with the next entry. Most reports are such."""
         self._held.append(report)
+
+    def _pack(self, value: Any) -> bytes:
+        try:
+            return marshal.dumps(value, _MARSHAL_VERSION)
+        except ValueError:  # a test has put an object of its own into a report, which becomes text
+            return marshal.dumps(self._from_json(self._to_json(value)), _MARSHAL_VERSION)
 
     def void(self) -> None:
         """Empties the journal. With no start, it describes no session, and nothing is resumed."""

@@ -81,15 +81,16 @@ class Replay:
         entries = self._journal.entries()
         captured = {entry.fields["pid"]: entry.attached for entry in entries if entry.kind == "died"}
         self._recorder.is_paused = True
-        for kind, _, _, fields, attached, held in entries:
-            for data in [*held, attached] if kind == "report" else held:
+        for entry in entries:
+            kind, fields = entry.kind, entry.fields
+            for data in entry.reports:
                 reports.append(report_from(self._config, data))
                 log(self._config, reports[-1:])
             if kind == "start":
                 begun[fields["id"]] += 1
                 reports = []
             elif kind == "warning":
-                hook.pytest_warning_recorded.call_historic(kwargs=_warning_from(*attached))
+                hook.pytest_warning_recorded.call_historic(kwargs=_warning_from(*entry.attached))
             elif kind == "loss" and fields["cause"] != POISON:
                 loss = TestLoss(**fields)
                 missing = closing_reports(loss, reports, captured.get(loss.pid, ()), items.get(loss.test))

@@ -71,7 +71,11 @@ class Losses:
     def lose_a_test(self, hang: Finding | None) -> Finding | None:
         """Fails the test that hangs or has died. Returns a fault if its process will not end, which stops all."""
         dead, hung = self._sessions.dead(), self._hung_test()
-        fault = self._lose_dead(dead) if dead else self._lose_hung(hung, hang) if hung and hang else None
+        fault = None
+        if dead:
+            fault = self._lose_dead(dead)
+        elif hung and hang:
+            fault = self._lose_hung(hung, hang)
         self._supervisor.judge.saw(PROGRESS, time.monotonic())
         return fault
 
@@ -117,10 +121,11 @@ class Losses:
         fault = None
         with self._supervisor.errors.caught("resuming the tests"):  # pytest waits for an answer, whatever happens
             self._sessions.save_known_results()
+            own = self._sessions.processes_of(lost, self._supervisor.tree.members())  # a dump makes orphans of some
             try:
                 evidence = self._gather(lost, cause)
             finally:
-                survivors = self._stop(lost)
+                survivors = self._stop(lost, {process.key for process in own})
             fault = next(iter(survivor_findings([each for each in survivors if each.pid == lost.test.pid])), None)
             findings = [*survivor_findings(survivors), *self._await_memory(evidence)]
             given_up = lost.session.given_up or self._why_give_up(lost.session, cause, findings)
@@ -134,7 +139,8 @@ class Losses:
             named = replace(finding, message=f"{name}: {finding.message}", test=name)
             details = self._reporter.lost_test([named, *findings], evidence)
             loss = loss._replace(text=f"{finding.verdict}: {finding.message}\n{details}", given_up=given_up)
-        lost.journal.write("loss", **loss._asdict())
+        last = lost.journal.update().running.get(lost.test.pid, lost.test)  # it may have moved on at the last moment
+        lost.journal.write("loss", **loss._replace(test=last.id)._asdict())
         lost.journal.update()
         self._output_size = self._supervisor.output.size
         return fault
@@ -153,7 +159,7 @@ class Losses:
         evidence.stacks = [stack] if stack else evidence.stacks
         return evidence
 
-    def _stop(self, lost: SessionTest) -> Sequence[procfs.Process]:
+    def _stop(self, lost: SessionTest, keys: set[procfs.ProcessKey]) -> Sequence[procfs.Process]:
         """Ends the test's process, all that it started, and the containers to which those are attached."""
         supervisor = self._supervisor
 
@@ -164,7 +170,6 @@ class Losses:
             self._sessions.ended_pids.update((lost.test.pid, *(process.pid for process in found)))
             return [process for process in supervisor.tree.members() if process.key in keys]
 
-        keys: set[procfs.ProcessKey] = set()
         containers = supervisor.containers()
         if containers:
             containers.stop_attached({process.pid for process in left()}, supervisor.limits.grace)
