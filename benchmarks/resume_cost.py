@@ -1,19 +1,21 @@
 """Large suites that other people wrote, under the guard with `--resume-tests` and without.
 
-Each must give every test the same outcome. The two take turns, and the best time of each counts. Name suites or set-ups
-to run only those.
+Each must give every test the same outcome. The two run side by side, since a virtual machine's speed changes by a tenth
+from one minute to the next. Name suites or set-ups to run only those.
 """
 
+import itertools
 import os
 import sys
 import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
 from measuring import CI_MATRIX, figure, finish, require, run
 
-ROUNDS = 2
 SUITES = {
     "networkx": ["networkx.classes", "networkx.generators", "networkx.readwrite", "networkx.algorithms.shortest_paths"],
     "numpy": ["numpy.lib", "numpy.ma", "numpy.polynomial", "numpy.random", "-m", "not slow"],
@@ -33,23 +35,25 @@ def outcomes(junit):
     return sorted((case.get("classname"), case.get("name"), [each.tag for each in case]) for case in cases)
 
 
-def measure(suite, set_up, folder):
+def run_suite(suite, set_up, flags):
     covered = Path(sysconfig.get_path("purelib"), COVERED[suite])
     options = [word.format(covered) for word in SET_UPS[set_up]]
     pytest = [sys.executable, "-m", "pytest", "-q", "--junitxml=junit.xml", *options, "--pyargs", *SUITES[suite]]
-    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONHASHSEED": "0"}
-    seconds, results = {False: [], True: []}, {}
-    for turn in range(2 * ROUNDS):
-        resumes = turn % 4 in (1, 2)
-        flags = ["--resume-tests"] if resumes else []
-        seconds[resumes].append(run(*CI_MATRIX, "guard", *flags, "--", *pytest, cwd=folder, env=env).seconds)
-        results[resumes] = outcomes(folder / "junit.xml")
-        (folder / "junit.xml").unlink()
-    differing = sum(a != b for a, b in zip(*results.values(), strict=False)) + len(results[True]) - len(results[False])
-    figure(f"{suite}, {set_up}: tests with another outcome", abs(differing), 0, f"of {len(results[False]):,}")
-    times = "; ".join(", ".join(f"{each:.1f}" for each in seconds[resumes]) for resumes in (False, True))
-    added = 100 * (min(seconds[True]) / min(seconds[False]) - 1)
-    figure(f"{suite}, {set_up}: time added, %", added, 2, f"seconds without; with: {times}")
+    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        ran = run(*CI_MATRIX, "guard", *flags, "--", *pytest, f"--basetemp={folder}/temp", cwd=folder, env=env)
+        return ran, outcomes(Path(folder, "junit.xml"))
+
+
+def measure(suite, set_up):
+    with ThreadPoolExecutor(2) as pool:
+        (plain, expected), (resumed, got) = pool.map(partial(run_suite, suite, set_up), ([], ["--resume-tests"]))
+    differing = sum(a != b for a, b in itertools.zip_longest(expected, got))
+    figure(f"{suite}, {set_up}: tests with another outcome", differing, 0, f"of {len(expected):,}")
+    detail = (
+        f"{plain.seconds:.1f} s to {resumed.seconds:.1f} s; CPU, with the guard's: {resumed.cpu / plain.cpu - 1:+.1%}"
+    )
+    figure(f"{suite}, {set_up}: time added, %", 100 * (resumed.seconds / plain.seconds - 1), 2, detail)
 
 
 def chosen(names):
@@ -59,6 +63,5 @@ def chosen(names):
 for suite in chosen(SUITES):
     require(suite, "benchmarks")
     for set_up in chosen(SET_UPS):
-        with tempfile.TemporaryDirectory() as folder:
-            measure(suite, set_up, Path(folder))
+        measure(suite, set_up)
 finish()
