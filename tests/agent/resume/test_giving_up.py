@@ -111,7 +111,9 @@ def test_on_a_cancel(tmp_path, number, wait, in_a_script):
 def test_ranks_that_each_run_pytest_are_not_resumed_and_the_worst_results_are_kept(tmp_path):
     write_suite(tmp_path, "assert os.environ['RANK'] == '0'", HANG, "pass")
     rank = f"WORLD_SIZE=2 {shlex.join(PYTEST)}"
-    done = run(tmp_path, ["sh", "-c", f"RANK=0 {rank} & RANK=1 {rank}; wait"])
+    done = run(
+        tmp_path, ["sh", "-c", f"RANK=1 {rank} & until grep -qs test_1 ran; do sleep 0.1; done; RANK=0 {rank}; wait"]
+    )
     assert (done.code, done.outcomes) == (124, ["failure", "error", "skipped"]) and "test_2" not in done.ran
     assert "each rank runs a pytest of its own" in done.err and "ranks 0, 1: " in done.err
 

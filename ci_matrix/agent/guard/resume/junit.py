@@ -26,9 +26,15 @@ def one_for_each_file(journals: Iterable[Journal]) -> list[Journal]:
     for journal in sorted(journals, key=lambda journal: journal.session.began):
         path = journal.session.junit.get("path")
         if path:
-            beside = [each for each in by_path.get(path, ()) if each.session.changed_at > journal.session.began]
+            beside = [each for each in by_path.get(path, ()) if _are_side_by_side(each.session, journal.session)]
             by_path[path] = [*beside, journal]
     return [max(side_by_side, key=_failures) for side_by_side in by_path.values()]
+
+
+def _are_side_by_side(earlier: Session, later: Session) -> bool:
+    """Says whether two sessions ran at once. One rank may hang before another has begun."""
+    are_unfinished_ranks = all(each.obstacle and each.summary is None for each in (earlier, later))
+    return are_unfinished_ranks or earlier.changed_at > later.began
 
 
 def _failures(journal: Journal) -> int:
