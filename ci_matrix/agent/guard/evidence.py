@@ -176,7 +176,8 @@ class _Gathering:
         if sampler:
             sampler.roster.update(everyone, tree.zombies(), self._began)
             evidence.files = {path: strip_ansi(text) for path, text in sampler.files.log_tails().items()}
-        for each in [self._only] if self._only else self._sessions.running() if self._sessions else []:
+        running = self._sessions.running() if self._sessions else []
+        for each in [self._only] if self._only else running:
             evidence.told_tests.append(each.test.id)
             evidence.test_sources[each.test.id] = _source_of(each.test.id, Path(each.session.root))
         # This is slow, and time may run out. No rank and no secret may then be taken for absent.

@@ -142,7 +142,8 @@ class Session:
             self.start_up_seconds = self.start_up_seconds or entry.at - self.began
             self.running[entry.pid] = RunningTest(pid=entry.pid, at=entry.at, **fields)
             self.begun.add(fields["id"])
-            self.workers.update({fields["worker"]: entry.pid} if "worker" in fields else {})
+            if "worker" in fields:
+                self.workers[fields["worker"]] = entry.pid
         elif kind == "idle":
             self.running.pop(entry.pid, None)
         elif kind == "poisoned" and entry.pid in self.running:

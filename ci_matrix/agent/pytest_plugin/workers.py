@@ -104,8 +104,9 @@ class Controller:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         node = getattr(report, "node", None)
         if node:
-            earlier = [] if report.when == "setup" else self._logged.get(node, [])
-            self._logged[node] = [*earlier, report]
+            if report.when == "setup":
+                self._logged[node] = []
+            self._logged.setdefault(node, []).append(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -169,12 +170,14 @@ def _mend_scheduler_of_scopes(scheduler: Any) -> None:
     def remove_node_and_its_test(node: Any) -> str | None:
         units = scheduler.assigned_work[node]
         pending = [(unit, test) for unit in units.values() for test, is_done in unit.items() if not is_done]
-        for unit, test in pending[:1]:
+        test = None
+        if pending:
+            unit, test = pending[0]
             unit[test] = True
             scheduler.assigned_work[node] = {scope: unit for scope, unit in units.items() if not all(unit.values())}
             scheduler._reschedule = give_enough_work
         remove_node(node)
-        return pending[0][1] if pending else None
+        return test
 
     def give_enough_work(node: Any) -> None:
         if node in scheduler.registered_collections:
