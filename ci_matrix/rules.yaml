@@ -10,6 +10,12 @@ Software and runners:
   unknown-release:
     means: the software's vendor is known, but its release is not
     fix: state it with `software:`, name a build that has the release in its version, or use `--inspect`
+  unjudged-package:
+    means: the job installs a package that is made for an accelerator, and ci-matrix does not know which release it needs
+    fix: none is needed; the job's other software is still checked
+  observed:
+    means: the files do not tell the job's runner or software, so what `sync` saw of an earlier run was used
+    fix: none is needed; `ci-matrix sync` brings it up to date
   unpinned-torch:
     means: the job installs whatever `torch` is newest, whose CUDA can change on any night
     fix: pin `torch`, or install it from the index of one CUDA release
@@ -40,6 +46,25 @@ Software and runners:
   untracked-runner:
     means: no runner file matches the job's labels or this machine, so versions or drift are not checked
     fix: describe the runner in `runners/NAME.yaml`
+Sync:
+  silent-log:
+    means: a job's logs do not tell its host or its software
+    fix: add the step that the finding names, or say `kind: cpu` in its runner's file
+  no-recent-run:
+    means: an accelerator job has not run on one of your runners lately, so nothing was learned of it
+    fix: run it once on the default branch, and sync again
+  unmatched-job:
+    means: a job on GitHub has a name that no job in the workflow's file has, or that several may have
+    fix: give the job a `name:` of its own
+  pool-differs:
+    means: the short-lived runners of one pool have different models, drivers or firmware
+    fix: bring them to one version, or give each kind a label of its own
+  not-recorded:
+    means: what a log or GitHub says of a runner is contradictory or malformed, and was not written down
+    fix: look at what the job printed, and edit the runner's file by hand
+  stale-observations:
+    means: a runner file or ci-matrix.observed.json is not what recent runs show
+    fix: run `ci-matrix sync`, and commit the result
 Preflight and devices:
   no-accelerator:
     means: no vendor's tool was found, so the machine was not checked

@@ -91,6 +91,11 @@ class PreflightResult:
         return self.reading.host if self.reading else None
 
     @property
+    def healthy_host(self) -> Host | None:
+        """Returns the host, unless a fault makes its tool's figures doubtful."""
+        return self.reading.host if self.reading and not self.reading.is_faulty else None
+
+    @property
     def verdict(self) -> Verdict:
         return worst(finding.verdict for finding in self.findings)
 

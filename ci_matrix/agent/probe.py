@@ -33,6 +33,7 @@ _MOST_LOGGED = 4000
 _DEFAULT_LIMIT = "3m"  # on a loaded machine, a driver that does not keep its devices awake can take two to wake them
 _SSH_CONNECT_LIMIT = 10
 _NOT_FOUND = 127
+_NODE_VARIABLES = ("NODE_NAME", "K8S_NODE_NAME", "KUBE_NODE_NAME", "KUBERNETES_NODE_NAME", "MY_NODE_NAME")
 _CONNECTED = "ci-matrix: connected\n"
 
 
@@ -146,6 +147,12 @@ def _source_text(source: Mapping[str, Any], root: Path, environ: Mapping[str, st
 def runner_name(environ: Mapping[str, str]) -> str:
     """Returns this machine's name on GitHub, or its host name outside a job."""
     return environ.get("RUNNER_NAME") or platform.node()
+
+
+def node_name(environ: Mapping[str, str]) -> str | None:
+    """Returns the name of the Kubernetes node that this runs on. A pod knows it only if its template passes it in."""
+    names = (environ.get(variable, "") for variable in _NODE_VARIABLES)
+    return next((name for name in names if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}", name)), None)
 
 
 def probe_limit() -> float:

@@ -69,6 +69,7 @@ class DeviceFacts:
     firmware: Optional[str] = None
     memory_used_mib: Optional[float] = None
     memory_total_mib: Optional[float] = None
+    uuid: Optional[str] = None  # the vendor's id for this one device, the same in every pod
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class Record:
     recorded_at: Optional[datetime] = None
     job: JobFacts = field(default_factory=JobFacts)
     runner: Optional[str] = None  # its name on GitHub
+    node: Optional[str] = None  # the Kubernetes node, where the runner is a pod
     kernel: Optional[str] = None
     host: Optional[Host] = None  # as probed: kind, model, devices, driver, firmware
     devices: List[DeviceFacts] = field(default_factory=list)

@@ -39,7 +39,7 @@ from ci_matrix.agent.preflight import (
     declared_software,
     run_preflight,
 )
-from ci_matrix.agent.probe import runner_name
+from ci_matrix.agent.probe import node_name, runner_name
 from ci_matrix.agent.pythons import python_facts
 from ci_matrix.agent.recheck import save_baseline
 from ci_matrix.agent.record import PREFLIGHT, DeviceFacts, JobFacts, Record, artifact_name, now
@@ -88,6 +88,8 @@ def main(argv: list[str]) -> int:
 
     result = run_preflight(request, job.preflight)
     workflow_commands.show_findings(result.findings)
+    if result.healthy_host:
+        print(workflow_commands.host_line(result.healthy_host, result.software))
     set_outputs(verdict=result.verdict)
 
     earlier = read_job(home)  # the job may have used the action before
@@ -292,10 +294,13 @@ def _first_record(
         recorded_at=now(),
         job=facts,
         runner=request.runner,
+        node=node_name(os.environ),
         kernel=platform.release(),
         host=result.host,
         devices=[
-            DeviceFacts(device.index, device.model, device.firmware, device.memory_used, device.memory_total)
+            DeviceFacts(
+                device.index, device.model, device.firmware, device.memory_used, device.memory_total, device.uuid
+            )
             for device in (reading.devices if reading else ())
         ],
         image=request.image,

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import sys
 from pathlib import Path
 from typing import Iterable, Iterator, Mapping, Sequence
 
-from ci_matrix.core.escape import markdown_text, one_line, workflow_command
+from ci_matrix.core.escape import log_line, markdown_text, one_line, workflow_command
 from ci_matrix.core.findings import Finding, Level
 from ci_matrix.core.formats import as_annotation, as_text
+from ci_matrix.vendors.model import Host, Software
+
+HOST_LINE = "ci-matrix host: "  # and then a JSON object, from which `sync` learns the host of a job that has no record
 
 # --- The log, the summary and the step's outputs ---
 
@@ -29,6 +33,13 @@ def show_findings(findings: Iterable[Finding]) -> None:
         print(f"ci-matrix preflight: {as_text(finding, with_facts=True)}")
         if finding.level is not Level.NOTE:
             print(as_annotation(finding, with_facts=True))
+
+
+def host_line(host: Host, software: Software | None = None) -> str:
+    """Returns the line that tells a log's reader what preflight found."""
+    facts = {name: getattr(host, name) for name in ("kind", "model", "devices", "driver", "firmware")}
+    facts["software"] = software and str(software)
+    return log_line(HOST_LINE + json.dumps({name: fact for name, fact in facts.items() if fact}))
 
 
 def show_step_findings(findings: Sequence[Finding]) -> None:

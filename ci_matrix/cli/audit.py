@@ -13,11 +13,12 @@ from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import count, error_findings, say, show_findings, with_progress
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.findings import Finding, Level, exit_code
-from ci_matrix.fleet.audit import Audit, audit
+from ci_matrix.fleet.audit import HABITS, Audit, audit
 from ci_matrix.fleet.registries import inspect_images
 from ci_matrix.project.load import load_project
 from ci_matrix.workflows.analyser import LocalAnalyser
 from ci_matrix.workflows.repository import GITHUB_WORKFLOWS, read_workflows
+from ci_matrix.workflows.runners import name_some
 
 _SHOWN_OF_A_GROUP = 3
 
@@ -55,22 +56,27 @@ def command(paths: tuple[Path, ...], inspect: bool, output_format: str, strict: 
         listed = [job.to_json() for job in result.jobs]
         show_findings(findings, output_format, accelerator_jobs=listed, **result.totals)
     if output_format != "json":
-        say(_closing_line(result, len(workflows)))
+        say(_closing_line(result, len(workflows), is_synced=project.observed is not None))
     sys.exit(BadInputError.exit_code if problems else exit_code(result.findings, strict=strict))
 
 
 def _show_group(group: list[Finding]) -> None:
     """Shows like findings, with the reason and the fix once, at the end. Most of many warnings are only pointed to."""
+    if group[0].rule in HABITS:
+        show_findings(group[:1], "text")
+        if others := [f"{Path(each.file or '').name}:{each.line}" for each in group[1:]]:
+            say(f"  also in {count(len(others), 'other job')}: {name_some(others)}")
+        return
     shown = group if group[0].level is Level.ERROR or len(group) <= _SHOWN_OF_A_GROUP + 1 else group[:_SHOWN_OF_A_GROUP]
     show_findings([*(replace(each, evidence=None, fix="") for each in shown[:-1]), shown[-1]], "text")
-    for file, others in groupby(group[len(shown) :], lambda finding: finding.file):
-        say(f"  also: {file}:{', '.join(dict.fromkeys(str(finding.line) for finding in others))}")
+    for file, rest in groupby(group[len(shown) :], lambda finding: finding.file):
+        say(f"  also: {file}:{', '.join(dict.fromkeys(str(finding.line) for finding in rest))}")
 
 
-def _closing_line(result: Audit, workflows: int) -> str:
+def _closing_line(result: Audit, workflows: int, *, is_synced: bool) -> str:
     found = f"{count(len(result.jobs), 'accelerator job')} in {count(workflows, 'workflow')}"
     line = f"{found}: {count(len(result.findings), 'finding')}"
     if not result.jobs:
-        return f"{line}, as nothing was checked. If a job does use an accelerator, describe its runner in runners/."
+        return f"{line}, as nothing was checked. If a job does use an accelerator, run `ci-matrix sync`."
     covered = "{compared:,} compared with a runner, {guarded:,} guarded".format(**result.totals)
-    return f"{line}; {covered}. {result.best_change or ''}".rstrip()
+    return f"{line}; {covered}. {result.next_step(is_synced=is_synced) or ''}".rstrip()

@@ -12,9 +12,11 @@ from ci_matrix.cli.output import say
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.files import write_all
 from ci_matrix.project.load import SETTINGS_FILE, load_project
+from ci_matrix.project.model import Project
+from ci_matrix.project.workflow_syntax import triggers_of
 from ci_matrix.render.output import is_rendered
 from ci_matrix.render.prerequisites import RUNNER_NOTE, access_note
-from ci_matrix.render.stubs import installed_action, runner_stubs, settings_stub, stub_path
+from ci_matrix.render.stubs import installed_action, runner_stubs, settings_stub
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.workflows.analyser import LocalAnalyser
@@ -28,7 +30,7 @@ _FILES_NAMED = 3
 @directory_option
 def command(paths: tuple[Path, ...]) -> None:
     """Start a project from these workflows, or from all that are here. It overwrites nothing."""
-    project = load_project(Path(), workflows=False)
+    project = load_project(Path(), workflows=False, adds_runners=True)
     problems: list[Problem] = []
     analyser = LocalAnalyser(project)
     default_paths = [GITHUB_WORKFLOWS] if GITHUB_WORKFLOWS.is_dir() else []
@@ -37,10 +39,13 @@ def command(paths: tuple[Path, ...]) -> None:
         raise BadInputError(*problems)
     action = None if project.settings.action else installed_action()
     files = {} if Path(project.settings_node.source.name).exists() else {SETTINGS_FILE: settings_stub(action)}
-    stubs, unclear = runner_stubs(jobs, analyser.fleet)
-    files |= {stub_path(name): text for name, text in stubs.items()}
+    stubs, unclear = runner_stubs(jobs, project)
+    files |= {project.runner_file(name): text for name, text in stubs.items()}
     notes = [f"skipped {problem}" for problem in problems]
-    notes += [f"The vendor of {each} cannot be told; describe its runner in {stub_path('NAME')}." for each in unclear]
+    notes += [
+        f"The vendor of {each} cannot be told; describe its runner in {project.runner_file('NAME')}."
+        for each in unclear
+    ]
     notes += _notes_on_settings(action, is_written=SETTINGS_FILE in files)
     if not paths and len(stubs) > 1:
         notes.append(
@@ -49,12 +54,14 @@ def command(paths: tuple[Path, ...]) -> None:
     write_all({Path(name): text.encode() for name, text in files.items()})
     for line in [*(f"wrote {name}" for name in files), *notes] or ["There was nothing to add."]:
         say(line)
-    hosts = {runner.name: runner.host for runner in load_project(Path(), workflows=False).runners}  # the stubs' too
+    hosts = {
+        runner.name: runner.host for runner in load_project(Path(), workflows=False, adds_runners=True).runners
+    }  # the stubs' too
     names = [*(runner.name for runner in project.runners), *stubs]
     unknown = [name for name in names if name in hosts and _awaits_probe(hosts[name])]
-    sources = (job.workflow.source for job in jobs)
+    sources = (job.workflow.source for job in jobs if "schedule" in triggers_of(job.workflow))
     workflows = dict.fromkeys(source.name for source in sources if not is_rendered(source.name, source.text))
-    _say_what_is_next(unknown, bool(names), list(workflows))
+    _say_what_is_next(project, unknown, bool(names), list(workflows))
 
 
 def _awaits_probe(host: Host) -> bool:
@@ -74,12 +81,14 @@ def _notes_on_settings(action: str | None, *, is_written: bool) -> list[str]:
     ]
 
 
-def _say_what_is_next(unknown: list[str], has_runners: bool, workflows: list[str]) -> None:
+def _say_what_is_next(project: Project, unknown: list[str], has_runners: bool, workflows: list[str]) -> None:
     say("Next:")
     if not has_runners:
-        say(f"  Describe a runner in {stub_path('NAME')}, with `kind: cuda` and `labels: [self-hosted, h100]`, say.")
+        file = project.runner_file("NAME")
+        say(f"  Describe a runner in {file}, with `kind: cuda` and `labels: [self-hosted, h100]`, say.")
     if unknown or not has_runners:
         name = shlex.quote(unknown[0]) if unknown else "NAME"
+        say("  ci-matrix sync    # reads the runners' versions from recent runs on GitHub; or, for one runner:")
         say(f"  ci-matrix check-firmware {name} --probe --update    # on the runner, or with `ssh:` in its file")
         say(f"  ci-matrix check-firmware {name} --from FILE --update    # or from its tool's output, or a job's log")
     say("  ci-matrix audit")

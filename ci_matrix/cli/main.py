@@ -17,7 +17,9 @@ from ci_matrix.core.errors import CiMatrixError
 
 # Each module has a `command`, and is imported only when it is asked for.
 _MODULES = {
+    "sync": "sync",
     "audit": "audit",
+    "runners": "runners",
     "init": "init",
     "import": "import_",
     "check-firmware": "check_firmware",

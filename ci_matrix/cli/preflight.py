@@ -10,8 +10,9 @@ import click
 
 from ci_matrix.agent.preflight import Request, TrackedHost, check, declared_software
 from ci_matrix.agent.probe import runner_name
+from ci_matrix.agent.workflow_commands import host_line
 from ci_matrix.cli.options import directory_option, format_option, software_option, strict_option
-from ci_matrix.cli.output import show_findings
+from ci_matrix.cli.output import say, show_findings
 from ci_matrix.core.findings import exit_code
 from ci_matrix.core.serialization import serialize
 from ci_matrix.project.load import load_project
@@ -54,4 +55,6 @@ def command(
     )
     outcome = check(request)
     show_findings(outcome.findings, output_format, host=serialize(outcome.host))
+    if outcome.healthy_host and output_format != "json" and os.environ.get("GITHUB_ACTIONS"):
+        say(host_line(outcome.healthy_host, outcome.software))
     sys.exit(exit_code(outcome.findings, strict=strict))

@@ -10,11 +10,14 @@ import click
 from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import say, show_findings
 from ci_matrix.core.findings import exit_code
+from ci_matrix.fleet.audit import audit
 from ci_matrix.project.load import load_project, require_project
 from ci_matrix.project.yaml_edit import saved_like
 from ci_matrix.render.actions import ACTION_COPY
 from ci_matrix.render.changes import Change, apply_changes, compare_with_disk, notes_on_new_actions, stale_findings
+from ci_matrix.render.output import hand_written_jobs
 from ci_matrix.render.pull_pins import differ_only_in_pins, pulled_sources
+from ci_matrix.workflows.runners import Fleet
 
 
 @click.command("render")
@@ -33,6 +36,7 @@ def command(check: bool, force: bool, pull_pins: bool, output_format: str, stric
     sources = pulled_sources(project, changes or []) if pull_pins else {}
     if sources:
         findings, changes = compare_with_disk(load_project(project.root, unsaved=sources))
+    findings += audit(hand_written_jobs(project), Fleet.of(project), project.team_rules, {}).of_software
     if changes is None:
         show_findings(findings, output_format, changed=[])
         say("Nothing was written.", err=True)

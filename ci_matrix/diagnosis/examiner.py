@@ -22,7 +22,7 @@ from ci_matrix.diagnosis.judge import (
     stuck_in_queue,
 )
 from ci_matrix.diagnosis.logs.first_cause import judge_log
-from ci_matrix.diagnosis.model import MARKED, Cause, JobResult, without_row
+from ci_matrix.diagnosis.model import MARKED, Cause, JobResult, node_of, without_row
 from ci_matrix.diagnosis.runner_activity import RunnerActivity
 from ci_matrix.diagnosis.workflow_files import WorkflowFiles
 from ci_matrix.github.model import Job, JobStep, Run
@@ -89,6 +89,7 @@ class Examiner:
         return replace(
             JobResult.of_job(run, job, cause, self.now, records),
             is_complete=self._failures.unanswered == unanswered,
+            node=node_of(evidence.record, job.labels) if evidence.record else "",
             is_guarded=is_guarded,
             earlier=evidence.earlier,
         )

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.core.findings import Verdict
+from ci_matrix.core.labels import pool_labels
 from ci_matrix.diagnosis.model import COMPARED, HUNG_TEST, JobResult, without_row
-from ci_matrix.github.model import pool_labels
 
 # The runner left, which says less about the machine than a fault that was found on it.
 RUNNER_WENT_AWAY = ("runner-lost", "runner-stopped")
@@ -50,7 +50,7 @@ def _narrow(result: JobResult, stuck: Collection[_Pool]) -> CauseGroup:
     if cause.verdict is Verdict.STUCK_IN_QUEUE:
         return _outage(result, _widest_pool(result, stuck))
     if cause.verdict is Verdict.RUNNER_FAULT and result.runner:  # a dying machine fails in many ways
-        return _group(result, result.runner, "runner", result.runner.lower())
+        return _group(result, result.place, "runner", (result.place if result.node else result.runner).lower())
     if cause.verdict in COMPARED:
         # Where no version is named, as in most logs, only the pool tells one host from another.
         facts = dict(cause.facts)

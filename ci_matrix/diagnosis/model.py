@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
@@ -11,6 +12,7 @@ from ci_matrix.agent.record import JobFacts, Record
 from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Finding, Level, Verdict, level_of
 from ci_matrix.core.formats import LONGEST_FACT
+from ci_matrix.core.labels import pool_labels, pool_pattern
 from ci_matrix.diagnosis.older_findings import facts_in
 
 if TYPE_CHECKING:  # they load pydantic, which a log does not need
@@ -114,6 +116,7 @@ class JobResult:
     runner: str = ""
     runner_id: int | None = None
     runner_group: str = ""
+    node: str = ""  # what outlasts a short-lived runner, from its record: `node NAME`, or else `device ID`
     labels: tuple[str, ...] = ()
     attempt_began: datetime = _LONG_AGO
     started: datetime | None = None  # on a runner, or else in the queue
@@ -180,11 +183,20 @@ class JobResult:
             return self
         runner, commit = self.runner or record.runner, record.job.commit or self.commit
         record = replace(record, runner=runner, job=replace(record.job, commit=commit))
-        return replace(self, record=record, runner=runner or "", commit=commit)
+        return replace(self, record=record, runner=runner or "", commit=commit, node=node_of(record, self.labels))
 
     @property
     def verdict(self) -> Verdict:
         return self.cause.verdict
+
+    @property
+    def place(self) -> str:
+        """Names where it ran in a way that lasts: its runner or, for a pod that is gone, its pool and its node."""
+        pattern = pool_pattern(self.runner, self.labels)
+        if not pattern and not self.node:
+            return self.runner
+        pool = ", ".join(sorted(pool_labels(self.labels))) or pattern
+        return " on ".join(filter(None, [pool and f"pool {pool}", self.node]))
 
     @property
     def went_wrong(self) -> bool:
@@ -200,6 +212,14 @@ class JobResult:
     def link(self) -> str | None:
         """Returns its address, if that is safe to put on a page."""
         return web_address(self.url)
+
+
+def node_of(record: Record, labels: Sequence[str]) -> str:
+    """Returns the node that a record names or, for a short-lived runner, its first device. A job can write anything."""
+    uuids = sorted(device.uuid for device in record.devices if device.uuid)
+    device = f"device {uuids[0]}" if uuids and pool_pattern(record.runner or "", labels) else ""
+    node = f"node {record.node}" if record.node else device
+    return node if re.fullmatch(r"\w+ [\w.-]{1,253}", node, re.ASCII) else ""
 
 
 def without_row(name: str) -> str:

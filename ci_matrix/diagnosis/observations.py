@@ -23,6 +23,7 @@ from ci_matrix.github.errors import RefusedError, UnreachableError
 from ci_matrix.github.model import Run
 from ci_matrix.github.reader import RunReader, StoredRecord, newest_first
 from ci_matrix.project.model import Runner
+from ci_matrix.vendors.model import Reading
 from ci_matrix.vendors.registry import VENDORS, parse_output
 from ci_matrix.vendors.tool_output import MAX_OUTPUT
 
@@ -59,14 +60,30 @@ def probed(runners: Sequence[Runner], progress: Progress) -> list[Observation]:
 
 def from_output(runner: Runner, path: str) -> Observation:
     """Reads the saved output of the vendor's tool, from a file or with `-` from standard input."""
-    name = "standard input" if path == "-" else path
-    data = read_stream(sys.stdin.buffer, MAX_OUTPUT, name) if path == "-" else read_bytes(Path(path), MAX_OUTPUT)
-    reading = parse_output(data.decode("utf-8-sig", "replace"), runner.host.kind)
+    name, reading = _read_output(path, runner.host.kind)
     if reading:
         return Observation(runner, name, reading.host, reading.problems, is_pasted=True)
     tool = VENDORS[runner.host.kind].rules.tool
     cause = f"{name} holds no output of {tool} that can be read"
     return Observation(runner, failure=Problem(cause, f"{how_to_get_versions(runner.host.kind)}, as UTF-8 text"))
+
+
+def _read_output(path: str, expected: str) -> tuple[str, Reading | None]:
+    name = "standard input" if path == "-" else path
+    data = read_stream(sys.stdin.buffer, MAX_OUTPUT, name) if path == "-" else read_bytes(Path(path), MAX_OUTPUT)
+    return name, parse_output(data.decode("utf-8-sig", "replace"), expected)
+
+
+def of_new_runner(path: str | None) -> tuple[str, Reading]:
+    """Reads a machine that has no runner file: from saved output, or else this one. Returns the source's name too."""
+    source, reading = _read_output(path, "") if path else ("a probe of this machine", probe())
+    if not reading or not (reading.host.driver or reading.host.firmware):
+        cause, fix = f"{source} gives no driver or firmware version", "give --from the output of the vendor's tool"
+    elif reading.is_faulty:
+        cause, fix = f"{source} shows a fault: {reading.problems[0].message}", reading.problems[0].fix
+    else:
+        return source, reading
+    raise CannotTellError(Problem(f"no runner file was made, since {cause}", fix))
 
 
 def from_github(runners: Sequence[Runner], repository: str | None, progress: Progress) -> list[Observation]:

@@ -10,10 +10,11 @@ from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 
 from ci_matrix.core.errors import BadInputError
+from ci_matrix.core.labels import label_set, pool_labels
 from ci_matrix.diagnosis.judge import QUEUE_LIMIT
 from ci_matrix.diagnosis.workflow_files import WorkflowFiles
 from ci_matrix.github.errors import GitHubError
-from ci_matrix.github.model import Job, RegisteredRunner, Run, RunnerGroup, label_set, pool_labels
+from ci_matrix.github.model import Job, RegisteredRunner, Run, RunnerGroup
 from ci_matrix.github.reader import RunReader
 from ci_matrix.github.runners import Runners
 

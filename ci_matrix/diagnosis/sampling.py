@@ -16,9 +16,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ci_matrix.core.findings import Verdict
+from ci_matrix.core.labels import label_set
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.model import MARKED, Cause, JobResult
-from ci_matrix.github.model import Job, Run, label_set
+from ci_matrix.github.model import Job, Run
 from ci_matrix.github.reader import StoredRecord, records_by_job
 
 _JOBS_ALWAYS_READ, _JOBS_READ_AT_MOST = 20, 60  # of one run

@@ -16,7 +16,7 @@ from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.files import read_bytes
 from ci_matrix.core.findings import Finding, Level, Verdict
 from ci_matrix.diagnosis.judge import judge_record
-from ci_matrix.diagnosis.model import JobResult
+from ci_matrix.diagnosis.model import JobResult, node_of
 from ci_matrix.github.model import TRUSTED_EVENTS
 from ci_matrix.github.reader import ARTIFACT_LIMIT, read_artifact
 
@@ -74,6 +74,7 @@ def result_of(record: Record) -> JobResult:
         commit=job.commit or "",
         url=_url(job),
         runner=record.runner or "",
+        node=node_of(record, ()),
         started=start or end,
         seconds=(end - start).total_seconds() if record.stage == FINAL and start and end and end >= start else None,
     )

@@ -16,13 +16,13 @@ from ci_matrix.github.errors import RefusedError
 from ci_matrix.github.model import Job, Run
 from ci_matrix.github.reader import RunReader
 from ci_matrix.project.model import Project, Runner
-from ci_matrix.project.workflow_syntax import is_computed, split_expressions
+from ci_matrix.project.workflow_syntax import is_computed
 from ci_matrix.project.yaml_nodes import Node, parse_yaml, read_yaml
 from ci_matrix.workflows.analyser import Analyser, FoundJob, JobVariant
-from ci_matrix.workflows.expressions import is_known, substitute, to_text
 from ci_matrix.workflows.guarding import action_step, commands_naming_the_guard
+from ci_matrix.workflows.job_names import jobs_shown_as, may_be_row
+from ci_matrix.workflows.repository import local_path
 from ci_matrix.workflows.runners import Fleet
-from ci_matrix.workflows.scopes import DEEPEST_CALL
 
 _GROUP_OWNER = re.compile("^(?:org|organization|ent|enterprise)/")
 _ONLY_WARNS = re.compile(r"--on-hang[ =]warn")
@@ -87,24 +87,16 @@ class WorkflowFiles:
 
     def _written_as(self, run: Run, job: Job) -> list[tuple[Node, Node]]:
         """Returns each job of the run's files that may be this one, after its workflow."""
-        with self._failures.attempt(f"read {run.path}", optional=True):
-            return list(self._jobs_named(job.name, run.path, run.head_sha, DEEPEST_CALL))
-        return []
 
-    def _jobs_named(self, name: str, path: str, commit: str, depth: int) -> Iterator[tuple[Node, Node]]:
-        """Yields each job that GitHub could show under the name, with its workflow. It follows local calls."""
-        workflow = self.workflow(path, commit)
-        if not workflow:
-            return
-        for job_id, (_, job) in workflow.entries_at("jobs").items():
-            uses = job.text_at("uses")
-            shown, _, inner = name.partition(" / ") if uses else (name, "", "")
-            if not _may_be_shown_as(job.text_at("name") or job_id, shown):
-                continue
-            if uses and uses.startswith(("./", "$/")) and depth:
-                yield from self._jobs_named(inner, uses[2:], commit, depth - 1)
-            else:
-                yield workflow, job
+        def called_by(caller: Node) -> Node | None:
+            path = local_path(caller)
+            return self.workflow(path, run.head_sha) if path else None
+
+        with self._failures.attempt(f"read {run.path}", optional=True):
+            workflow = self.workflow(run.path, run.head_sha)
+            found = jobs_shown_as(job.name, workflow, called_by) if workflow else ()
+            return [(each.workflow, each.node) for each in found]
+        return []
 
     def _analyse(self, path: str, ref: str) -> list[FoundJob]:
         workflow, project = self.workflow(path, ref) or self.checked_out(path), self.project
@@ -115,7 +107,7 @@ class WorkflowFiles:
         def read(file: str) -> str | None:
             return self._text(ref, file) if next(allowance, None) is not None else None
 
-        return Analyser(Fleet(project.runners), project.images, read).jobs(workflow)
+        return Analyser(Fleet.of(project), project.images, read).jobs(workflow)
 
     def _fetch(self, ref: str, path: str) -> str | None:
         with contextlib.suppress(RefusedError, BadInputError):
@@ -148,14 +140,6 @@ def guard_stops_hangs(workflow: Node, job: Node, *, is_older_action: bool) -> bo
     return False if action and guard_steps == "named" else None
 
 
-def _may_be_shown_as(own: str, shown: str) -> bool:
-    """Says whether GitHub may show a name so. It fills expressions in, or adds a row's values in brackets."""
-    first, *rest = (plain for plain, _ in split_expressions(own))
-    if rest:
-        return shown.startswith(first) and all(part in shown for part in rest)
-    return shown == own or shown.startswith(f"{own} (")
-
-
 def _misfits(variant: JobVariant, runner: Runner, project: Project) -> Iterator[Finding]:
     for requirement in variant.requirements:
         for finding in requirement.judge(runner.host, project.team_rules):
@@ -165,13 +149,5 @@ def _misfits(variant: JobVariant, runner: Runner, project: Project) -> Iterator[
 
 
 def _variants_named(found: FoundJob, name: str) -> Iterator[JobVariant]:
-    """Yields the rows that GitHub may show under a name: `NAME (VALUES)`, after `CALLER / ` in a called workflow."""
-    for variant in found.variants:
-        own = substitute(found.node.text_at("name") or found.id, {"matrix": variant.row})
-        values = [
-            to_text(value) for value in variant.row.values() if is_known(value) and not isinstance(value, dict | list)
-        ]
-        for shown in {name, name.rpartition(" / ")[2]}:
-            is_row = shown.startswith(f"{own} (") and (shown.endswith("...") or all(value in shown for value in values))
-            if shown == own or is_row:
-                yield variant
+    """Returns the rows that GitHub may show under a name."""
+    return (each for each in found.variants if may_be_row(name, found.id, found.node, {"matrix": each.row}))

@@ -15,7 +15,15 @@ from typing import Any
 from ci_matrix.agent.steps import IN_PARALLEL
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
 from ci_matrix.fleet.registries import Inspection
-from ci_matrix.fleet.routing import MOST_FINDINGS, Route, Router, in_maintenance, untracked_runner
+from ci_matrix.fleet.routing import (
+    MOST_FINDINGS,
+    OBSERVED,
+    Route,
+    Router,
+    in_maintenance,
+    observed_notes,
+    untracked_runner,
+)
 from ci_matrix.project.workflow_syntax import can_have_scripts, is_computed, step_minutes_problem, steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.model import TeamRule
@@ -31,28 +39,27 @@ from ci_matrix.workflows.repository import Place
 from ci_matrix.workflows.requirements import Requirement
 from ci_matrix.workflows.runners import Fleet, name_some
 
-_ONCE_IN_A_FILE = ("unresolved", "unknown-release", "inspect")  # the same words about another job tell nothing new
+# The same words about another job tell nothing new.
+_ONCE_IN_A_FILE = ("unresolved", "unknown-release", "inspect", "unjudged-package")
+HABITS = ("no-timeout", "no-hang-protection")  # a repository has these in nearly all of its jobs, or in none
 _LEVELS = (Level.ERROR, Level.WARNING, Level.NOTE)
 _MAX_JOB_MINUTES = 5 * 24 * 60  # on a self-hosted runner
-_STATE_IT = "give ci-matrix's action its `software`, or let preflight check it at run time"
-_AT_RUN_TIME = "check them at run time, with ci-matrix's action or `ci-matrix hook install`"
+_STATE_IT = "run `ci-matrix sync`, give ci-matrix's action its `software`, or let preflight check it at run time"
+_RECORD = "give `ci-matrix check-firmware NAME --from FILE --update` the output of each runner's tool"
 _GUARD = "add ci-matrix's action as the first step, or run `ci-matrix hook install` on the runners"
 
 
 class Obstacle(Enum):
-    """Why a job was not compared, and the change that would cover it."""
+    """Why a job was not compared."""
 
-    NO_RUNNER_FILE = "no runner file matches its labels", "describe the runners: `ci-matrix init` starts their files"
-    NO_VERSIONS = "its runners' files have no versions", "record the runners' versions with `check-firmware --update`"
-    UNTOLD_IMAGE = "its image's name tells no release", "run `ci-matrix audit --inspect`, and record what it finds"
-    UNPINNED_TORCH = "its torch is not pinned", "pin torch"
-    UNTOLD_WHEEL = "its wheel's version and index tell no release", _AT_RUN_TIME
-    NO_SOFTWARE = "it was not seen to use an image or install a wheel", _AT_RUN_TIME
-    COMPUTED_SOFTWARE = "only the run can tell its software", _AT_RUN_TIME
-    COMPUTED_RUNNER = "only the run can tell its runner", _AT_RUN_TIME
-
-    def __init__(self, reason: str, change: str) -> None:
-        self.reason, self.change = reason, change
+    NO_RUNNER_FILE = "no runner file matches its labels"
+    NO_VERSIONS = "its runners' files have no versions"
+    UNTOLD_IMAGE = "its image's name tells no release"
+    UNPINNED_TORCH = "its torch is not pinned"
+    UNTOLD_WHEEL = "its wheel's version and index tell no release"
+    NO_SOFTWARE = "it was not seen to use an image or install a wheel"
+    COMPUTED_SOFTWARE = "only the run can tell its software"
+    COMPUTED_RUNNER = "only the run can tell its runner"
 
 
 @dataclass(frozen=True)
@@ -64,12 +71,13 @@ class JobCoverage:
     id: str
     verdict: Verdict  # of its software on its runners: the worst of its rows and branches
     obstacle: Obstacle | None  # None once any of its rows or branches was compared
+    cure: str | None  # a change that is enough to have it compared
     is_guarded: bool
     can_be_guarded: bool
 
     def to_json(self) -> dict[str, Any]:
         entry = {"file": self.file, "line": self.line, "id": self.id, "verdict": self.verdict}
-        reason = {"reason": self.obstacle.reason} if self.obstacle else {}
+        reason = {"reason": self.obstacle.value} if self.obstacle else {}
         return {**entry, "compared": not self.obstacle, "guarded": self.is_guarded, **reason}
 
 
@@ -88,16 +96,19 @@ class Audit:
         return {"compared": compared, "guarded": sum(job.is_guarded for job in self.jobs)}
 
     @property
-    def best_change(self) -> str | None:
-        """Returns the change that would cover most jobs, as a sentence. A guarded job is checked at run time."""
-        changes: Counter[tuple[str, str]] = Counter()
-        for job in self.jobs:
-            if job.obstacle and job.obstacle.change != _AT_RUN_TIME:
-                changes["compare", job.obstacle.change] += 1
-            elif job.obstacle and not job.is_guarded:
-                changes["cover", job.obstacle.change] += 1
+    def of_software(self) -> list[Finding]:
+        """Returns what is or may be wrong with the jobs' software, and where that was observed."""
+        found = (each for each in self.findings if each.rule not in (*HABITS, "invalid-timeout", "unguarded-step"))
+        return [each for each in found if each.verdict in (Verdict.MISMATCH, Verdict.WARN) or each.rule == OBSERVED]
+
+    def next_step(self, *, is_synced: bool) -> str | None:
+        """Returns the next thing to do, as a sentence. It gives a number only where that one change is enough."""
+        left = [job for job in self.jobs if job.obstacle]
+        if left and not is_synced:
+            return "`ci-matrix sync` looks for the others' runners and software in their last runs."
+        changes = Counter(("compare", job.cure) for job in left if job.cure)
         changes["guard", _GUARD] = sum(job.can_be_guarded and not job.is_guarded for job in self.jobs)
-        (verb, change), number = changes.most_common(1)[0]
+        (verb, change), number = max(changes.items(), key=lambda pair: (pair[0][0] == "compare", pair[1]))
         return f"To {verb} {number:,} more, {change}." if number else None
 
 
@@ -113,7 +124,9 @@ def audit(
         coverage.append(_coverage(job, comparisons))
         if "accelerator" in job.node.entries:  # a source for render, which checks it
             continue
-        for place, finding in (*_hang_findings(job), *(each for one in comparisons for each in one.findings())):
+        notes = [(Place.at(job.key), note) for note in observed_notes(job.id, job.variants)]
+        compared = (each for one in comparisons for each in one.findings())
+        for place, finding in (*_hang_findings(job), *compared, *notes):
             if not place.ignores(finding.rule):
                 placed = replace(finding, file=place.source.name, line=place.line)
                 findings.setdefault(replace(placed, line=None) if finding.rule in _ONCE_IN_A_FILE else placed, placed)
@@ -128,15 +141,20 @@ def _coverage(job: FoundJob, comparisons: Sequence[_Comparison]) -> JobCoverage:
         id=job.id,
         verdict=worst(one.route.verdict for one in comparisons),
         obstacle=None if None in obstacles else next(each for each in Obstacle if each in obstacles),
+        cure=next(filter(None, (one.cure for one in comparisons)), None),
         is_guarded=is_guarded(job.workflow, job.node) or ("accelerator" in job.node.entries and _can_be_guarded(job)),
         can_be_guarded=_can_be_guarded(job),
     )
 
 
 def _grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Groups the findings that have one rule, one reason and one fix."""
+    """Groups the findings that have one rule, one reason and one fix. What is wrong comes before what is unknown."""
+
+    def order(one: Finding) -> tuple[object, ...]:
+        return _LEVELS.index(one.level), one.rule in HABITS, one.verdict is Verdict.UNKNOWN, one.file, one.line
+
     groups: dict[object, list[Finding]] = {}
-    for each in sorted(findings, key=lambda finding: (_LEVELS.index(finding.level), finding.file, finding.line)):
+    for each in sorted(findings, key=order):
         groups.setdefault((each.level, each.rule, each.evidence, each.fix), []).append(each)
     return list(groups.values())
 
@@ -149,7 +167,7 @@ class _Comparison:
 
     def __init__(self, job: FoundJob, variant: JobVariant, router: Router, inspected: Mapping[str, Inspection]) -> None:
         self._job, self._selector, self._router, self._inspected = job, variant.selector, router, inspected
-        self._named = variant.requirements
+        self._named, self._unjudged = variant.requirements, variant.unjudged
         self._requirements = tuple(
             inspected[each.image].applied_to(each) if each.image and each.image in inspected else each
             for each in self._named
@@ -175,11 +193,26 @@ class _Comparison:
             if any(one.image and "$" not in one.image for one in self._requirements):
                 return Obstacle.UNTOLD_IMAGE
             return Obstacle.COMPUTED_SOFTWARE if self._requirements else Obstacle.NO_SOFTWARE
-        has_versions = any(runner.host.driver or runner.host.firmware for runner in self._runners)
-        return None if has_versions or self.route.is_refused else Obstacle.NO_VERSIONS
+        return None if self._has_versions or self.route.is_refused else Obstacle.NO_VERSIONS
+
+    @property
+    def cure(self) -> str | None:
+        """Returns a change that removes its obstacle, unless another stands behind that."""
+        if self.obstacle is Obstacle.NO_VERSIONS:
+            return _RECORD
+        return "pin torch" if self.obstacle is Obstacle.UNPINNED_TORCH and self._has_versions else None
+
+    @property
+    def _has_versions(self) -> bool:
+        return any(runner.host.driver or runner.host.firmware for runner in self._runners)
 
     def findings(self) -> Iterator[tuple[Place, Finding]]:
         yield from self._of_the_runner()
+        for package in self._unjudged:
+            message = (
+                f"{package} is made for an accelerator, and which release it needs is not known, so it was not judged"
+            )
+            yield Place.at(self._job.key), Finding("unjudged-package", Level.NOTE, Verdict.UNKNOWN, message)
         for named, requirement in zip(self._named, self._requirements, strict=True):
             inspection = self._inspected.get(requirement.image or "")
             own = (inspection and inspection.judgement(named.software)) or requirement.unpinned or _untold(requirement)
@@ -193,10 +226,13 @@ class _Comparison:
         node = job.node.get("uses") or job.node.get("runs-on") or job.key
         place = Place.at(node)
         if job.calls_workflow and not (self._selector and self._requirements):
-            yield place, _unresolved(f"the workflow {node.text}", "audit that file, with this project's runners/")
+            yield (
+                place,
+                _unresolved(f"the workflow {node.text}", "run `ci-matrix sync`, or audit that file with these runners"),
+            )
         elif not self._selector:
             typed = " ".join(each.text for each in node.walk() if each.text and is_computed(each.text))
-            yield place, _unresolved(f"the runs-on {typed}", "let preflight check the machine at run time")
+            yield place, _unresolved(f"the runs-on {typed}", "run `ci-matrix sync`, or let preflight check the machine")
         elif fleet.runners and not self._runners:
             yield place, replace(untracked_runner(job.id, self._selector, fleet), level=Level.NOTE)
         elif self._runners and not self._requirements:
@@ -215,7 +251,7 @@ class _Comparison:
             is_said_for_any_runner = finding.rule == "unknown-software" or finding == requirement.unpinned
             if not is_said_for_any_runner:
                 message = f"on {name_some(runners)}, which could take the job: {finding.message}"
-                message += f" ({requirement.title})" if requirement.wheel else ""
+                message += f" ({requirement.title})" if requirement.wheel or requirement.seen_on else ""
                 yield replace(finding, message=message, runner=runners[0].name)
 
 

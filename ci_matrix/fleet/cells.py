@@ -74,7 +74,7 @@ def cells_of(project: Project, fleet: Fleet | None = None) -> list[Cell]:
     """Returns the cells of all the project's workflows."""
     cells: list[Cell] = []
     problems: list[Problem] = []
-    analyser = source_analyser(project, fleet or Fleet(project.runners))
+    analyser = source_analyser(project, fleet or Fleet.of(project))
     for workflow in project.workflows:
         own: list[Cell] = []
         for job in workflow.jobs:
@@ -108,7 +108,7 @@ def _job_cells(workflow: Workflow, job: AcceleratorJob, images: Images, analyser
     for number, target in enumerate(job.targets, 1):
         cells = [_cell(workflow, job, target, row, images) for row in rows]
         name = target.keys.name or _default_name(cells) or f"target-{number}"
-        variants = analyser.variants(workflow.node, job.id, target)
+        variants = analyser.variants(workflow.node, job.id, target, replace(cells[0], name=name).job_id)
         if target.keys.image or target.keys.software or not any(variant.is_accelerator for variant in variants):
             variants = [replace(variant, is_accelerator=True) for variant in variants]  # the block says so
         by_row: dict[str, list[JobVariant]] = {}

@@ -16,13 +16,16 @@ from functools import cache, cached_property
 from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.fleet.cells import Cell, cells_of
 from ci_matrix.project.model import Project, Runner, Target
+from ci_matrix.project.observed import OBSERVED_FILE
 from ci_matrix.vendors.model import Host, TeamRule
+from ci_matrix.workflows.analyser import JobVariant
 from ci_matrix.workflows.requirements import Requirement
 from ci_matrix.workflows.runners import Fleet, Selector, name_some
 
 RunnersByFinding = Mapping[tuple[Requirement, Finding], Sequence[Runner]]
 
 MOST_FINDINGS = 10  # of one job's software on its runners; `check-firmware --all` has the rest
+OBSERVED = "observed"  # the rule of the note that a verdict rests on an earlier run
 
 
 class RouteKind(Enum):
@@ -94,7 +97,7 @@ class Plan:
 
 def make_plan(project: Project) -> Plan:
     """Routes every cell of the project."""
-    router = Router(Fleet(project.runners), project.team_rules)
+    router = Router(Fleet.of(project), project.team_rules)
     branches = {}
     for cell in cells_of(project, router.fleet):
         # A called workflow chooses its own runners, and an expression cannot safely be added to.
@@ -199,8 +202,20 @@ def untracked_runner(subject: str, selector: Selector, fleet: Fleet) -> Finding:
     message = f"{subject} runs on {selector}, which matches no tracked runner"
     if fleet.runners and (labels := fleet.unknown_labels(selector)):
         message += f" (none has the label {', '.join(labels)})"
-    fix = "describe the runner in runners/NAME.yaml, with all of its labels and its group"
+    fix = "run `ci-matrix sync`, or describe the runner in a file, with all of its labels and its group"
     return Finding.of("untracked-runner", Verdict.UNKNOWN, message, fix)
+
+
+def observed_notes(subject: str, variants: Sequence[JobVariant]) -> Iterator[Finding]:
+    """Yields a note, with the date, if a run has told what the files do not of these variants of a job."""
+    seen = {f"the runner {each.selector}": each.seen_on for each in variants if each.seen_on}
+    requirements = (each for variant in variants for each in variant.requirements)
+    seen |= {str(each.software): each.seen_on for each in requirements if each.seen_on and each.software}
+    if seen:
+        message = f"{subject} was observed on {max(seen.values())} with {name_some(list(seen), 5)}"
+        yield Finding.of(
+            OBSERVED, Verdict.OK, message, evidence=f"the files do not tell that, and {OBSERVED_FILE} does"
+        )
 
 
 def in_maintenance(subject: str, runners: Sequence[Runner]) -> Finding:
@@ -228,6 +243,7 @@ class _RouteFindings:
             yield self._inseparable()
         if route.label:
             yield self._routed()
+        yield from map(self._placed, observed_notes(self.title, self.cell.variants))
         yield from self._judged(route.warnings, f"{self.title} on")
         for requirement in self.cell.requirements[self.selector]:
             if (unpinned := requirement.unpinned) and not requirement.silences(unpinned):
@@ -241,7 +257,7 @@ class _RouteFindings:
             message = f"{self.title} calls a workflow that chooses its own runners, so nothing is checked"
         else:
             message = f"{self.title} has a runs-on that is computed at run time, so only preflight checks it"
-        fix = "add `candidates:` with the labels of the runners that it can land on"
+        fix = "run `ci-matrix sync`, or add `candidates:` with the labels of the runners that it can land on"
         return self._placed(Finding.of("computed-runs-on", Verdict.UNKNOWN, message, fix))
 
     def _untracked(self) -> Finding:
@@ -304,7 +320,8 @@ class _RouteFindings:
 
     def _about(self, requirement: Requirement, finding: Finding) -> str:
         """Returns a finding's message with what it is about, unless that is the target's own image."""
-        is_own = not requirement.title or (requirement.image == self.cell.needs.image and not requirement.wheel)
+        is_written_image = requirement.image == self.cell.needs.image and not (requirement.wheel or requirement.seen_on)
+        is_own = not requirement.title or is_written_image
         return finding.message if is_own else f"{finding.message} ({requirement.title})"
 
     def _placed(self, finding: Finding, requirement: Requirement | None = None) -> Finding:

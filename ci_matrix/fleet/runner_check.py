@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ci_matrix.core.errors import CannotTellError, Problem
-from ci_matrix.core.escape import one_line
 from ci_matrix.core.findings import Finding, Level, Verdict, exit_code, level_of, worst
 from ci_matrix.fleet.cells import Cell, cells_of
+from ci_matrix.fleet.overview import other_jobs
+from ci_matrix.fleet.runner_files import facts_to_record, updated_text
 from ci_matrix.fleet.upgrade import Upgrade, advice_for_all, effects
 from ci_matrix.project.model import Project, Runner
-from ci_matrix.project.yaml_edit import apply_splices, saved_like, scalar, set_values
-from ci_matrix.vendors.fit import find_drift, is_cut_short, is_vague, note_slices, same_model, same_version
+from ci_matrix.project.yaml_edit import saved_like
+from ci_matrix.vendors.fit import find_drift, is_cut_short, note_slices
 from ci_matrix.vendors.model import Host, TeamRule
 from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.workflows.analyser import FoundJob
@@ -77,21 +78,16 @@ class Checked:
         return exit_code(findings) or CannotTellError.exit_code
 
 
-def requirements_by_runner(project: Project) -> RequirementsByRunner:
-    """Returns what the targets in workflows/ could send to each runner."""
-    sent = (
+def requirements_by_runner(project: Project, hand_written: Iterable[FoundJob] = ()) -> RequirementsByRunner:
+    """Returns what could be sent to each runner: by workflows/, by these jobs, and by other repositories."""
+    sent = [
         (selector, _placed_at_alias(requirement, cell))
         for cell in cells_of(project)
         for selector, requirements in cell.requirements.items()
         for requirement in requirements
-    )
+    ]
+    sent += [(job.selector, each) for job in other_jobs(project, hand_written) for each in job.requirements]
     return _by_runner(project.runners, sent)
-
-
-def hand_written_requirements(runners: Sequence[Runner], jobs: Iterable[FoundJob]) -> RequirementsByRunner:
-    """Returns what the jobs of hand-written workflows could send to each runner."""
-    variants = (variant for job in jobs for variant in job.variants)
-    return _by_runner(runners, ((variant.selector, each) for variant in variants for each in variant.requirements))
 
 
 def _placed_at_alias(requirement: Requirement, cell: Cell) -> Requirement:
@@ -131,22 +127,18 @@ def planned(observations: Sequence[Observation], upgrade: Upgrade) -> tuple[list
 def check_runners(
     observations: Sequence[Observation],
     requirements: RequirementsByRunner,
-    others: RequirementsByRunner,
     team_rules: Sequence[TeamRule],
 ) -> Checked:
-    """Judges each runner against what it could be sent.
-
-    `others` are what hand-written workflows send. `audit` judges those, and here they count only for upgrades.
-    """
+    """Judges each runner against what it could be sent."""
     alike: dict[object, list[Observation]] = {}
     for one in observations:
         key = (one.runner.host, one.source, one.live, one.problems, one.failure, id(requirements[one.runner]))
-        alike.setdefault((key, id(others.get(one.runner))), []).append(one)
+        alike.setdefault(key, []).append(one)
     said: dict[tuple[Requirement | None, object, Finding], list[Runner]] = {}  # by place too
     verdicts: dict[Runner, Verdict] = {}
     for group in alike.values():
         runners = [one.runner for one in group]
-        judgements = list(_judgements(group[0], requirements[runners[0]], others.get(runners[0], ()), team_rules))
+        judgements = list(_judgements(group[0], requirements[runners[0]], team_rules))
         verdicts |= dict.fromkeys(runners, worst(judgement.verdict for _, judgement in judgements))
         for requirement, judgement in judgements:
             said.setdefault((requirement, requirement and requirement.place, judgement), []).extend(runners)
@@ -157,20 +149,18 @@ def check_runners(
     ]
     # A runner that no image is sent to, and that nobody has looked at, leaves nothing to compare.
     asked = [one for one in observations if requirements[one.runner] or one.live or one.failure]
-    asked += [one for one in observations if one.upgrade and others.get(one.runner)]
     return Checked(findings, verdicts, bool(asked) and all(one.has_versions for one in asked))
 
 
 def _judgements(
-    one: Observation, own: Sequence[Requirement], others: Sequence[Requirement], team_rules: Sequence[TeamRule]
+    one: Observation, requirements: Sequence[Requirement], team_rules: Sequence[TeamRule]
 ) -> Iterator[tuple[Requirement | None, Finding]]:
     if one.failure:
         yield None, Finding.of("unreachable", Verdict.UNKNOWN, one.failure.cause, fix=one.failure.fix)
         return
     drift = find_drift(one.runner.host, one.live) if one.live else []
     yield from ((None, judgement) for judgement in (*one.problems, *drift, *note_slices(one.host)))
-    host, everything = one.host, list(dict.fromkeys([*own, *others]))
-    requirements = everything if one.upgrade else own
+    host = one.host
     if one.upgrade:
         yield None, Finding.of("versions", Verdict.OK, f"judged as if it had {one.upgrade.on(one.present_host)}")
         yield from effects(one.upgrade, one.present_host, requirements, team_rules)
@@ -188,14 +178,14 @@ def _judgements(
         fix = f"{how_to_get_versions(host.kind)}, or ask the machine with --probe; --update records them"
         yield None, Finding.of("no-versions", Verdict.UNKNOWN, reason, fix=fix)
     if not requirements:
-        reason = "no target in workflows/ matches its labels, so no image was checked"
-        fix = "name one with --image or --software; `ci-matrix audit` checks those of hand-written workflows"
+        reason = "no job with an image or a wheel matches its labels, so none was checked"
+        fix = "name one with --image or --software, or run `ci-matrix sync`"
         yield None, Finding.of("no-image", Verdict.OK if one.live else Verdict.UNKNOWN, reason, fix)
     judged = [
         (requirement, judgement) for requirement in requirements for judgement in requirement.judge(host, team_rules)
     ]
     is_advised = not one.upgrade and any(_is_about_versions(judgement) for _, judgement in judged)
-    advice = advice_for_all(host, everything, team_rules) if is_advised else ""
+    advice = advice_for_all(host, requirements, team_rules) if is_advised else ""
     for requirement, judgement in judged:
         if advice and _is_about_versions(judgement):
             yield requirement, replace(judgement, fix=f"{judgement.fix}; {advice}")
@@ -233,8 +223,8 @@ def updated_runners(observations: list[Observation]) -> tuple[list[Observation],
         if live and (one.is_faulty or live.kind != runner.host.kind):
             message = "nothing was recorded, since the machine is faulty or of another kind"
             findings.append(_update_finding(runner, Verdict.WARN, message))
-        elif live and (facts := _facts_to_record(runner.host, live)):
-            contents[Path(runner.file)] = saved_like(Path(runner.file), _updated_text(runner, facts))
+        elif live and (facts := facts_to_record(runner.host, live)):
+            contents[Path(runner.file)] = saved_like(Path(runner.file), updated_text(runner, facts))
             recorded = ", ".join(f"{name} {fact}" for name, fact in facts.items())
             findings.append(_update_finding(runner, Verdict.OK, f"recorded {recorded}"))
             if "driver" in facts and runner.host.firmware and not live.firmware:
@@ -248,37 +238,3 @@ def updated_runners(observations: list[Observation]) -> tuple[list[Observation],
 
 def _update_finding(runner: Runner, verdict: Verdict, message: str, fix: str = "") -> Finding:
     return Finding.of("update", verdict, message, fix).on_runner(runner.name, file=runner.file, line=1)
-
-
-def _facts_to_record(recorded: Host, live: Host) -> dict[str, str]:
-    """Returns what is new or has changed. Fewer devices are a fault, which a person must accept by hand."""
-    facts = {}
-    if live.model and _says_more(live.kind, live.model, recorded.model):
-        facts["model"] = one_line(live.model).replace("${{", "")[:200]
-    if live.devices and (recorded.devices or 0) < live.devices < 10**6:
-        facts["devices"] = str(live.devices)
-    for field in ("driver", "firmware"):
-        old, new = getattr(recorded, field), getattr(live, field)
-        is_more_exact = old and new and new.startswith(f"{old}.")
-        if new and (not old or is_more_exact or not same_version(live.kind, field, old, new)):
-            facts[field] = new
-    return facts
-
-
-def _says_more(kind: str, model: str, recorded: str | None) -> bool:
-    """Says whether a live model is worth recording. One that is cut short tells the family, until a whole one comes."""
-    if is_vague(model) and not is_cut_short(model):
-        return False
-    is_completed = bool(recorded and is_cut_short(recorded)) and not is_cut_short(model)
-    return not recorded or is_completed or same_model(kind, recorded, model) is False
-
-
-def _updated_text(runner: Runner, facts: dict[str, str]) -> str:
-    """Returns the runner's file with these facts, and the rest of it as it is."""
-    in_flow = runner.node.style == "flow"
-    values = {}
-    for name, text in facts.items():
-        old = runner.node.get(name)
-        is_bare_number = name == "devices" and not (old and old.style in ("'", '"'))
-        values[name] = text if is_bare_number else scalar(text, in_flow=in_flow, like=old)
-    return apply_splices(runner.node.source.text, set_values(runner.node, values))

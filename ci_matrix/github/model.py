@@ -12,7 +12,7 @@ from pydantic import AfterValidator, AliasPath, AwareDatetime, BaseModel, Config
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.core.escape import one_line
-from ci_matrix.core.labels import DEFAULT_LABELS, is_github_hosted
+from ci_matrix.core.labels import is_github_hosted, label_set
 
 TRUSTED_EVENTS = ("schedule", "workflow_dispatch", "repository_dispatch", "push")
 LONGEST_RUN = timedelta(days=35)  # GitHub's limit; an older run only looks as if it were going on
@@ -112,6 +112,11 @@ class Run(Reply):
     def is_trusted(self, default_branch: str) -> bool:
         """Says whether only the repository's own people can have chosen what it ran. A fork can forge a record."""
         return self.event in TRUSTED_EVENTS and self.is_on(default_branch)
+
+    @property
+    def is_of_own_branch(self) -> bool:
+        """Says whether its commit is known to be of the repository itself. A fork that is gone has no name."""
+        return bool(self.repository_name) and self.repository_name == self.head_repository_name
 
     def is_on(self, branch: str) -> bool:
         """Says whether it ran on this branch of the repository itself, and not on a fork's branch of that name."""
@@ -272,17 +277,6 @@ class RunnerGroup(Reply):
     inherited: bool = False  # from the enterprise
     restricted_to_workflows: bool = False
     selected_workflows: tuple[str, ...] = ()  # each like OWNER/NAME/PATH@REF
-
-
-def label_set(labels: Iterable[str]) -> frozenset[str]:
-    """Returns labels as GitHub compares them: without regard to case or order."""
-    return frozenset(label.lower() for label in labels)
-
-
-def pool_labels(labels: Iterable[str]) -> frozenset[str]:
-    """Returns the labels that name a job's pool: all but the defaults, which its jobs may or may not ask for."""
-    labels = label_set(labels)
-    return labels - DEFAULT_LABELS or labels
 
 
 class Issue(Reply):

@@ -20,7 +20,9 @@ from ci_matrix.core.findings import Verdict
 from ci_matrix.core.limits import LIMITS
 from ci_matrix.project.dockerfile import software_of_dockerfile
 from ci_matrix.project.model import AcceleratorJob, Image, Images, Project, Runner, Target, Workflow, unknown_alias
+from ci_matrix.project.observed import read_observed
 from ci_matrix.project.schema import (
+    CPU,
     STEP_KEYS,
     AcceleratorKeys,
     ImageKeys,
@@ -42,7 +44,6 @@ if TYPE_CHECKING:
 K = TypeVar("K", bound=Keys)
 
 SETTINGS_FILE = "ci-matrix.yaml"
-RUNNERS = "runners"
 WORKFLOWS = "workflows"
 YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -62,10 +63,13 @@ _EXPECTED = {
 }
 
 
-def load_project(root: Path, workflows: bool = True, unsaved: Mapping[str, str] | None = None) -> Project:
+def load_project(
+    root: Path, workflows: bool = True, unsaved: Mapping[str, str] | None = None, *, adds_runners: bool = False
+) -> Project:
     """Reads the project at `root`, or raises all of its problems.
 
     With `workflows=False`, workflows/ is left out. `unsaved` holds texts, by file name, to read in place of the disk's.
+    For a command that `adds_runners`, their folder need not exist yet.
     """
     problems: list[Problem] = []
     files = _Files(root, unsaved or {}, problems)
@@ -73,7 +77,15 @@ def load_project(root: Path, workflows: bool = True, unsaved: Mapping[str, str] 
     aliases = None if problems and settings_node.is_null else settings_node.entries_at("images")
     settings = _validate(Settings, settings_node, problems)
     images = _read_images(root, settings.images if settings else {}, settings_node, problems)
-    runners = [_read_runner(node, problems) for node in files.in_folder(RUNNERS)]
+    folder = (settings or Settings.model_construct()).runners_dir
+    if (node := settings_node.get("runners-dir")) and not adds_runners and not (root / folder).is_dir():
+        problems.append(node.problem(f"there is no folder {folder}", "check it out or make it, or correct the path"))
+    runners = list(filter(None, (read_runner(node, problems) for node in files.in_folder(folder, by_stem=True))))
+    observed = None
+    try:
+        observed = read_observed(root)
+    except BadInputError as error:
+        problems += error.problems
     action = settings.action if settings else None
     nodes = files.in_folder(WORKFLOWS) if workflows else ()
     sources = [read_workflow(node, problems, aliases, action) for node in nodes]
@@ -85,17 +97,22 @@ def load_project(root: Path, workflows: bool = True, unsaved: Mapping[str, str] 
         settings_node=settings_node,
         images=images,
         team_rules=tuple(_read_team_rules(settings, settings_node)),
-        runners=tuple(runner for runner in runners if runner),
+        runners=tuple(runner for runner in runners if runner.host.kind != CPU),
         workflows=tuple(sources),
+        cpu_runners=tuple(runner for runner in runners if runner.host.kind == CPU),
+        observed=observed,
     )
 
 
 def require_project(root: Path) -> Project:
     """Reads the project at `root`, and refuses a folder that has none of a project's files."""
     project = load_project(root)
-    if not (project.workflows or project.runners or project.settings_node.source.text or (root / WORKFLOWS).is_dir()):
-        cause = f"this folder has no {SETTINGS_FILE}, {RUNNERS}/ or {WORKFLOWS}/"
-        raise BadInputError(Problem(cause, "run `ci-matrix init` to start a project, or give -C DIR"))
+    has_files = project.runners or project.cpu_runners or project.settings_node.source.text or project.observed
+    if not (has_files or (root / WORKFLOWS).is_dir()):
+        cause = f"this folder has no {SETTINGS_FILE}, runners/ or {WORKFLOWS}/"
+        raise BadInputError(
+            Problem(cause, "run `ci-matrix sync` or `ci-matrix init` to start a project, or give -C DIR")
+        )
     return project
 
 
@@ -133,12 +150,12 @@ class _Files:
         node = self._parse(found[0]) if found else None
         return node or parse_yaml("", SETTINGS_FILE)
 
-    def in_folder(self, folder: str) -> Iterator[Node]:
+    def in_folder(self, folder: str, *, by_stem: bool = False) -> Iterator[Node]:
         seen: dict[str, str] = {}
         for path in yaml_files(self._root / folder):
-            name = f"{folder}/{path.name}"
+            name = str(Path(folder, path.name))
             # GitHub tells workflows apart by their whole file name, but runners only by name, in any case.
-            first = seen.setdefault(path.stem.lower() if folder == RUNNERS else path.name, name)
+            first = seen.setdefault(path.stem.lower() if by_stem else path.name, name)
             if first != name:
                 self._problems.append(Problem(f"{first} describes the same runner", "keep one", name, 1))
             elif node := self._parse(name):
@@ -186,7 +203,8 @@ def _read_team_rules(settings: Settings, node: Node) -> Iterator[TeamRule]:
         yield TeamRule(parse_software(keys.software), keys.host, Verdict(keys.verdict), reason, source)
 
 
-def _read_runner(node: Node, problems: list[Problem]) -> Runner | None:
+def read_runner(node: Node, problems: list[Problem]) -> Runner | None:
+    """Returns the runner that a file describes, or None with all that is wrong added to `problems`."""
     keys = _validate(RunnerKeys, node, problems)
     labels = node.get("labels")
     is_placed = node.text_at("group") or (labels and (labels.texts() or labels.entries))

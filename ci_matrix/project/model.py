@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ci_matrix.core.errors import Problem
+from ci_matrix.project.observed import ObservedJobs
 from ci_matrix.project.schema import Settings, StepKeys, TargetKeys, choose_from
 from ci_matrix.project.workflow_syntax import is_computed
 from ci_matrix.project.yaml_nodes import Node
@@ -27,6 +28,12 @@ class Project:
     team_rules: tuple[TeamRule, ...]
     runners: tuple[Runner, ...]
     workflows: tuple[Workflow, ...]
+    cpu_runners: tuple[Runner, ...] = ()  # those of `kind: cpu`, which are not among `runners`
+    observed: ObservedJobs | None = None  # None until `sync` has run
+
+    def runner_file(self, name: str) -> str:
+        """Returns the path of a new runner's file."""
+        return str(Path(self.settings.runners_dir, f"{name}.yaml"))
 
     def runner_named(self, name: str) -> Runner | None:
         """Returns the runner with this name on GitHub, or this file. An exact name wins over a pool's `match`."""

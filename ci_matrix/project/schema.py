@@ -33,6 +33,8 @@ from ci_matrix.core.versions import Bound
 from ci_matrix.project.workflow_syntax import is_computed, replace_expressions
 from ci_matrix.vendors.registry import VENDORS, parse_software
 
+CPU = "cpu"  # the kind of a runner that has no accelerator
+
 _CRON_FIELD = re.compile(r"(?:[0-9*,/-]|[A-Za-z]{3}(?![A-Za-z]))+")
 _EXACT_TEXT = re.compile(r"(==|!=) ?([A-Za-z0-9][\w.+-]*\*?)")
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@+-]*", re.ASCII)
@@ -281,6 +283,7 @@ class Settings(Keys):
 
     images: dict[_Text, _Image] = Field({}, description="Aliases for images.")
     output: _ProjectPath = Field(".github/workflows", description="Where render writes.")
+    runners_dir: _Text = Field("runners", description="Where the runner files are. Repositories can share a folder.")
     action: Annotated[str, AfterValidator(_check_action)] | None = Field(
         None, description="Where workflows find ci-matrix: owner/repo@COMMIT, or a path."
     )
@@ -298,8 +301,8 @@ class Settings(Keys):
 class RunnerKeys(Keys):
     """runners/NAME.yaml"""
 
-    kind: Annotated[str, _one_of("a kind of accelerator", VENDORS)] = Field(
-        description=f"One of: {', '.join(VENDORS)}."
+    kind: Annotated[str, _one_of("a kind of accelerator", [*VENDORS, CPU])] = Field(
+        description=f"One of: {', '.join(VENDORS)}; or {CPU}, for labels that have no accelerator."
     )
     model: _Text | None = Field(None, description="The devices' model, such as HL-225 or H100.")
     devices: int | None = Field(None, ge=0, description="How many devices one job sees.")
@@ -316,7 +319,7 @@ class RunnerKeys(Keys):
     def _is_a_version(cls, text: str | None, info: ValidationInfo) -> str | None:
         if text is None or text.lower() == "unknown":
             return None
-        if "kind" in info.data and info.field_name:
+        if info.data.get("kind") in VENDORS and info.field_name:
             VENDORS[info.data["kind"]].rules.check_version(info.field_name, text)
         return text
 

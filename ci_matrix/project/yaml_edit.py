@@ -88,6 +88,16 @@ def set_values(mapping: Node, values: Mapping[str, str]) -> list[Splice]:
     return splices + ([_append(mapping, added)] if added else [])
 
 
+def append_items(sequence: Node, texts: Iterable[str]) -> Splice:
+    """Returns the splice that adds texts to a list that has items, in the list's own style."""
+    last = sequence.items[-1]
+    if sequence.style == "flow":
+        return Splice(last.end, last.end, "".join(f", {scalar(text, in_flow=True)}" for text in texts))
+    source = sequence.source.text
+    lead, end = source[source.rfind("\n", 0, last.start) + 1 : last.start], line_end(source, last.end)
+    return Splice(end, end, "".join(f"\n{lead}{scalar(text)}" for text in texts))
+
+
 def is_written_in(mapping: Node, key: Node) -> bool:
     """Says whether a key stands in the map's own text, unlike one that `<<` merges in from elsewhere."""
     return mapping.start <= key.start < mapping.end

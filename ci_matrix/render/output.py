@@ -10,6 +10,7 @@ from ci_matrix.core.files import read_bytes
 from ci_matrix.project.load import SETTINGS_FILE, WORKFLOWS, yaml_files
 from ci_matrix.project.model import Project, Workflow
 from ci_matrix.project.yaml_nodes import Node
+from ci_matrix.workflows.analyser import FoundJob, LocalAnalyser
 from ci_matrix.workflows.repository import GITHUB_WORKFLOWS, read_workflows
 
 WATCHDOG_FILE = "ci-matrix-watchdog.yml"
@@ -40,6 +41,12 @@ def hand_written(project: Project) -> Iterator[Node]:
     folders = (GITHUB_WORKFLOWS, project.settings.output)
     paths = [path for folder in folders for path in yaml_files(project.root / folder) if path not in replaced]
     return (node for node in read_workflows(paths, []) if not is_rendered(node.source.name, node.source.text))
+
+
+def hand_written_jobs(project: Project) -> list[FoundJob]:
+    """Returns the accelerator jobs of those workflows, without any of a rendered workflow that they call."""
+    jobs = LocalAnalyser(project).all_jobs(hand_written(project))
+    return [job for job in jobs if not is_rendered(job.workflow.source.name, job.workflow.source.text)]
 
 
 def bytes_on_disk(root: Path, name: str) -> bytes | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ci_matrix.core.errors import Problem
 from ci_matrix.fleet.cells import Cell
-from ci_matrix.fleet.routing import Plan
+from ci_matrix.fleet.routing import Plan, Route
 from ci_matrix.project.model import AcceleratorJob, Runner
 from ci_matrix.project.schema import limits_in
 from ci_matrix.project.workflow_syntax import (
@@ -28,7 +28,6 @@ from ci_matrix.render.placement import image_of, per_row
 from ci_matrix.render.yaml_text import Entries, Flow, Placed, comments_of, entries, put
 from ci_matrix.vendors.model import Host, Software
 from ci_matrix.vendors.registry import software_of_image
-from ci_matrix.workflows.runners import Selector
 
 DEFAULT_JOB_MINUTES = 360  # GitHub's own, written out so that the guard can take evidence before it
 
@@ -50,7 +49,7 @@ class OwnSteps:
     """Makes ci-matrix's steps for each target of a plan. `cells` are the rows of one target."""
 
     def __init__(self, plan: Plan) -> None:
-        self._project, self._fleet = plan.project, plan.fleet
+        self._project, self._fleet, self._branches = plan.project, plan.fleet, plan.branches
         self._action = own_action(plan.project)
         self._checkout, self._upload = pin_of(plan.project, CHECKOUT), pin_of(plan.project, UPLOAD)
         self._runners_for = cache(self._describe_runners)  # many jobs of a large fleet share a `runs-on`
@@ -180,7 +179,8 @@ class OwnSteps:
             "requires": requires if needs.driver or needs.firmware else None,
             "traces": traces if keys.profile and "url-prefix" in traces else None,
             "compatibility": rules or None,
-            "runners": self._runners_for(frozenset(cell.selector for cell in cells)) or None,
+            "runners": self._runners_for(frozenset(route for cell in cells for route in self._branches[cell].values()))
+            or None,
             "steps": names_by_script(cells[0].job.node) or None,
             "upload-v3": self._upload.is_v3 or None,
         }
@@ -188,11 +188,11 @@ class OwnSteps:
         # GitHub would evaluate `${{` in a reason; JSON can spell it another way.
         return json.dumps(plan).replace("${{", "$\\u007b{") if plan else ""
 
-    def _describe_runners(self, selectors: frozenset[Selector | None]) -> list[dict[str, Any]]:
+    def _describe_runners(self, routes: frozenset[Route]) -> list[dict[str, Any]]:
         """Lists the recorded hosts that a job can land on, by which preflight sees drift. Like ones share an entry."""
         runners: set[Runner] = set()
-        for selector in selectors:
-            runners.update(self._fleet.matching(selector) if selector else self._fleet.runners)
+        for route in routes:
+            runners.update(self._fleet.matching(route.runs_on) if route.runs_on else self._fleet.runners)
         alike: dict[tuple[Host, str | None], list[Runner]] = {}
         for runner in sorted(runners, key=lambda runner: runner.name):
             alike.setdefault((runner.host, runner.maintenance), []).append(runner)
@@ -241,7 +241,7 @@ def _started_software(cell: Cell) -> Software | None:
     releases: set[Software | None] = set()
     for variant in cell.variants:
         started = [each for each in variant.requirements if not each.wheel]
-        if not started or any(each.doubt or not (each.image and each.has_release) for each in started):
+        if not started or any(each.doubt or each.seen_on or not (each.image and each.has_release) for each in started):
             return None
         releases.update(each.software for each in started)
     env = cell.workflow.node.get("env")

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from importlib import metadata
 
-from ci_matrix.project.load import RUNNERS
+from ci_matrix.project.model import Project
 from ci_matrix.project.yaml_edit import flow_list, scalar
 from ci_matrix.render.importing import free_name
 from ci_matrix.vendors.registry import kind_hinted
@@ -59,15 +59,11 @@ def action_of(direct_url: str) -> str | None:
     return "/".join([url["repository"], *re.findall(r"[^/]+", record.get("subdirectory", ""))]) + f"@{commit}"
 
 
-def stub_path(name: str) -> str:
-    return f"{RUNNERS}/{name}.yaml"
-
-
-def runner_stubs(jobs: Sequence[FoundJob], fleet: Fleet) -> tuple[dict[str, str], list[Selector]]:
+def runner_stubs(jobs: Sequence[FoundJob], project: Project) -> tuple[dict[str, str], list[Selector]]:
     """Returns a stub by its runner's name for each untracked `runs-on`, and those whose vendor cannot be told."""
     stubs: dict[str, str] = {}
-    unclear = []
-    for selector, kind in _untracked_selectors(jobs, fleet).items():
+    unclear, taken = [], [runner.name for runner in (*project.runners, *project.cpu_runners)]
+    for selector, kind in _untracked_selectors(jobs, Fleet.of(project)).items():
         if not kind:
             unclear.append(selector)
             continue
@@ -76,7 +72,7 @@ def runner_stubs(jobs: Sequence[FoundJob], fleet: Fleet) -> tuple[dict[str, str]
             text += f"group: {scalar(selector.group)}\n"
         if selector.labels:
             text += f"labels: {flow_list(selector.labels)}\n"
-        stubs[free_name(_name_for(selector) or kind, [*stubs, *(runner.name for runner in fleet.runners)])] = text
+        stubs[free_name(name_for(selector) or kind, [*stubs, *taken])] = text
     return stubs, unclear
 
 
@@ -102,7 +98,7 @@ def _serves(runner: Selector, job: Selector) -> bool:
     return job.group in (None, runner.group) and all(label.lower() in labels for label in job.labels)
 
 
-def _name_for(selector: Selector) -> str:
+def name_for(selector: Selector) -> str:
     """Returns a file name from the words that say most of a runner: its model, or else its brand, or else all."""
     words = [selector.group or "", *(label for label in selector.labels if label.lower() != "self-hosted")]
     brands = [word for word in words if kind_hinted("label", word)]

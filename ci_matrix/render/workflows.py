@@ -16,7 +16,7 @@ from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.routing import Plan
-from ci_matrix.project.load import RUNNERS, SETTINGS_FILE, WORKFLOWS
+from ci_matrix.project.load import SETTINGS_FILE, WORKFLOWS
 from ci_matrix.project.model import AcceleratorJob, Project, Target, Workflow
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.render import placement, split_jobs
@@ -57,7 +57,7 @@ def render(plan: Plan) -> tuple[dict[str, bytes], list[Finding]]:
 
 def _check_output_folder(project: Project) -> None:
     root, output, node = project.root, project.settings.output, project.settings_node.get("output")
-    if (root / output).resolve() in [(root / name).resolve() for name in (WORKFLOWS, RUNNERS, "")]:
+    if (root / output).resolve() in [(root / name).resolve() for name in (WORKFLOWS, project.settings.runners_dir, "")]:
         cause, fix = f"the output folder {output} is where the project's own files are", "choose another folder"
         raise BadInputError(node.problem(cause, fix) if node else Problem(cause, fix))
 

@@ -148,7 +148,7 @@ def _cause_view(cells: dict[JobResult, CellView]) -> CauseView:
         example=next(result for result in cells if result.cause.key == commonest),
         changed=changes.pop() if len(changes) == 1 else None,
         workflows=sorted({result.workflow for result in cells if result.workflow}),
-        runners=sorted({result.runner for result in cells if result.runner}),
+        runners=sorted({result.place for result in cells if result.runner}),
         last_passed=max((cell.last_passed for cell in cells.values() if cell.last_passed), default=None),
     )
 
@@ -202,8 +202,8 @@ def _machines_of(results: Sequence[JobResult], project: Project) -> list[Machine
         for runner in project.runners
     }
     for result in results:
-        name, host = result.runner, result.record.host
-        if name and not is_github_hosted(runner_name=name):
+        name, host = result.place, result.record.host
+        if name and not is_github_hosted(runner_name=result.runner):
             machine = known.get(name.lower()) or Machines([name], None, None)
             if host and (host.driver or host.firmware):
                 machine = replace(machine, host=host, is_from_file=False)

@@ -19,7 +19,7 @@ _MEMORY = re.compile(r"(?<![a-z\d])(\d{1,3}) ?G(?:i?B)?(?![a-z\d])", re.IGNORECA
 
 def judge_fit(needs: Needs, host: Host, team_rules: Sequence[TeamRule] = ()) -> list[Finding]:
     """Returns the finding on the software, and then one for each other need that is not known to be met."""
-    of_software = judge_software(needs.software, host, team_rules)
+    of_software = judge_software(needs.software, host, team_rules, lacks_compat=needs.lacks_compat)
     return [of_software] if of_software.rule == "other-vendor" else [of_software, *judge_needs(needs, host)]
 
 
@@ -30,7 +30,9 @@ def judge_needs(needs: Needs, host: Host) -> Iterator[Finding]:
     yield from _unmet_requirement("firmware", needs.firmware, host)
 
 
-def judge_software(software: Software | None, host: Host, team_rules: Sequence[TeamRule] = ()) -> Finding:
+def judge_software(
+    software: Software | None, host: Host, team_rules: Sequence[TeamRule] = (), *, lacks_compat: bool = False
+) -> Finding:
     """Returns whether a release of a vendor's software runs on a host. The team's own rules win over the vendor's."""
     vendor = VENDORS[host.kind]
     if software and software.kind != host.kind and software.is_torch_wheel and not vendor.rules.has_torch_build:
@@ -47,7 +49,9 @@ def judge_software(software: Software | None, host: Host, team_rules: Sequence[T
         example = vendor.rules.versions["software"]["example"].partition(",")[0]
         reason = f"the job's {host.kind} release cannot be told, so it was not compared with the host"
         return Finding.of("unknown-software", Verdict.UNKNOWN, reason, fix=f"say it, like `software: {example}`")
-    of_vendor = filter(None, (vendor.judge_architecture(software, host), vendor.judge(software.release, host)))
+    without_compat = vendor.judge_without_compat(software.release, host) if lacks_compat else None
+    of_driver = vendor.judge(software.release, host)
+    of_vendor = filter(None, (vendor.judge_architecture(software, host), of_driver, without_compat))
     found = _team_judgement(software, host, team_rules) or max(of_vendor, key=lambda found: rank(found.verdict))
     if not found.subject:  # a rule names its subject only where that is not the host's version
         subject, version = _leading_version(host)

@@ -14,6 +14,7 @@ from ci_matrix.core.versions import Bound
 # These are named, so that Python 3.8 can read them back from a file.
 Bounds = Tuple[Bound, ...]
 Slices = Tuple[str, ...]
+DeviceCode = Tuple[str, ...]
 Findings = Tuple[Finding, ...]
 
 
@@ -26,6 +27,7 @@ class Software:
     # Set for one of PyTorch's own builds, whose device code is known: its version, or "" where that is not pinned.
     torch: str | None = None
     is_torch_wheel: bool = False  # that build alone, and not an image that was made around it
+    code: DeviceCode | None = None  # what an installed library says that it holds, such as `sm_90` or `compute_90`
 
     def __str__(self) -> str:
         return f"{self.kind} {self.release}" if self.release else self.kind
@@ -122,6 +124,7 @@ class Needs:
     model: str | None = None
     driver: Bounds = ()
     firmware: Bounds = ()
+    lacks_compat: bool = False  # nothing in the job brings a newer library than the driver's own, as cuda-compat is
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _OTHER = Vendor(Rules.load("other"))  # any other accelerator, such as a TPU: it
 VENDORS = {v.rules.kind: v for v in (gaudi.VENDOR, cuda.VENDOR, rocm.VENDOR, xpu.VENDOR, ascend.VENDOR, _OTHER)}
 
 _LONGEST_REFERENCE = 1000
+_COMPAT_MARKS = re.compile("|".join(vendor.rules.compat_marks for vendor in VENDORS.values()))
 
 
 def parse_software(text: str) -> Software:
@@ -63,6 +64,11 @@ def kind_hinted(place: str, text: str) -> str | None:
     """Returns the vendor that a runner's `label`, container `options` or a `command` points to."""
     hinted = (kind for kind, v in VENDORS.items() if re.search(v.rules.hints[place], text, re.IGNORECASE))
     return next(hinted, None)
+
+
+def shows_compat(text: str) -> bool:
+    """Says whether a command or a library path installs or loads a vendor's forward compatibility."""
+    return bool(_COMPAT_MARKS.search(text))
 
 
 def is_vendor_package(name: str) -> bool:

@@ -55,7 +55,11 @@ class Rules:
     packages: str = "(?!)"  # how the names of its Python packages start
     # Patterns, with the groups of `images`, for a build's `tags`, for `indexes`, for `frameworks` and `runtimes` (as
     # `name==version` or `name[extra]`), for `conda` packages, and for the lines of `torch_version`, its version.py.
+    # Packages that are `named` for a release count only in a command, and `unjudged` ones tell none.
     wheels: Mapping[str, Any] = field(default_factory=dict)
+    # By package, the `files` (a glob) that `Vendor.read_library` asks, and any number of `containers` that tell all.
+    libraries: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    compat_marks: str = "(?!)"  # in a command or a library path, what shows that a job has forward compatibility
     has_torch_build: bool = False  # torch has a build of its own for it, rather than a plug-in beside any build
     bundled_in_wheels: bool = False  # wheels bring the runtime along, so a host's own copy may never be loaded
 
@@ -134,6 +138,10 @@ class Vendor:
     judge_image_settings: Callable[[Mapping[str, str], Host], list[Finding]] = lambda settings, host: []
     # Returns a finding if the software may have no code for the host's devices, whatever the driver.
     judge_architecture: Callable[[Software, Host], Finding | None] = lambda software, host: None
+    # Returns the mismatch of a release that only forward compatibility could run, for a job that has none.
+    judge_without_compat: Callable[[str, Host], Finding | None] = lambda release, host: None
+    # Returns what an installed library says of itself.
+    read_library: Callable[[Path, int | None], Software | None] = lambda path, containers: None
     # Returns the devices that these variables leave to a program, or None if they leave it all.
     select_devices: Callable[[Sequence[Device], Mapping[str, str]], Selection | None] = lambda devices, environ: None
     # Asks the driver's own library whether it can start work. The devices are those that the tool listed.

@@ -1,6 +1,7 @@
 """Tells which accelerator release a Python package brings: one that a command names, or one that is installed.
 
-The patterns are in each vendor's rules file, under `wheels`. None means no accelerator, or one that cannot be told.
+The patterns are in each vendor's rules file, under `wheels`, and packages.py says what depends on what.
+None means no accelerator, or one that cannot be told.
 """
 
 from __future__ import annotations
@@ -14,14 +15,13 @@ from pathlib import Path
 from typing import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
-from ci_matrix.core.versions import Version, format_version, numbers
+from ci_matrix.core.versions import Version, format_version, numbers, same_series
 from ci_matrix.vendors.model import Software
+from ci_matrix.vendors.packages import dependency_of
 from ci_matrix.vendors.registry import VENDORS, software_of_package
 
 TORCH = "torch"
 
-TORCH_FAMILY = (TORCH, "torchvision", "torchaudio")  # each of the others requires the torch that it was built for
-_VISION_MINOR_OFFSET = {1: 1, 2: 15}  # by torch's major version: torchvision 0.14 goes with 1.13, and 0.15 with 2.0
 _PYPI_OR_MIRROR = re.compile(r"pypi|/simple/?$", re.IGNORECASE)
 _LONGEST_TEXT = 2000
 
@@ -35,6 +35,17 @@ _MOST_BYTES = 20_000  # of torch/version.py, which has a dozen lines
 
 def normalise_name(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def brings_torch(name: str) -> bool:
+    """Says whether a package is torch, or requires the torch that it was built for, as torchvision and vllm do."""
+    dependency = dependency_of(name)
+    return name == TORCH or bool(dependency and dependency.name == TORCH)
+
+
+def is_accelerator_package(name: str) -> bool:
+    """Says whether a package is made for an accelerator, whether or not its release can be told."""
+    return name != TORCH and bool(dependency_of(name) or software_of_package("unjudged", f"{name}=="))
 
 
 def software_of_wheel(
@@ -52,10 +63,13 @@ def software_of_wheel(
     """
     name = normalise_name(name)
     public, _, local = (version or "").lower().partition("+")
-    if name not in TORCH_FAMILY:
-        requirements = [f"{name}=={public}", *(f"{name}[{normalise_name(extra)}]" for extra in extras)]
-        return _software_of_tag(local) or next(filter(None, map(_software_of_requirement, requirements)), None)
-    series = _torch_series(name, public)
+    extras = [normalise_name(extra) for extra in extras]
+    dependency = dependency_of(name, public, extras)
+    if not brings_torch(name):
+        requirements = [f"{name}=={public}", *(f"{name}[{extra}]" for extra in extras)]
+        named = next(filter(None, map(_software_of_requirement, requirements)), None)
+        return _software_of_tag(local) or (Software(dependency.name, dependency.version) if dependency else named)
+    series = _series(dependency.version if dependency and name != TORCH else public)
     if local:
         return _as_torch(_software_of_tag(local), series)
     if index and (_tag_of_index(index) or not _PYPI_OR_MIRROR.search(index)):
@@ -95,7 +109,8 @@ def software_of_conda(spec: str) -> Software | None:
 
 
 def _software_of_requirement(requirement: str) -> Software | None:
-    return software_of_package("frameworks", requirement) or software_of_package("runtimes", requirement)
+    found = (software_of_package(part, requirement) for part in ("frameworks", "runtimes", "named"))
+    return next(filter(None, found), None)
 
 
 def _software_of_tag(tag: str) -> Software | None:
@@ -108,15 +123,10 @@ def _tag_of_index(index: str) -> str:
     return parts[-1] if parts[-1] == "cpu" or _software_of_tag(parts[-1]) else ""
 
 
-def _torch_series(name: str, version: str) -> Version:
+def _series(version: str | None) -> Version:
     """Returns torch's major and minor version, or nothing where they are not pinned."""
-    series = numbers(".".join(version.split(".")[:2]))
-    if len(series) != 2:
-        return ()
-    if name != "torchvision":
-        return series
-    major = 2 if series[1] >= _VISION_MINOR_OFFSET[2] else 1
-    return major, series[1] - _VISION_MINOR_OFFSET[major]
+    series = numbers(".".join((version or "").split(".")[:2]))
+    return series if len(series) == 2 else ()
 
 
 def _as_torch(software: Software | None, series: Version) -> Software | None:
@@ -130,11 +140,36 @@ def _may_hold(tag: str, series: Version) -> bool:
 
 
 def _software_of_pypi(series: Version) -> Software | None:
-    for kind, vendor in VENDORS.items():
-        releases = vendor.rules.wheels.get("pypi_torch")
-        if releases:
-            return _as_torch(Software(kind, releases.get(format_version(series))), series)
-    return None
+    dependency = dependency_of(TORCH, f"{format_version(series)}.*")
+    return _as_torch(dependency and Software(dependency.name, dependency.version), series)
+
+
+# The packages that a log or a run record lists
+
+
+def listed_wheels(versions: Mapping[str, str]) -> dict[str, Software]:
+    """Returns those of these installed packages that tell a release, by `name==version`.
+
+    Frameworks decide. Without one, any other accelerator package does, and runtime libraries come last.
+    """
+    frameworks: dict[str, Software] = {}
+    runtimes: dict[str, Software] = {}
+    others: dict[str, Software] = {}
+    for name, version in sorted(versions.items()):
+        pin, software = f"{name}=={version}", software_of_wheel(name, version)
+        if not software:
+            continue
+        if name == TORCH or software_of_package("frameworks", pin):
+            frameworks[pin] = software
+        elif software_of_package("runtimes", pin):
+            runtimes[pin] = software
+        elif not (TORCH in versions and brings_torch(name)):  # the torch that is there tells more
+            others[pin] = software
+    for pin, software in frameworks.items():
+        told = {runtime.release for runtime in runtimes.values() if runtime.kind == software.kind}
+        if not software.release and len(told) == 1:
+            frameworks[pin] = replace(software, release=told.pop())
+    return frameworks or others or ({} if TORCH in versions else runtimes)
 
 
 # The packages that are installed. They are read from their files, and never imported.
@@ -184,8 +219,33 @@ def installed_wheels(folders: Iterable[str]) -> list[Wheel]:
     frameworks = [wheel for wheel in found if not wheel.is_runtime]
     runtimes = sorted((wheel for wheel in found if wheel.is_runtime), key=lambda wheel: -wheel.installed_at)
     if TORCH in packages:
-        return [*_torch(packages[TORCH], runtimes), *frameworks]
-    return frameworks or runtimes[:1]
+        frameworks = [*_torch(packages[TORCH], runtimes), *frameworks]
+    frameworks = _with_libraries(frameworks, packages, runtimes)
+    return frameworks if frameworks or TORCH in packages else runtimes[:1]
+
+
+def _with_libraries(wheels: list[Wheel], packages: Mapping[str, Package], runtimes: list[Wheel]) -> list[Wheel]:
+    """Returns the wheels with what their libraries say, and the other packages whose libraries name a release."""
+    found = {wheel.name: wheel for wheel in wheels}
+    for name, stated in _library_statements(packages):
+        if name in found:
+            found[name] = replace(found[name], software=replace(found[name].software, code=stated.code))
+        elif stated.release:  # the minor version is in no header, so it is that of what brings the runtime
+            others = (each.software for each in (*wheels, *runtimes) if each.software.kind == stated.kind)
+            exact = (each.release for each in others if each.release and same_series(each.release, stated.release))
+            found[name] = _wheel(name, packages[name], replace(stated, release=next(exact, stated.release)))
+    return list(found.values())
+
+
+def _library_statements(packages: Mapping[str, Package]) -> Iterator[tuple[str, Software]]:
+    for vendor in VENDORS.values():
+        for name, library in vendor.rules.libraries.items():
+            paths = sorted(packages[name].metadata.parent.glob(library["files"])) if name in packages else []
+            stated = list(filter(None, (vendor.read_library(path, library.get("containers")) for path in paths)))
+            if stated:
+                code = sorted({each for software in stated for each in software.code or ()})
+                release = next((software.release for software in stated if software.release), None)
+                yield name, Software(vendor.rules.kind, release, code=tuple(code) or None)
 
 
 def _other_wheels(packages: Mapping[str, Package]) -> Iterator[Wheel]:

@@ -82,6 +82,7 @@ class Occurrence(_Stored):
     runner: str = ""
     runner_id: int | None = None
     runner_group: str = ""
+    node: str = ""
     labels: tuple[str, ...] = ()
     ended: AwareDatetime | None = None
     is_guarded: bool | None = None
@@ -140,6 +141,7 @@ class Occurrence(_Stored):
             job_id=self.job_id,
             url=self.url,
             runner=self.runner,
+            node=self.node,
             labels=self.labels,
             attempt_began=self.at,
             ended=self.ended,

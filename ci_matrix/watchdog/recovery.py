@@ -9,8 +9,9 @@ from datetime import datetime, timedelta
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.core.findings import Verdict
+from ci_matrix.core.labels import label_set
 from ci_matrix.diagnosis.model import MARKED, JobResult
-from ci_matrix.github.model import Job, label_set
+from ci_matrix.github.model import Job
 from ci_matrix.watchdog.occurrences import Action, Occurrence, Outcome
 from ci_matrix.watchdog.watchlist import Dropped, Watched
 

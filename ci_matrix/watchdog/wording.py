@@ -162,7 +162,7 @@ def _job_list(occurrences: Sequence[Occurrence]) -> str:
 
 def _job_line(job: Occurrence, lead: Occurrence) -> str:
     """Returns a job's line in the list, with its reason where that is not the one at the top."""
-    place = f" on {markdown_code(job.runner)}" if job.runner else ""
+    place = f" on {markdown_code(job.result.place)}" if job.runner else ""
     line = f"- {_link(job)}{place}, {job.at:%Y-%m-%d %H:%M} UTC"
     if (job.cause.key, job.rule, job.suspected) != (lead.cause.key, lead.rule, lead.suspected):
         line += f": {_verdict(job)}, {_prose(job.reason[:120])}"

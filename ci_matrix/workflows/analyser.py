@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import json
 import logging
 import re
@@ -13,22 +14,25 @@ from pathlib import Path
 from typing import Any
 
 from ci_matrix.project.model import Images, Project, Target
+from ci_matrix.project.observed import ObservedJobs
 from ci_matrix.project.workflow_syntax import steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.registry import VENDORS, kind_hinted
 from ci_matrix.workflows.expressions import Contexts, Partial, branches, doubt_of, substitute, value_of
-from ci_matrix.workflows.repository import GITHUB_WORKFLOWS, Repository, repository_on_disk
+from ci_matrix.workflows.observed_rows import ObservedRow, Placement
+from ci_matrix.workflows.repository import GITHUB_WORKFLOWS, Place, Repository, repository_on_disk
 from ci_matrix.workflows.requirements import Requirement, RowReader
 from ci_matrix.workflows.runners import Fleet, Selector
 from ci_matrix.workflows.scopes import DEEPEST_CALL, RUNNER_OF, Row, Scope, Scopes, is_skipped, rows_within_limit
 from ci_matrix.workflows.scripts.calls import ReadFile
+from ci_matrix.workflows.scripts.reader import Work
 
 log = logging.getLogger(__name__)
 
 _ANY_ACCELERATOR = re.compile(
     r"(?<![a-z])(?<!no-)(?<!non-)(?:multi)?[gnt]pus?(?![a-z])|(?<![a-z])accelerator", re.IGNORECASE
 )
-_NO_ACCELERATOR = re.compile(r"(?<![a-z])(?:cpu|build(?:er)?|general)(?![a-z])", re.IGNORECASE)
+_NO_ACCELERATOR = re.compile(r"(?<![a-z])(?:cpu|build(?:ers?)?|general)(?![a-z])", re.IGNORECASE)
 _CPU = re.compile(r"(?<![a-z0-9])cpu(?![a-z])", re.IGNORECASE)
 _RUNNER_INPUT = re.compile(
     r"(?:.*[-_])?(?:runners?|runs[-_]on)(?:[-_](?:labels?|type|name|set))?|labels", re.IGNORECASE
@@ -46,6 +50,8 @@ class JobVariant:
     is_accelerator: bool
     row: Row = field(compare=False)
     runs_pytest: bool = field(default=False, compare=False)
+    seen_on: datetime.date | None = None  # set where the files do not tell the selector, and a run did
+    unjudged: tuple[str, ...] = ()  # accelerator packages that it installs, and that tell no release
 
     def in_doubt(self, doubt: str | None) -> JobVariant:
         return replace(self, requirements=tuple(each.in_doubt(doubt) for each in self.requirements))
@@ -76,9 +82,15 @@ class LocalAnalyser:
     """Analyses hand-written workflows, each within its own repository."""
 
     def __init__(self, project: Project) -> None:
-        self.fleet = Fleet(project.runners)
+        self.fleet = Fleet.of(project)
         self._repository = cache(lambda root: repository_on_disk(Path(root), root, {}))
-        self._analyser = cache(lambda root: Analyser(self.fleet, project.images, self._repository(root)))
+
+        def observed_in(root: str) -> ObservedJobs | None:
+            return project.observed if Path(root).resolve() == project.root.resolve() else None
+
+        self._analyser = cache(
+            lambda root: Analyser(self.fleet, project.images, self._repository(root), observed_in(root))
+        )
 
     def jobs(self, workflow: Node) -> list[FoundJob]:
         return self._analyser(_root_of(workflow)).jobs(workflow)
@@ -94,6 +106,11 @@ class LocalAnalyser:
         return list(found.values())
 
 
+def path_on_github(workflow: Node) -> str:
+    """Returns the path under which GitHub runs a workflow, or what render makes of it."""
+    return f"{GITHUB_WORKFLOWS}/{Path(workflow.source.name).name}"
+
+
 def _root_of(workflow: Node) -> str:
     return workflow.source.name.rpartition(".github/")[0]
 
@@ -101,14 +118,16 @@ def _root_of(workflow: Node) -> str:
 def source_analyser(project: Project, fleet: Fleet) -> Analyser:
     """Returns an analyser for the files of workflows/. Each stands for the file that render makes of it."""
     sources = {f"{GITHUB_WORKFLOWS}/{Path(each.file).name}": each.node for each in project.workflows}
-    return Analyser(fleet, project.images, repository_on_disk(project.root, "", sources))
+    return Analyser(fleet, project.images, repository_on_disk(project.root, "", sources), project.observed)
 
 
 class Analyser:
     """Analyses the workflows of one repository."""
 
-    def __init__(self, fleet: Fleet, images: Images, repository: Repository | ReadFile) -> None:
-        self._fleet, self._images = fleet, images
+    def __init__(
+        self, fleet: Fleet, images: Images, repository: Repository | ReadFile, observed: ObservedJobs | None = None
+    ) -> None:
+        self._fleet, self._images, self._observed = fleet, images, observed or {}
         self._repository = repository if isinstance(repository, Repository) else Repository(repository)
         self._scopes = Scopes(self._repository)
         self._found: dict[tuple[Scope, str], list[JobVariant]] = {}
@@ -126,11 +145,15 @@ class Analyser:
                     variants.setdefault((scope.workflow, name), []).extend(own)
         return [FoundJob(*key, tuple(found)) for key, found in variants.items() if found]
 
-    def variants(self, workflow: Node, name: str, target: Target) -> list[JobVariant]:
-        """Returns every way in which one target of a job can run, on an accelerator or not."""
+    def variants(self, workflow: Node, name: str, target: Target, rendered_id: str | None = None) -> list[JobVariant]:
+        """Returns every way in which one target of a job can run, on an accelerator or not.
+
+        `rendered_id` is the id under which GitHub runs the target, and `sync` sees it.
+        """
         if self._repository.called_by(workflow.entries_at("jobs")[name][1]):
             return []  # its jobs are read where they are written
-        return [variant for scope in self._scopes.of(workflow) for variant in self._read_job(scope, name, target)]
+        scopes = self._scopes.of(workflow)
+        return [variant for scope in scopes for variant in self._read_job(scope, name, target, rendered_id or name)]
 
     def uses_own_runners(self, workflow: Node, depth: int = 0) -> bool:
         """Says whether any job may run elsewhere than on GitHub's standard runners. It reads no script."""
@@ -150,13 +173,15 @@ class Analyser:
     def _job_variants(self, scope: Scope, name: str) -> list[JobVariant]:
         if (scope, name) not in self._found:
             self._found[scope, name] = []  # jobs may take each other's runner in a circle
-            self._found[scope, name] = list(self._read_job(scope, name, None))
+            self._found[scope, name] = list(self._read_job(scope, name, None, name))
         return self._found[scope, name]
 
-    def _read_job(self, scope: Scope, name: str, target: Target | None) -> Iterator[JobVariant]:
-        job = scope.jobs[name]
+    def _read_job(self, scope: Scope, name: str, target: Target | None, job_id: str) -> Iterator[JobVariant]:
+        key, job = scope.workflow.entries_at("jobs")[name]
+        runs = self._observed.get(path_on_github(scope.workflow), {}).get(job_id, ())
         for contexts in self._scopes.rows(scope, job):
-            found = branches(partial(self._read_branch, scope, job, target), contexts)
+            observed = ObservedRow(job_id, job, contexts, runs, self._images, Place.at(key))
+            found = branches(partial(self._read_branch, scope, job, target, observed), contexts)
             variants = [one.in_doubt(doubt_of(assumed, contexts)) for own, assumed in found.items() for one in own]
             # A branch that skips an install, as on a cache hit, runs what another branch has installed.
             with_software = {variant.selector for variant in variants if variant.requirements}
@@ -168,7 +193,7 @@ class Analyser:
                     yield variant
 
     def _read_branch(
-        self, scope: Scope, job: Node, target: Target | None, contexts: Contexts
+        self, scope: Scope, job: Node, target: Target | None, observed: ObservedRow, contexts: Contexts
     ) -> tuple[tuple[JobVariant, ...], list[str]]:
         """Returns the variants of one branch of a row, and the texts that could not be filled in."""
         if is_skipped(scope, job, contexts):
@@ -176,7 +201,8 @@ class Analyser:
         node = target.written["runs-on"] if target and target.keys.runs_on else _runs_on(job, contexts)
         selectors = self._selectors(scope, node, contexts)
         unresolved = [each.text for each in node.walk() if each.text] if node and None in selectors else []
-        if all(each and (each.is_hosted or (not target and self._is_cpu(each, job))) for each in selectors):
+        is_read_anyway = bool(target or any(run.kind for run in observed.runs))
+        if all(each and (each.is_hosted or (not is_read_anyway and self._is_cpu(each, job))) for each in selectors):
             return tuple(JobVariant(selector, (), None, False, contexts["matrix"]) for selector in selectors), []
         if len(selectors) == 1 and selectors[0]:
             contexts = {**contexts, "runner": Partial(os=selectors[0].system)}
@@ -185,12 +211,14 @@ class Analyser:
         if job.text_at("if") in ("false", "${{ false }}"):
             found = [each.in_doubt("the job's `if:` keeps it from running") for each in found]
         title = " ".join([job.text_at("name") or "", *(name for name, each in scope.jobs.items() if each is job)])
-        variants = (self._variant(job, title, contexts, each, found, reader.options) for each in selectors)
-        unresolved += reader.unresolved
-        return tuple(replace(each, runs_pytest=reader.runs_pytest) for each in variants), unresolved
+        placements = (each for selector in selectors for each in observed.placements(selector, found))
+        variants = (self._variant(job, title, contexts, each, reader) for each in placements)
+        return tuple(dict.fromkeys(variants)), unresolved + reader.unresolved
 
     def _is_cpu(self, selector: Selector, job: Node) -> bool:
         """Says whether the labels name a CPU, and nothing says otherwise. Such a job's scripts need no reading."""
+        if self._fleet.has_only_cpus(selector):
+            return True
         if not _CPU.search(str(selector)) or _names_accelerator(str(selector)) or self._fleet.matching(selector):
             return False
         text = "\n".join(node.text for node in job.walk() if node.text)
@@ -211,26 +239,40 @@ class Analyser:
         job: Node,
         title: str,
         contexts: Contexts,
-        selector: Selector | None,
-        found: Sequence[Requirement],
-        options: str,
+        placement: Placement,
+        reader: RowReader,
     ) -> JobVariant:
         """Decides whether the job is on an accelerator here, and which of its requirements count."""
+        selector, found = placement.selector, placement.requirements
+        if selector and (selector.is_hosted or self._fleet.has_only_cpus(selector)):
+            return JobVariant(selector, (), None, False, contexts["matrix"])
         labels = f"{selector or _words(job, contexts)} {_words(job, contexts) if 'uses' in job.entries else ''}"
         scripts = "\n".join(re.sub(r"(?m)(?<!\S)#.*", "", s.text_at("run") or "") for s in steps_of(job))
-        kind = kind_hinted("label", labels) or kind_hinted("options", options) or kind_hinted("command", scripts)
-        if not kind and not _NO_ACCELERATOR.search(labels):  # there, a vendor's software may only be compiling
-            kind = next((each.software.kind for each in found if each.software and _is_chosen(each)), None)
+        may_only_build = bool(_NO_ACCELERATOR.search(labels))  # there, a vendor's software may only be compiling
+        used = placement.seen_kind or kind_hinted("options", reader.options) or kind_hinted("command", scripts)
+        if not used and not may_only_build:
+            used = next((each.software.kind for each in found if each.software and _is_chosen(each)), None)
+        kind = placement.seen_kind or kind_hinted("label", labels) or used
         if not selector and "uses" not in job.entries and not _NO_ACCELERATOR.search(f"{labels} {title}"):
             labels += f" {title} {' '.join(job.entries_at('env'))}"  # nothing else can tell what the runner is
         tracked = {runner.host.kind for runner in self._fleet.matching(selector)} if selector else set()
         is_tracked = bool(tracked and selector and not selector.is_general)
-        is_accelerator = bool(kind) or is_tracked or _names_accelerator(labels)
+        # A word in a label counts only for a job that runs something which could use the device.
+        could_use = bool(found) or reader.work >= (Work.TESTS if may_only_build else Work.PROGRAMS)
+        is_launched = reader.work is Work.LAUNCHER and not may_only_build
+        is_accelerator = bool(used) or is_tracked or is_launched or (could_use and _names_accelerator(labels))
         if selector and selector.system != "Linux":  # there, PyPI's torch is a build for the CPU
             found = [each for each in found if not (each.wheel and each.wheel.is_default_build)]
         kept = _on_vendors(found, tracked or ({kind} if kind else set()))
         return JobVariant(
-            selector, _finished(kept), kind or min(tracked, default=None), is_accelerator, contexts["matrix"]
+            selector,
+            _finished(kept),
+            kind or min(tracked, default=None),
+            is_accelerator,
+            contexts["matrix"],
+            reader.runs_pytest,
+            placement.seen_on,
+            tuple(dict.fromkeys(reader.unjudged)),
         )
 
 

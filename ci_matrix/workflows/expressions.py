@@ -195,6 +195,8 @@ def holds(condition: str | None, contexts: Contexts) -> bool | None:
     """Says whether an `if:` holds. None is what only the run can tell."""
     if condition is None:
         return True
+    if (value := evaluate(condition[3:-2], contexts)) is not UNKNOWN:
+        return bool(value)
     results = list(branches(lambda scope: (evaluate(condition[3:-2], scope), [condition]), contexts))
     return results[0] if len(results) == 1 and results[0] is not UNKNOWN else None
 

@@ -70,12 +70,12 @@ class Repository:
 
     def called_by(self, job: Node) -> Node | None:
         """Returns the local workflow that a job calls."""
-        path = _local_path(job)
+        path = local_path(job)
         return self._yaml(path) if path else None
 
     def action_of(self, step: Node) -> tuple[str, Node] | None:
         """Returns the folder and the definition of the local action that a step uses."""
-        folder = _local_path(step)
+        folder = local_path(step)
         definitions = (self._yaml(f"{folder}/action.{suffix}".removeprefix("./")) for suffix in ("yml", "yaml"))
         definition = next(filter(None, definitions), None) if folder else None
         return (folder, definition) if folder and definition else None
@@ -92,7 +92,8 @@ class Repository:
         return self._parsed[path]
 
 
-def _local_path(owner: Node) -> str | None:
+def local_path(owner: Node) -> str | None:
+    """Returns the path in this repository that a job or a step `uses`."""
     uses = (owner.text_at("uses") or "").strip()
     return posixpath.normpath(uses[2:].lstrip("/")) if uses.startswith(("./", "$/")) and ".." not in uses else None
 

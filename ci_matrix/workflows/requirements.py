@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.core.versions import numbers, same_series
 from ci_matrix.project.model import Image, Images, Target
 from ci_matrix.project.workflow_syntax import is_computed, replace_expressions, steps_of
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.fit import judge_fit, judge_image_settings
-from ci_matrix.vendors.model import Host, Needs, TeamRule
-from ci_matrix.vendors.registry import VENDORS, kind_hinted, parse_software
+from ci_matrix.vendors.model import Host, Needs, Software, TeamRule
+from ci_matrix.vendors.registry import VENDORS, kind_hinted, parse_software, shows_compat
 from ci_matrix.vendors.wheels import TORCH
 from ci_matrix.workflows.expressions import Contexts, is_known, substitute, to_text, value_of
 from ci_matrix.workflows.guarding import action_step
 from ci_matrix.workflows.repository import Place
 from ci_matrix.workflows.scopes import Scope, Scopes
-from ci_matrix.workflows.scripts.environments import lasting_installs
+from ci_matrix.workflows.scripts.environments import COMPAT, is_bare_image, lasting_installs
 from ci_matrix.workflows.scripts.installers import Install
 from ci_matrix.workflows.scripts.reader import Build, Container
 from ci_matrix.workflows.steps import JobSteps
@@ -43,15 +45,16 @@ class Requirement(Needs):
     wheel: Install | None = None
     doubt: str | None = None  # why it may not be what runs
     is_release_known_elsewhere: bool = False
+    seen_on: datetime.date | None = None  # set where the files do not tell it, and a run did
+    passed_with: tuple[str, ...] = ()  # the drivers on which a run showed that the job has forward compatibility
     place: Place | None = field(default=None, compare=False, repr=False)
     silenced_at: Place | None = field(default=None, repr=False)  # its line, if a comment there can silence findings
     environment: Mapping[str, str] = field(default_factory=dict, compare=False)  # the image's, if it was inspected
 
     @property
     def title(self) -> str:
-        if self.wheel:
-            return f"the wheel {self.wheel.typed}"
-        return f"the image {self.image}" if self.image else ""
+        what = f"the wheel {self.wheel.typed}" if self.wheel else f"the image {self.image}" if self.image else ""
+        return f"{what or 'the toolkit'}, as seen on {self.seen_on}" if self.seen_on else what
 
     @property
     def has_release(self) -> bool:
@@ -71,7 +74,10 @@ class Requirement(Needs):
 
     def judge(self, host: Host, team_rules: Sequence[TeamRule]) -> list[Finding]:
         """Returns the findings of it on a host. Software that may not be what runs gives at worst a warning."""
-        of_software, *others = judge_fit(self, host, team_rules)
+        has_passed = any(same_series(driver, host.driver or "") for driver in self.passed_with)
+        of_software, *others = judge_fit(replace(self, lacks_compat=False) if has_passed else self, host, team_rules)
+        if self.seen_on and of_software.verdict is Verdict.MISMATCH:
+            of_software = replace(of_software, fix=f"{of_software.fix}; after the job's next run, `ci-matrix sync`")
         if of_software.rule != "team-rule":
             others += judge_image_settings(self.environment, host)
         if of_software.rule == "unknown-software" and self.unpinned:
@@ -104,7 +110,8 @@ class RowReader:
         self._steps = JobSteps(scope.workflow, job, contexts, scopes.repository, self._target_variables())
         self._scripts = self._steps.scripts
         self.options = " ".join([self._steps.container_options, *(each.options for each in self._scripts.containers)])
-        self.runs_pytest = self._scripts.runs_pytest
+        self.runs_pytest, self.work = self._scripts.runs_pytest, self._scripts.work
+        self.unjudged: list[str] = []  # accelerator packages that it installs, and that tell no release
         self.unresolved: list[str] = []  # texts whose expressions would tell more
 
     def requirements(self) -> list[Requirement]:
@@ -204,14 +211,21 @@ class RowReader:
 
     def _wheels(self, installs: Sequence[Install], image: str | None) -> list[Requirement]:
         self.unresolved += [text for install in installs for text in install.unresolved]
+        self.unjudged += [install.package for install in installs if install.is_unjudged]
+        is_remote = "uses" in self._job.entries  # what it runs in cannot be seen
+        has_compat = is_remote or COMPAT in (*installs, *self._scripts.installs) or shows_compat(self.options)
+        in_image = self._resolve(image).software if image else None
         found = []
         for install in lasting_installs(installs, image):
+            lacks_compat = not has_compat and not may_bring_compat(image, in_image, install.software)
             name = re.escape(install.package).replace(r"\-", "[-_]")
             patterns = [*(rf"(?<![\w-]){text}(?![\w-])" for text in (re.escape(install.typed), name)), "install"]
             # Without its circumstances, one wheel is equal wherever it is installed.
             wheel = replace(install, doubt=None, unresolved=(), file=None, environment="")
             place = self._place(install, *patterns)
-            found.append(Requirement(install.software, wheel=wheel, doubt=install.doubt, place=place))
+            found.append(
+                Requirement(install.software, lacks_compat=lacks_compat, wheel=wheel, doubt=install.doubt, place=place)
+            )
         return found
 
     # What the job states
@@ -280,6 +294,15 @@ def image_name(node: Node, contexts: Contexts) -> str:
     if isinstance(value, dict):  # `container: ${{ matrix.container }}` can be a whole map
         value = value.get("image")
     return (to_text(value) if is_known(value) else substitute(node.text or "", contexts)).strip()
+
+
+def may_bring_compat(image: str | None, in_image: Software | None, wheel: Software | None) -> bool:
+    """Says whether an image may hold forward compatibility for a wheel. A vendor's holds that for its own release."""
+    if not image or not wheel:
+        return False
+    if in_image and in_image.release:
+        return in_image.kind == wheel.kind and numbers(in_image.release)[:1] >= numbers(wheel.release)[:1]
+    return bool(in_image) or not is_bare_image(image)
 
 
 def _is_plug_in(one: Requirement, told_kinds: set[str]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ci_matrix.core.labels import DEFAULT_LABELS, is_github_hosted
-from ci_matrix.project.model import Runner
+from ci_matrix.project.model import Project, Runner
 from ci_matrix.workflows.expressions import is_known, to_text
 
 
@@ -59,13 +59,22 @@ class Selector:
 class Fleet:
     """The tracked runners, indexed by label and group."""
 
-    def __init__(self, runners: Sequence[Runner]) -> None:
+    def __init__(self, runners: Sequence[Runner], cpu_runners: Sequence[Runner] = ()) -> None:
         self.runners = tuple(runners)
+        self._cpu = Fleet(cpu_runners) if cpu_runners else None
         self._index: dict[tuple[str, str], set[int]] = defaultdict(set)
         self._matches: dict[Selector, tuple[Runner, ...]] = {}
         for position, runner in enumerate(runners):
             for key in _keys(runner.labels, runner.group):
                 self._index[key].add(position)
+
+    @classmethod
+    def of(cls, project: Project) -> Fleet:
+        return cls(project.runners, project.cpu_runners)
+
+    def has_only_cpus(self, selector: Selector) -> bool:
+        """Says whether the runner files say that these labels have no accelerator."""
+        return bool(self._cpu and self._cpu.matching(selector)) and not self.matching(selector)
 
     def matching(self, selector: Selector) -> tuple[Runner, ...]:
         if selector not in self._matches:

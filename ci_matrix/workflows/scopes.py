@@ -50,6 +50,7 @@ class Scope:
     contexts: Contexts
     callers: tuple[Node, ...] = ()  # the calling jobs, nearest first
     outputs: dict[str, Partial] = field(default_factory=dict)  # by job, once they are asked for
+    output_choices: dict[str, list[str]] = field(default_factory=dict)  # such as the values of `needs.a.outputs.b`
 
     @cached_property
     def jobs(self) -> dict[str, Node]:
@@ -82,7 +83,8 @@ class Scopes:
         needs = job.get("needs")
         asked = [name for name in (needs.texts() if needs else ()) if f"{name}.outputs" in scope.workflow.source.text]
         outputs = Partial({name: Partial(outputs=self._outputs(scope, name, depth)) for name in asked})
-        contexts = {**scope.contexts, "needs": outputs}
+        choices = {**scope.contexts.get(CHOICES, {}), **scope.output_choices}
+        contexts = {**scope.contexts, "needs": outputs, CHOICES: choices}
         matrix = job.get("strategy", "matrix")
         typed = [node.text for node in matrix.walk() if node.text and "${{" in node.text] if matrix else []
         return [
@@ -145,13 +147,17 @@ class Scopes:
                         yield from self.calls(scope, job, workflow)
 
     def _outputs(self, scope: Scope, name: str, depth: int) -> Partial:
-        """Returns those of a job's outputs that are the same on every run."""
+        """Returns those of a job's outputs that are the same on every run, and notes those with a few known values."""
         job = scope.jobs.get(name)
         if job and name not in scope.outputs and depth < _LONGEST_CHAIN:
             scope.outputs[name] = Partial()  # jobs may need each other in a circle
             first, *others = list(self._each_outputs(scope, name, job, depth + 1)) or [{}]
             agreed = {key: text for key, text in first.items() if all(other[key] == text for other in others)}
             scope.outputs[name] = Partial({key: text for key, text in agreed.items() if "${{" not in text})
+            for key, text in agreed.items() if "steps" in job.entries else ():
+                values = [substitute(text, each) for each in text_branches([text], scope.contexts)]
+                if len(values) > 1 and not any("${{" in value for value in values):
+                    scope.output_choices[f"needs.{name}.outputs.{key}".lower()] = values
         return scope.outputs.get(name, Partial())
 
     def _each_outputs(self, scope: Scope, name: str, job: Node, depth: int) -> Iterator[Mapping[str, str]]:

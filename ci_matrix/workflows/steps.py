@@ -28,7 +28,7 @@ from ci_matrix.workflows.guarding import shell_of
 from ci_matrix.workflows.repository import Repository
 from ci_matrix.workflows.scripts.calls import UNSEEN_VARIABLES
 from ci_matrix.workflows.scripts.docker import DockerRun
-from ci_matrix.workflows.scripts.reader import WORKSPACE, ScriptReader
+from ci_matrix.workflows.scripts.reader import WORKSPACE, ScriptReader, Work
 from ci_matrix.workflows.scripts.shell import Printed
 
 _SCRIPT_INPUT = re.compile(r"(?:.*[-_])?(?:script|command|cmd|run)s?")
@@ -74,6 +74,7 @@ class JobSteps:
         self.environment |= variables or {}
         if "uses" in job.entries:  # the inputs of a remote workflow may hold the script that it runs
             self._script_inputs(job, self._own)
+            self._note_unread_program()
         for step in steps_of(job):
             self.scripts.step = step.get("run") or step.get("uses") or step
             self._step(step, self._own)
@@ -108,6 +109,8 @@ class JobSteps:
             self._note_other_language(step.text_at("with", "script") or "")
         else:
             self._script_inputs(step, around)
+            if not (step.text_at("uses") or "").startswith("actions/"):  # GitHub's own use no device
+                self._note_unread_program()
         if name := step.text_at("id"):
             outer.contexts["steps"][name] = Partial(outputs=Partial(outputs))
 
@@ -115,6 +118,7 @@ class JobSteps:
         """Reads a `run:` step, and returns its outputs."""
         if _OTHER_LANGUAGE.search(shell_of(self._workflow, self._job, step)):
             self._note_other_language(script)
+            self._note_unread_program()
             return {}
         owners = () if around.depth else (self._job, self._workflow)
         defaults = (owner.text_at("defaults", "run", "working-directory") for owner in owners)
@@ -125,6 +129,9 @@ class JobSteps:
         self.environment |= _assignments(appended.get("GITHUB_ENV", ()))
         outputs = _assignments(appended.get("GITHUB_OUTPUT", ()))
         return {name: value for name, value in outputs.items() if "$" not in value}
+
+    def _note_unread_program(self) -> None:
+        self.scripts.work = max(self.scripts.work, Work.PROGRAMS)
 
     def _note_other_language(self, program: str) -> None:
         """Notes whether a step in another language than bash may set variables for the later ones."""

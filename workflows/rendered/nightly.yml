@@ -78,7 +78,7 @@ jobs:
           image: vault.habana.ai/gaudi-docker/1.20.0/ubuntu22.04/habanalabs/pytorch-installer-2.6.0:latest
           stall-timeout: 15m
           job-timeout-minutes: 300
-          plan: '{"runners": [{"names": ["runner-x"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.18.0", "firmware": "1.18.0"}, {"names": ["runner-y"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.19.1", "firmware": "1.19.1"}]}'
+          plan: '{"runners": [{"names": ["runner-y"], "kind": "gaudi", "model": "HL-225", "devices": 8, "driver": "1.19.1", "firmware": "1.19.1"}]}'
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false

@@ -76,6 +76,8 @@ def _job_started(folder: Path, settings: HookSettings) -> int:
     host = result.host
     if host and host.devices:
         _say(f"this machine has {host.devices} x {host.model or host.kind}, on driver {host.driver or 'unknown'}")
+    if result.healthy_host:
+        print(workflow_commands.host_line(result.healthy_host), flush=True)
     _tell_owner(settings, fault, folder)
     try:
         job = JobState(

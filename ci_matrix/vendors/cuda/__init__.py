@@ -1,6 +1,6 @@
 """NVIDIA CUDA."""
 
-from ci_matrix.vendors.cuda import compatibility, libcuda, smi
+from ci_matrix.vendors.cuda import compatibility, libcuda, libraries, smi
 from ci_matrix.vendors.vendor import Vendor
 
 VENDOR = Vendor(
@@ -10,6 +10,8 @@ VENDOR = Vendor(
     smi.parse,
     judge_image_settings=compatibility.judge_requirements,
     judge_architecture=compatibility.judge_architecture,
+    judge_without_compat=compatibility.judge_without_compat,
+    read_library=libraries.read_library,
     select_devices=libcuda.select_devices,
     ask_driver=libcuda.ask_driver,
     known_drivers=tuple(compatibility.RULES.compatibility["drivers"]["by_release"].values()),

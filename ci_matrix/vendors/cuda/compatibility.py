@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Iterable, Mapping
+from typing import Iterable, Mapping, Sequence
 
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.versions import Bound, Version, compare, format_version, in_series, numbers, parse_version
@@ -116,6 +116,19 @@ def _judge_forward(release: str, floor: str, driver: str, model: str | None) -> 
     return Finding.of(_RULE, verdict, message, fix, evidence=_FORWARD["source"])
 
 
+def judge_without_compat(release: str, host: Host) -> Finding | None:
+    """Returns the mismatch of a release of a newer major version than the driver's, for a job with no cuda-compat."""
+    driver, floor = RULES.comparable("driver", host.driver), _MINOR["by_major"].get(release.partition(".")[0])
+    if not driver or not floor or _reaches(driver, floor):
+        return None
+    message = (
+        f"cuda {release} needs driver {floor} or later, and does not fit its driver {driver}; "
+        "nothing shows that the job has forward compatibility"
+    )
+    fix = f"{_install(_driver_for(numbers(release)))}, use an older CUDA, or install cuda-compat and load it"
+    return Finding.of(_RULE, Verdict.MISMATCH, message, fix, evidence=_FORWARD["source"])
+
+
 def is_model(model: str | None, pattern: str) -> bool:
     return bool(re.search(pattern, model or "", re.IGNORECASE))
 
@@ -136,12 +149,33 @@ def judge_architecture(software: Software, host: Host) -> Finding | None:
     if len(capability) != 2:
         return None
     gpu = f"its {host.model or 'GPU'} has compute capability {format_version(capability)}"
-    found = (
-        _dropped_by_toolkit(software, capability, gpu)
-        or _missing_from_torch(software, capability, gpu)
-        or _newer_than_toolkit(software, capability, gpu)
-    )
+    if software.code:
+        found = _missing_from_library(software.code, capability, gpu)
+    else:
+        found = (
+            _dropped_by_toolkit(software, capability, gpu)
+            or _missing_from_torch(software, capability, gpu)
+            or _newer_than_toolkit(software, capability, gpu)
+        )
     return replace(found, subject="capability", actual=format_version(capability)) if found else None
+
+
+def _missing_from_library(code: Sequence[str], capability: Version, gpu: str) -> Finding | None:
+    if any(_runs_on(name, capability) for name in code):
+        return None
+    listed = ", ".join(sorted(code, key=lambda name: (len(name), name)))
+    message, evidence = f"its library has no code for the GPU: {gpu}", f"the library itself lists {listed}"
+    fix = "use a build that has code for this GPU; no driver helps"
+    return Finding.of("cuda-architecture", Verdict.MISMATCH, message, fix, evidence=evidence)
+
+
+def _runs_on(code: str, capability: Version) -> bool:
+    """Says whether code that nvcc calls `sm_86`, `compute_90` (PTX) or `sm_90a` (for that one only) runs on a GPU."""
+    form, _, digits = code.partition("_")
+    target = divmod(int(digits.rstrip("a")), 10)
+    if code.endswith("a"):
+        return target == capability
+    return target <= capability if form == "compute" else _has_code([target], capability)
 
 
 def _dropped_by_toolkit(software: Software, capability: Version, gpu: str) -> Finding | None:
@@ -160,10 +194,10 @@ def _missing_from_torch(software: Software, capability: Version, gpu: str) -> Fi
         return None
     is_newer = capability > numbers(build["code"][-1])
     is_certain = not (is_newer and build.get("may_have_ptx"))
-    dropped_in = numbers(build.get("dropped_in_torch", {}).get(format_version(capability)))
-    if dropped_in:
+    first_and_last = build.get("only_in_torch", {}).get(format_version(capability))
+    if first_and_last:
         torch = numbers(".".join(software.torch.split(".")[:2]))
-        if torch and torch < dropped_in:
+        if numbers(first_and_last[0]) <= torch <= numbers(first_and_last[1]):
             return None
         is_certain = bool(torch)
     message = f"PyTorch's build for {software} {'has' if is_certain else 'may have'} no code for it: {gpu}"

@@ -23,6 +23,7 @@ from ci_matrix.workflows.scripts.installers import ACTIVE, CONDA, Install
 TESTS_RUN = Install("", "tests", None)
 UNREAD = Install("", "unread", None)
 MAY_REMOVE = Install("", "removal", None)
+COMPAT = Install("", "compat", None)  # a command installs or loads a vendor's forward compatibility
 
 _MOST_KEPT = 50  # builds of one package that may be there at once
 _PROGRAM = re.compile(r"(.{1,300})/bin/(?:pip|python)[\d.]*")
@@ -81,6 +82,11 @@ def _is_same_environment(one: str, other: str) -> bool | None:
     return False if one and other and "$" not in one + other else None
 
 
+def is_bare_image(image: str) -> bool:
+    """Says whether an image holds only an operating system, Python or a vendor's toolkit."""
+    return bool(_BARE_IMAGE.fullmatch(image))
+
+
 # Which installs last
 
 
@@ -98,7 +104,7 @@ def lasting_installs(installs: Sequence[Install], image: str | None) -> list[Ins
             tested = dict(pair for pairs in kept.values() for pair in pairs) | tested
         elif install is MAY_REMOVE:
             may_be_gone.update(kept)
-        elif install.package:
+        elif install.package and not install.is_unjudged:
             earlier = kept.get(install.package, [])
             is_complete &= len(earlier) <= _MOST_KEPT
             in_image = image if install.package == TORCH and not earlier else None
@@ -153,7 +159,7 @@ def _is_satisfied(install: Install, earlier: Sequence[Install], image: str | Non
         return False
     if earlier:
         return any(each.is_installed and not each.doubt and _meets(each.version, install.version) for each in earlier)
-    if not image or _BARE_IMAGE.fullmatch(image):
+    if not image or is_bare_image(image):
         return False
     if install.version:
         return TORCH in image and bool(re.search(rf"(?<![\d.]){re.escape(install.version.rstrip('.*'))}(?!\d)", image))
@@ -168,4 +174,4 @@ def _meets(installed: str | None, wanted: str | None) -> bool:
 def _may_be_in_image(install: Install, image: str | None) -> bool:
     """Says whether the image may hold it, as teams build theirs from the requirements that their jobs install again."""
     is_listed = install.is_default_build and not install.is_forced and (install.file or "").endswith((".txt", ".in"))
-    return bool(image and is_listed and not _BARE_IMAGE.fullmatch(image) and not re.search(r"torch\S*[:-]\d", image))
+    return bool(image and is_listed and not is_bare_image(image) and not re.search(r"torch\S*[:-]\d", image))

@@ -14,7 +14,8 @@ from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.model import Software
 from ci_matrix.vendors.wheels import (
     TORCH,
-    TORCH_FAMILY,
+    brings_torch,
+    is_accelerator_package,
     names_build,
     software_of_conda,
     software_of_index,
@@ -76,6 +77,7 @@ class Install:
     is_default_build: bool = False  # nothing chooses a build, so it is the one on PyPI
     is_unpinned: bool = False  # a new release on PyPI can change it
     is_unknown: bool = False  # it is a build for an accelerator or for none, and only the run can tell which
+    is_unjudged: bool = False  # it is made for an accelerator, and tells no release
     is_installed: bool = True  # False for a removal
     doubt: str | None = None  # why it may not be what runs
     unresolved: tuple[str, ...] = ()  # arguments and conditions that only the run can tell
@@ -153,7 +155,12 @@ class _PipCommand:
         self._read_arguments(self._given, None)
         if self._is_on("dry-run") or self._given.has("-h", "--help"):
             return []
-        found = _with_one_torch([each for text, file in self._requirements for each in self._install(text, file)])
+        named = [each for text, file in self._requirements for each in self._install(text, file)]
+        judged = self._judged(_with_one_torch([each for each in named if not each.is_unjudged]))
+        return judged + [each for each in named if each.is_unjudged]
+
+    def _judged(self, found: list[Install]) -> list[Install]:
+        """Returns these installs with what the options say, or else what the index or an unknown argument may bring."""
         index, extra_indexes = self._indexes
         if not found and self._has_unnamed and index and (software := software_of_index(index)):
             found = [Install(TORCH, index, software, doubt="the command names this index, and no package of it")]
@@ -291,13 +298,17 @@ class _PipCommand:
             software = software_of_wheel(package.name, version, extras=package.extras, index=index, extra_indexes=extra)
             is_unknown = package.has_unknown_version and not (software and software.release)
             install = Install(package.name, package.typed, software, version, is_unknown=is_unknown)
-        if software or package.name == TORCH:
+        leaves_torch_alone = package.name != TORCH and brings_torch(package.name) and self._is_on("no-deps")
+        if package.name == TORCH or (software and not leaves_torch_alone):
             yield replace(install, doubt=f"it is installed only where {condition}" if condition else None, file=file)
+        elif is_accelerator_package(package.name) and not re.search(r"\bcpu\b", f"{self._indexes} {package.typed}"):
+            yield Install(package.name, package.typed, None, is_unjudged=True, file=file)
 
     def _qualified(self, install: Install, unresolved: tuple[str, ...]) -> Install:
         """Adds what the options say. An argument that cannot be told may be an index, which decides the build."""
         index, extra_indexes = self._indexes
-        is_torch, is_companion = install.package in TORCH_FAMILY, install.package in TORCH_FAMILY[1:]
+        is_torch = brings_torch(install.package)
+        is_companion = is_torch and install.package != TORCH
         # Nothing chooses its build: neither an index of its own, nor a local version, nor a wheel's file.
         is_open = (not index or _is_pypi(index)) and "+" not in install.typed and ".whl" not in install.typed
         may_be_index = any(text.startswith("$") or text in (index, *extra_indexes) for text in unresolved)
@@ -341,12 +352,12 @@ class _PipCommand:
 
 
 def _with_one_torch(found: Sequence[Install]) -> list[Install]:
-    """Keeps, of torch's family, the one that decides which torch is installed: a pinned one, and torch itself first."""
-    family = [install for install in found if install.package in TORCH_FAMILY]
+    """Keeps, of those that bring torch, the one that decides which is installed: a pinned one, and torch first."""
+    family = [install for install in found if brings_torch(install.package)]
     family.sort(key=lambda one: (not (one.version or one.is_unknown or one.is_forced), one.package != TORCH))
     # Where that one depends on a marker, the lines for the other cases count too.
     others = [each for each in family[1:] if family[0].doubt and each.package == family[0].package]
-    return [*family[:1], *others, *(install for install in found if install.package not in TORCH_FAMILY)]
+    return [*family[:1], *others, *(install for install in found if not brings_torch(install.package))]
 
 
 def _may_hold_any_torch(index: str) -> bool:

@@ -9,9 +9,11 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
 from ci_matrix.project.dockerfile import built_stage, fill_variables
 from ci_matrix.project.yaml_nodes import Node
+from ci_matrix.vendors.registry import shows_compat
 from ci_matrix.workflows.scripts.calls import (
     UNSEEN_VARIABLES,
     Call,
@@ -21,7 +23,7 @@ from ci_matrix.workflows.scripts.calls import (
     parse_arguments,
 )
 from ci_matrix.workflows.scripts.docker import DockerBuild, DockerCommand, DockerRun, DockerTag, docker_commands
-from ci_matrix.workflows.scripts.environments import MAY_REMOVE, TESTS_RUN, UNREAD, activated_by, environment_of
+from ci_matrix.workflows.scripts.environments import COMPAT, MAY_REMOVE, TESTS_RUN, UNREAD, activated_by, environment_of
 from ci_matrix.workflows.scripts.installers import ACTIVE, CONDA, Install, installs_of, pip_config_after
 from ci_matrix.workflows.scripts.package_files import UNKNOWN_TEXT, USER_PIP_CONFIG
 from ci_matrix.workflows.scripts.shell import (
@@ -51,6 +53,21 @@ _TESTS = re.compile(
     r"|python[\d.]{0,9} (?:\S{0,200}[/_])?(?:test|bench|train|eval)\S{0,200}\.py|make test\S{0,50})(?: (?!--version)|$)"
 )
 _DEVICE_VARIABLE = re.compile("GPU|DEVICE|RUNTIME", re.IGNORECASE)
+_LAUNCHER = re.compile(r"(?:^|[ /])(?:torchrun|deepspeed|accelerate launch|torch\.distributed\.(?:run|launch))(?: |$)")
+# Programs that move files, ask servers or tidy up, and never use a device.
+_HOUSEKEEPING = re.compile(
+    r"echo|printf|cat|tee|grep|sed|awk|cut|sort|head|tail|tr|wc|jq|ls|find|du|df|pwd|date|env|whoami|hostname|uname|sleep"
+    r"|mkdir|cp|mv|rm|ln|touch|chmod|chown|tar|zip|unzip|g(?:un)?zip|rsync|scp|curl|wget|git|gh|apt|apt-get|p?kill"
+)
+
+
+class Work(IntEnum):
+    """The most that a job's commands say of its use of a device."""
+
+    HOUSEKEEPING = 0
+    PROGRAMS = 1  # any of which may use one
+    TESTS = 2
+    LAUNCHER = 3  # a program that starts a process for each device
 
 
 def runs_pytest(words: Sequence[str]) -> bool:
@@ -110,6 +127,7 @@ class ScriptReader:
         self.named: dict[str, tuple[_Machine, Mapping[str, str]]] = {}  # running containers, with their variables
         self.editor: str | None = None  # a program that may have changed the requirements files
         self.runs_pytest = False  # where the steps themselves run
+        self.work = Work.HOUSEKEEPING
         self._host = _Machine(self, {"/": "/", **(checkouts or {WORKSPACE: "."})}, self.installs)
 
     def read(
@@ -127,6 +145,7 @@ class ScriptReader:
             else:
                 shell.run_words(script)
         except (TooLongError, RecursionError):
+            self.work = max(self.work, Work.PROGRAMS)
             for installs in (self.installs, *(each.installs for each in self.containers[known_containers:])):
                 installs.append(UNREAD)
 
@@ -152,6 +171,9 @@ class _Machine:
             self.write("$GITHUB_ENV", [Printed(None, call.conditions)], call.conditions, appends=True)
         if status := self._run_script(call, shell):
             return status
+        self.job.work = max(self.job.work, _work_of(call))
+        if shows_compat(" ".join([*call.words, call.variables.get("LD_LIBRARY_PATH", "")])):
+            self.installs += [] if COMPAT in self.installs else [COMPAT]
         output = output_of(call, shell.stdin, lambda path: self.text(call.absolute(path), call.conditions))
         if list(call.words) == ["git", "rev-parse", "--show-toplevel"]:
             output = self._checkout_of(call.folder)
@@ -407,6 +429,16 @@ class _Machine:
         mounts = {posixpath.join(destination, path): to for path, to in inner.items()}
         own = self._on_runner(source)
         return {**mounts, posixpath.normpath(destination): own} if own else mounts
+
+
+def _work_of(call: Call) -> Work:
+    if _HOUSEKEEPING.fullmatch(call.program):
+        return Work.HOUSEKEEPING
+    start = " ".join(call.words[:3])
+    is_tests = _TESTS.match(start) or runs_pytest(call.words)
+    if _LAUNCHER.search(start) and (is_tests or "-m" in call.words[:2]):
+        return Work.LAUNCHER
+    return Work.TESTS if is_tests else Work.PROGRAMS
 
 
 def _is_in_repository(path: str) -> bool:

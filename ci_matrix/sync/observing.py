@@ -1,0 +1,125 @@
+"""Works out what ci-matrix.observed.json should say, from the jobs that were read and what it says now. Pure."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from datetime import timezone
+
+from ci_matrix.core.labels import looks_generated
+from ci_matrix.project.observed import ObservedJobs, ObservedRun, Origin
+from ci_matrix.sync.reading import Execution
+from ci_matrix.sync.sighting import Sighting, stated_software
+from ci_matrix.vendors.model import Host
+from ci_matrix.vendors.registry import VENDORS
+
+_RUNS_WITHOUT_A_REPEAT = 3  # after which a label that looks like any other is taken to be made for its run
+
+HostOf = Callable[[Execution], Host | None]
+
+
+def with_lasting_labels(executions: Sequence[Execution], written: str) -> list[Execution]:
+    """Returns the executions, with one lasting label in place of those that a job makes up for each run.
+
+    An action that starts a cloud machine does that. `written` is the text of the workflows, which has no such label.
+    """
+    runs_of_label: dict[str, set[int]] = defaultdict(set)
+    for one in executions:
+        for label in one.labels:
+            runs_of_label[label].add(one.run.id)
+    new = {label for label, runs in runs_of_label.items() if len(runs) == 1 and label not in written}
+    runs_with_new: dict[object, set[int]] = defaultdict(set)
+    for one in executions:
+        runs_with_new[one.key].update([one.run.id] if new.intersection(one.labels) else [])
+
+    def lasting(one: Execution) -> Iterator[str]:
+        never_repeats = len(runs_with_new[one.key]) >= _RUNS_WITHOUT_A_REPEAT
+        stem = one.workflow.rpartition("/")[2].rpartition(".")[0]
+        for label in one.labels:
+            is_made_up = label in new and (never_repeats or looks_generated(label))
+            yield f"started-by-{stem}-for-{one.job_id}" if is_made_up else label
+
+    return [replace(one, labels=tuple(dict.fromkeys(lasting(one)))) for one in executions]
+
+
+def observed_jobs(executions: Sequence[Execution], before: ObservedJobs, host_of: HostOf) -> ObservedJobs:
+    """Returns `before`, with what has changed since. A job that was not read keeps its entry.
+
+    `host_of` gives the recorded host of a job whose own log does not show it.
+    """
+    by_job: dict[tuple[str, str], list[Execution]] = defaultdict(list)
+    for one in sorted(executions, key=lambda one: (one.run.order, one.job.id), reverse=True):
+        if one.job_id:
+            by_job[one.workflow, one.job_id].append(one)
+    workflows = {path: dict(jobs) for path, jobs in before.items()}
+    for (path, job_id), own in by_job.items():
+        if runs := _runs_of_job(own, before.get(path, {}).get(job_id, ()), host_of):
+            workflows.setdefault(path, {})[job_id] = runs
+    return workflows
+
+
+def _runs_of_job(
+    executions: Sequence[Execution], before: Sequence[ObservedRun], host_of: HostOf
+) -> tuple[ObservedRun, ...]:
+    """Returns one entry for each way in which the rows of the job's latest run ran. `executions` are newest first."""
+    by_name: dict[str, list[Execution]] = defaultdict(list)
+    for one in executions:
+        by_name[one.job.name].append(one)
+    alike: dict[object, list[ObservedRun]] = defaultdict(list)
+    for name, own in sorted(by_name.items()):
+        if own[0].run is executions[0].run and (run := _run_of_row(name, own, before, host_of)):
+            alike[_facts(run)].append(run)
+    runs = []
+    for facts, same in alike.items():
+        earlier = [run for run in before if _facts(run) == facts]
+        changes = {
+            "date": min(run.date for run in earlier) if earlier else max(run.date for run in same),
+            "forward_compatible": tuple(sorted({each for run in (*same, *earlier) for each in run.forward_compatible})),
+            "names": tuple(name for run in same for name in run.names) if len(alike) > 1 else (),
+        }
+        runs.append(same[0].model_copy(update=changes))
+    return tuple(runs)
+
+
+def _facts(run: ObservedRun) -> object:
+    return run.place, run.kind, run.software
+
+
+def _run_of_row(
+    name: str, executions: Sequence[Execution], before: Sequence[ObservedRun], host_of: HostOf
+) -> ObservedRun | None:
+    """Returns how one row last ran. What a job did not get far enough to show is taken from earlier nights."""
+    latest = executions[0]
+    run = ObservedRun(
+        date=latest.began.astimezone(timezone.utc).date(),
+        labels=latest.labels,
+        group=None if latest.labels else latest.job.runner_group_name or None,
+        names=(name,),
+    )
+    earlier = next((each for each in before if name in each.names or not each.names), None)
+    if not latest.sighting:
+        return earlier and earlier.model_copy(update={"names": (name,)})
+    seen = Sighting(software=latest.sighting.software)
+    older = [each.sighting for each in executions[1:] if each.sighting and not latest.has_passed]
+    is_same_place = bool(earlier and earlier.place == run.place)
+    for other in (*older, *([Sighting(software=earlier.software)] if earlier and is_same_place else [])):
+        # A cached environment or image prints nothing. But with another image, the old wheels are gone.
+        if not seen.has_wheels and seen.images <= other.images and (other.has_wheels or not seen.software):
+            seen = other
+    hosts = (each.sighting.host for each in executions if each.sighting and each.sighting.host)
+    kind = next((host.kind for host in hosts), earlier.kind if earlier and is_same_place else None)
+    drivers = [driver for each in executions if (driver := _forward_compatible_driver(each, seen, host_of))]
+    return run.model_copy(update={"kind": kind, "software": seen.software, "forward_compatible": tuple(drivers)})
+
+
+def _forward_compatible_driver(one: Execution, seen: Sighting, host_of: HostOf) -> str | None:
+    """Returns the host's driver if the job passed on it with these wheels, which only forward compatibility can run."""
+    if not (one.has_passed and one.sighting and one.sighting.software == seen.software):
+        return None
+    host = one.sighting.host if one.sighting.host and one.sighting.host.driver else host_of(one)
+    for wheel in (stated_software(each.release) for each in seen.software if each.origin is Origin.WHEEL):
+        is_comparable = host and wheel and wheel.kind == host.kind
+        if is_comparable and host and wheel and VENDORS[host.kind].judge_without_compat(wheel.release or "", host):
+            return host.driver
+    return None

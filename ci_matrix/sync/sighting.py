@@ -1,0 +1,102 @@
+"""Holds what one job's log or run record tells of its host and its software. Pure.
+
+A job can print anything, and these facts go into files that are committed. So each must look like what it claims to be.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ci_matrix.agent.record import Record
+from ci_matrix.core.findings import Verdict
+from ci_matrix.project.observed import Origin, SeenSoftware
+from ci_matrix.vendors.model import Host, Software
+from ci_matrix.vendors.registry import VENDORS, parse_software, software_of_image
+from ci_matrix.vendors.wheels import listed_wheels
+
+VERSION = r"[0-9][0-9A-Za-z.+!_]{0,79}"  # of a package
+
+_MODEL = re.compile(r"\w[\w .,/+()\[\]-]{0,79}", re.ASCII)
+_IMAGE = re.compile(r"[\w*][\w*./:@-]{0,299}", re.ASCII)  # GitHub puts `***` for a part that is a secret
+_PIN = re.compile(rf"[a-z0-9-]{{1,80}}=={VERSION}")
+_MOST_DEVICES = 1024
+_MOST_SOFTWARE = 10  # of one origin
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What one job was seen to run on, and to run."""
+
+    host: Host | None = None
+    software: tuple[SeenSoftware, ...] = ()
+    doubts: tuple[str, ...] = ()  # what was left out, and why
+
+    @property
+    def has_wheels(self) -> bool:
+        return any(each.origin is Origin.WHEEL for each in self.software)
+
+    @property
+    def images(self) -> set[str]:
+        return {each.name for each in self.software if each.is_image}
+
+
+def checked_host(host: Host) -> tuple[Host | None, list[str]]:
+    """Returns the facts of a host that can go into a runner file, and a doubt about each that cannot."""
+    if host.kind not in VENDORS:
+        return None, ["it names a vendor that is not known"]
+    rules = VENDORS[host.kind].rules
+    checked = Host(
+        host.kind,
+        model=host.model if _MODEL.fullmatch(host.model or "") else None,
+        devices=host.devices if 0 < (host.devices or 0) <= _MOST_DEVICES else None,
+        driver=rules.comparable("driver", host.driver),
+        firmware=rules.comparable("firmware", host.firmware),
+    )
+    names = ("model", "devices", "driver", "firmware")
+    doubts = [
+        f"its {name} cannot be a real one" for name in names if getattr(host, name) and not getattr(checked, name)
+    ]
+    return checked if checked.model or checked.driver or checked.firmware else None, doubts
+
+
+def seen_images(origin: Origin, references: Iterable[str], holds: Software | None = None) -> list[SeenSoftware]:
+    """Returns the images that have a well-formed name. `holds` is what preflight found in them."""
+    names = sorted(filter(_IMAGE.fullmatch, set(references)))[:_MOST_SOFTWARE]
+    found = ((name, holds if holds and holds.release else software_of_image(name)) for name in names)
+    return [SeenSoftware(origin=origin, name=name, release=_as_text(software)) for name, software in found]
+
+
+def seen_wheels(wheels: Mapping[str, Software]) -> list[SeenSoftware]:
+    """Returns the wheels, given by `name==version`, that are well-formed."""
+    pins = sorted(filter(_PIN.fullmatch, wheels))[:_MOST_SOFTWARE]
+    return [SeenSoftware(origin=Origin.WHEEL, name=pin, release=_as_text(wheels[pin])) for pin in pins]
+
+
+def seen_toolkit(software: Software | None) -> Iterator[SeenSoftware]:
+    if software and software.release:
+        yield SeenSoftware(origin=Origin.TOOLKIT, release=_as_text(software))
+
+
+def stated_software(text: object) -> Software | None:
+    """Returns the software that a text such as `cuda 12.4` names, or None for anything else."""
+    with contextlib.suppress(ValueError):
+        return parse_software(text) if isinstance(text, str) else None
+    return None
+
+
+def _as_text(software: Software | None) -> str | None:
+    """Returns software as the observed file can read it back: with its release, or else by its vendor alone."""
+    return str(stated_software(str(software)) or software.kind) if software else None
+
+
+def read_record(record: Record) -> Sighting:
+    """Returns what a run record tells."""
+    is_faulty = any(each.verdict is Verdict.RUNNER_FAULT and each.rule != "maintenance" for each in record.findings)
+    host, doubts = checked_host(record.host) if record.host and not is_faulty else (None, [])
+    installed = stated_software(record.software)
+    software = seen_images(Origin.IMAGE, [record.image] if record.image else [], installed)
+    software += seen_wheels(listed_wheels(record.packages))
+    return Sighting(host, tuple(software or seen_toolkit(installed)), tuple(doubts))

@@ -1,0 +1,145 @@
+"""Completes what the files tell of one row of a job with what `sync` saw of its last run. Pure.
+
+The files win wherever they tell, so that a bump is judged in its pull request, before any run has had it.
+"""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ci_matrix.core.labels import label_set
+from ci_matrix.project.model import Images
+from ci_matrix.project.observed import ObservedRun, Origin, SeenSoftware
+from ci_matrix.project.yaml_nodes import Node
+from ci_matrix.vendors.model import Software
+from ci_matrix.vendors.registry import parse_software
+from ci_matrix.vendors.wheels import software_of_wheel
+from ci_matrix.workflows.expressions import Contexts
+from ci_matrix.workflows.job_names import may_be_row
+from ci_matrix.workflows.repository import Place
+from ci_matrix.workflows.requirements import Requirement, may_bring_compat
+from ci_matrix.workflows.runners import Selector
+from ci_matrix.workflows.scripts.installers import Install
+
+
+class Placement(NamedTuple):
+    """Where a row runs, and what it requires there."""
+
+    selector: Selector | None
+    requirements: Sequence[Requirement]
+    seen_on: datetime.date | None = None  # set where the selector is an observed one
+    seen_kind: str | None = None  # the vendor whose devices it was seen to list
+
+
+@dataclass(frozen=True)
+class ObservedRow:
+    """One row of a job, with all the ways in which the job was seen to run."""
+
+    job_id: str
+    job: Node
+    contexts: Contexts
+    runs: Sequence[ObservedRun]
+    images: Images
+    place: Place  # where a finding about observed software points
+
+    def placements(self, selector: Selector | None, found: Sequence[Requirement]) -> Iterator[Placement]:
+        """Yields what the files tell, completed by each observed run that may be this row's."""
+        runs = self._runs_on(selector)
+        if not runs:
+            yield Placement(selector, found)
+        # Where the run chooses among several places, it may choose the software with them.
+        is_same_everywhere = len({run.software for run in runs}) == 1 and bool(runs[0].software)
+        may_be_crossed = not selector and not is_same_everywhere and len({run.place for run in runs}) > 1
+        for run in runs:
+            seen = observed_requirements(run, self.images, self.place)
+            releases = {each.software for each in seen}
+            doubt = "it may not be what the job runs on these runners" if may_be_crossed else None
+            told = [each if each.software in releases else each.in_doubt(doubt) for each in found]
+            requirements = [
+                replace(each, passed_with=run.forward_compatible) if _is_of_major(each.software, releases) else each
+                for each in (told if self._is_outdated(run, told) else _completed(told, seen))
+            ]
+            yield Placement(selector or selector_of(run), requirements, None if selector else run.date, run.kind)
+
+    def _runs_on(self, selector: Selector | None) -> list[ObservedRun]:
+        """Returns the runs of this row's name, or else of any, that asked for these runners."""
+        runs = list(self.runs)
+        if selector and (
+            "strategy" in self.job.entries or len(runs) > 1
+        ):  # else new labels leave its software as it is
+            runs = [run for run in runs if run.place[0] >= label_set(selector.labels)]
+        own = [run for run in runs if any(may_be_row(name, self.job_id, self.job, self.contexts) for name in run.names)]
+        return own or runs
+
+    def _is_outdated(self, run: ObservedRun, found: Sequence[Requirement]) -> bool:
+        """Says whether the files give the job another image than the run had, which then tells nothing of it."""
+        seen = {each.name: each for each in run.software if each.is_image}
+        written = [each for each in found if each.image and not each.doubt]
+        if not written:
+            had_container = any(each.origin is Origin.CONTAINER for each in seen.values())
+            return had_container and not any(each.image for each in found) and "uses" not in self.job.entries
+        releases = {str(_software(each, self.images)) for each in seen.values()}
+
+        def may_be_seen(one: Requirement) -> bool:
+            is_computed = "$" in (one.image or "")
+            return (not one.has_release or str(one.software) in releases) if is_computed else one.image in seen
+
+        return bool(seen) and not any(map(may_be_seen, written))
+
+
+def _completed(found: Sequence[Requirement], seen: Sequence[Requirement]) -> list[Requirement]:
+    """Returns the files' images if any of them tells a release, or else the run's. The same goes for wheels."""
+    completed = []
+    for is_wheel in (False, True):
+        written, observed = ([each for each in some if bool(each.wheel) == is_wheel] for some in (found, seen))
+        if any(each.has_release for each in written):
+            completed += written
+        elif any(each.has_release for each in observed):
+            completed += [*(each for each in written if each.unpinned), *observed]
+        else:
+            completed += written or observed
+    return completed
+
+
+def selector_of(run: ObservedRun) -> Selector | None:
+    return Selector(run.labels, run.group) if run.labels or run.group else None
+
+
+def observed_requirements(run: ObservedRun, images: Images, place: Place | None = None) -> list[Requirement]:
+    """Returns a run's software as requirements."""
+    common = Requirement(seen_on=run.date, passed_with=run.forward_compatible, place=place)
+    found: list[Requirement] = []
+    for seen in run.software:
+        software = _software(seen, images)
+        if seen.origin is Origin.WHEEL:
+            has_compat = any(may_bring_compat(each.image, each.software, software) for each in found if each.image)
+            # A build that nothing chose may have come as a dependency, and may never touch a device.
+            is_default = bool(software and software.is_torch_wheel and "+" not in seen.name)
+            wheel = Install(seen.name.partition("=")[0], seen.name, software, is_default_build=is_default)
+            found.append(replace(common, software=software, wheel=wheel, lacks_compat=not has_compat))
+        else:
+            doubt = "the job pulled it, and was not seen to start it" if seen.origin is Origin.PULLED_IMAGE else None
+            found.append(replace(common, software=software, image=seen.name or None, doubt=doubt))
+    return found
+
+
+def _software(seen: SeenSoftware, images: Images) -> Software | None:
+    """Returns the release that was seen, with what else its name tells, such as whose build of torch it is."""
+    name, _, version = seen.name.partition("==")
+    named = images.resolve(seen.name).software if seen.is_image else software_of_wheel(name, version)
+    software = parse_software(seen.release) if seen.release else None
+    if named and software and named.kind == software.kind:
+        return replace(named, release=software.release or named.release)
+    return software or named
+
+
+def _is_of_major(software: Software | None, others: set[Software | None]) -> bool:
+    """Says whether one of the others has its major version. A run shows forward compatibility only for that."""
+    return any(each and software and _major(each) == _major(software) for each in others)
+
+
+def _major(software: Software) -> str:
+    return str(software).partition(".")[0]
