@@ -49,7 +49,7 @@ Software and runners:
 Sync:
   silent-log:
     means: a job's logs do not tell its host or its software
-    fix: add the step that the finding names, or say `kind: cpu` in its runner's file
+    fix: add the step that the finding names, or give its runner a file whose `kind` is `cpu`
   no-recent-run:
     means: an accelerator job has not run on one of your runners lately, so nothing was learned of it
     fix: run it once on the default branch, and sync again

@@ -14,13 +14,10 @@ _HOSTED_LABEL = re.compile(
 )
 # Actions Runner Controller names a pod after its scale set, a hash of the set's settings, and five letters of its own.
 _SCALE_SET_POD = re.compile(r"(.+?)(-[a-z0-9]{5})?-runner-(?![0-9]{5})[a-z0-9]{5}")
-_ADDRESS = re.compile(r"(?<![0-9])(?:[0-9]{1,3}-){3}[0-9]{1,3}(?![0-9]).*")
-_GENERATED = re.compile(
-    r"(?=.*[a-z])[bcdfghjklmnpqrstvwxz24-9]{5,10}"  # Kubernetes leaves out vowels, and digits that look like them
-    r"|[0-9]{6,}"
-    r"|(?=.*[0-9])[0-9a-f]{8,}"
-    r"|(?=.{5})(?=.*[0-9][a-z]+[0-9]|.*[a-z][0-9][a-z]+[0-9]?$)(?!.*[0-9]00)[a-z0-9]+"  # mixed, as no model's name is
-)
+_ADDRESS = re.compile(r"(?<=-)(?:[0-9]{1,3}-){3}[0-9]{1,3}(?!\w).*")
+_SERIAL = re.compile(r"[0-9]{6,}|(?=.*[0-9])[0-9a-f]{8,}")
+# Kubernetes leaves out vowels, and digits that look like them. People put their numbers last, as in `dgx24`.
+_POD_SUFFIX = re.compile(r"(?![a-z]*[0-9]+$)(?:[bcdfghj-np-tv-xz24-9]{5}){1,2}")
 
 
 def is_github_hosted(labels: Iterable[str] = (), runner_name: str = "") -> bool:
@@ -46,28 +43,20 @@ def pool_labels(labels: Iterable[str]) -> frozenset[str]:
     return labels - DEFAULT_LABELS or labels
 
 
-def looks_generated(word: str) -> bool:
-    """Says whether a word looks like a random suffix, a hash or a serial number, such as `x7k2p`."""
-    return bool(_GENERATED.fullmatch(word.lower()))
-
-
 def pool_pattern(runner_name: str, labels: Iterable[str] = ()) -> str | None:
     """Returns a glob for the names in a short-lived runner's pool, or None for a name that a person chose.
 
     `gpu-7fk2x-runner-q9zl4` gives `gpu-?????-runner-?????`, and `i-07a31c088bbb395f9` gives `i-*`. A word that is
     also in one of its job's `labels` is taken to be chosen.
     """
-    pod = _SCALE_SET_POD.fullmatch(runner_name)
-    chosen = set(re.findall(r"[a-z0-9]+", " ".join(label for label in labels if not looks_generated(label)).lower()))
-    if pod:
+    chosen = set(re.findall(r"[a-z0-9]+", " ".join(labels).lower()))
+    if pod := _SCALE_SET_POD.fullmatch(runner_name):
         settings = pod[2] and (pod[2] if pod[2][1:] in chosen else "-?????")
         return f"{glob.escape(pod[1])}{settings or ''}-runner-?????"
     pattern = ""
     for part in re.split(r"([-_. ]+)", _ADDRESS.sub("000000", runner_name)):
-        if not looks_generated(part) or (part.lower() in chosen and not part.isdigit()):
-            pattern += glob.escape(part)
-        elif len(part) == 5:
-            pattern += "?????"
-        else:  # a bare `*` would answer to every runner
-            return f"{pattern}*" if pattern else "?" * len(part) + "*"
+        if _SERIAL.fullmatch(part):
+            return f"{pattern or '?' * len(part)}*"  # a bare `*` would answer to every runner
+        is_suffix = pattern and part not in chosen and _POD_SUFFIX.fullmatch(part)
+        pattern += "?" * len(part) if is_suffix else glob.escape(part)
     return None if pattern == glob.escape(runner_name) else pattern

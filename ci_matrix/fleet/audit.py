@@ -105,7 +105,9 @@ class Audit:
         """Returns the next thing to do, as a sentence. It gives a number only where that one change is enough."""
         left = [job for job in self.jobs if job.obstacle]
         if left and not is_synced:
-            return "`ci-matrix sync` looks for the others' runners and software in their last runs."
+            return (
+                f"For the {len(left):,} not compared, `ci-matrix sync` looks in recent runs for runners and software."
+            )
         changes = Counter(("compare", job.cure) for job in left if job.cure)
         changes["guard", _GUARD] = sum(job.can_be_guarded and not job.is_guarded for job in self.jobs)
         (verb, change), number = max(changes.items(), key=lambda pair: (pair[0][0] == "compare", pair[1]))

@@ -25,7 +25,9 @@ from ci_matrix.vendors.model import Host
 from ci_matrix.workflows.runners import Selector
 
 _DEFAULT_GROUP = "default"
-_FEWEST_OF_A_POOL = 3  # runners that each took one job, and whose names differ only in a long last word
+# Runners that each took one job, and whose names differ only in a long last word, are a pool from so many on.
+_FEWEST_OF_A_POOL, _FEWEST_IF_SCRAMBLED = 3, 2
+_LAST_WORD = re.compile(r"(.+[-_])(?![a-z]*[0-9]+$)([a-z0-9]{5,})")
 _ONE_NIGHT = timedelta(hours=12)
 
 KindOf = Callable[[Execution], str | None]
@@ -91,10 +93,13 @@ def _patterns(executions: Sequence[Execution]) -> dict[str, str]:
         name = one.job.runner_name
         if pattern := pool_pattern(name, one.job.labels):
             patterns[name] = pattern
-        elif jobs[name] == 1 and (ending := re.fullmatch(r"(.+[-_])(?![a-z]+\d+$)([a-z0-9]{5,})", name)):
+        elif jobs[name] == 1 and (ending := _LAST_WORD.fullmatch(name)):
             alike[glob.escape(ending[1]) + "?" * len(ending[2]), label_set(one.labels)].add(name)
-    many = ((pattern, names) for (pattern, _), names in alike.items() if len(names) >= _FEWEST_OF_A_POOL)
-    return patterns | {name: pattern for pattern, names in many for name in names}
+    for (pattern, _), names in alike.items():
+        is_scrambled = all(re.search(r"[0-9][a-z][a-z0-9]*$", name) for name in names)
+        if len(names) >= (_FEWEST_IF_SCRAMBLED if is_scrambled else _FEWEST_OF_A_POOL):
+            patterns |= dict.fromkeys(names, pattern)
+    return patterns
 
 
 def _belongs(one: Execution, pattern: str | None, pool: SeenRunner) -> bool:

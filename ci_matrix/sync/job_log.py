@@ -90,10 +90,11 @@ def _without_echoes(lines: Iterable[str]) -> Iterator[str]:
 
 # The host
 
-_NAMES_A_VERSION = re.compile(r"smi\b|driver|kmd|firmware|amdgpu|nvrm|^(?:\d+, |gpu \d+: )?(?:nvidia|tesla|hl-)")
+# A tool's output is looked for at the start of each step, and around these words.
+_TOOLS_WORDS = re.compile(r"smi\b|driver|kmd|firmware|vbios|amdgpu|nvrm|(?:device|market).name|(?:nvidia|tesla) |\bhl-")
 _BANNER = re.compile(r"\| *\w+-smi ")  # opens the table of any vendor's tool
-_LINES_BEFORE, _LINES_AFTER, _LONGEST_EXCERPT = 10, 150, 5000
-_MOST_PARSED = 4_000_000  # characters; a tool that runs in a loop says nothing new
+_LINES_BEFORE, _LINES_AFTER, _LONGEST_EXCERPT = 30, 150, 5000
+_MOST_PARSED = 8_000_000  # characters; a tool that runs in a loop says nothing new
 
 
 class _ToolOutput:
@@ -111,18 +112,21 @@ class _ToolOutput:
         if line.startswith(HOST_LINE):
             self._read_preflight(line.removeprefix(HOST_LINE))
             return
-        lowered = line[:300].lower()
+        lowered = line[:2000].lower()
         is_new_step = line.startswith(_ECHO_STARTS)
         if is_new_step or _BANNER.match(lowered) or len(self._excerpt) > _LONGEST_EXCERPT:
             self._parse()
-        if self._allowance > 0 and not is_new_step and _NAMES_A_VERSION.search(lowered):
+        if self._allowance > 0 and (is_new_step or _TOOLS_WORDS.search(lowered)):
             self._lines_wanted = _LINES_AFTER
+        if is_new_step:  # its title quotes its script
+            self._before.clear()
+            return
         if not self._lines_wanted:
             self._before.append(line[:1000])
             return
         self._excerpt += [*self._before, line]
         self._before.clear()
-        self._allowance -= len(line)
+        self._allowance -= len(line) + 100
         self._lines_wanted -= 1
         if not self._lines_wanted or self._allowance <= 0:
             self._parse()

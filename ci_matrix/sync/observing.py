@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timezone
 
-from ci_matrix.core.labels import looks_generated
 from ci_matrix.project.observed import ObservedJobs, ObservedRun, Origin
 from ci_matrix.sync.reading import Execution
 from ci_matrix.sync.sighting import Sighting, stated_software
 from ci_matrix.vendors.model import Host
-from ci_matrix.vendors.registry import VENDORS
+from ci_matrix.vendors.registry import VENDORS, kind_hinted
 
 _RUNS_WITHOUT_A_REPEAT = 3  # after which a label that looks like any other is taken to be made for its run
 
@@ -37,10 +37,16 @@ def with_lasting_labels(executions: Sequence[Execution], written: str) -> list[E
         never_repeats = len(runs_with_new[one.key]) >= _RUNS_WITHOUT_A_REPEAT
         stem = one.workflow.rpartition("/")[2].rpartition(".")[0]
         for label in one.labels:
-            is_made_up = label in new and (never_repeats or looks_generated(label))
+            is_made_up = label in new and (never_repeats or _looks_random(label))
             yield f"started-by-{stem}-for-{one.job_id}" if is_made_up else label
 
     return [replace(one, labels=tuple(dict.fromkeys(lasting(one)))) for one in executions]
+
+
+def _looks_random(label: str) -> bool:
+    """Says whether a label is like `x7k2p`, or holds a long number or hash."""
+    is_scrambled = re.fullmatch(r"(?=.*[0-9][a-z])[a-z0-9]{5,}", label) and not kind_hinted("label", label)
+    return bool(is_scrambled or re.search(r"(?=[a-f]*[0-9])[0-9a-f]{8}", label))
 
 
 def observed_jobs(executions: Sequence[Execution], before: ObservedJobs, host_of: HostOf) -> ObservedJobs:

@@ -108,7 +108,7 @@ class RepositoryReading:
         self.is_cut_short = any(self._is_row_wanted(each, every_row=True) for each in self._in_turn())
         self.is_cut_short |= len(self._runs_listed) < len(workflows)
         for _ in range(1, _RUNS):
-            self._list_jobs([each for each in workflows if self._has_own_runners(each)])
+            self._list_jobs(workflows)
             self._read_wanted(every_row=True)
 
     @property
@@ -163,9 +163,6 @@ class RepositoryReading:
         runs = self._runs_listed.get(workflow.id, [])
         expected = {each.key for each in own} | self._finder.jobs_expected(workflow.path)
         return bool(expected - told) or not any(run.conclusion == "success" for run in runs)
-
-    def _has_own_runners(self, workflow: RegisteredWorkflow) -> bool:
-        return any(each.run.workflow_id == workflow.id for each in self.executions)
 
     # Logs and records
 

@@ -25,6 +25,7 @@ from ci_matrix.workflows.requirements import Requirement, RowReader
 from ci_matrix.workflows.runners import Fleet, Selector
 from ci_matrix.workflows.scopes import DEEPEST_CALL, RUNNER_OF, Row, Scope, Scopes, is_skipped, rows_within_limit
 from ci_matrix.workflows.scripts.calls import ReadFile
+from ci_matrix.workflows.scripts.environments import is_bare_image
 from ci_matrix.workflows.scripts.reader import Work
 
 log = logging.getLogger(__name__)
@@ -258,7 +259,8 @@ class Analyser:
         tracked = {runner.host.kind for runner in self._fleet.matching(selector)} if selector else set()
         is_tracked = bool(tracked and selector and not selector.is_general)
         # A word in a label counts only for a job that runs something which could use the device.
-        could_use = bool(found) or reader.work >= (Work.TESTS if may_only_build else Work.PROGRAMS)
+        has_software = any(each.software or not is_bare_image(each.image or "") for each in found)
+        could_use = reader.work >= Work.TESTS or (not may_only_build and (has_software or reader.work is Work.PROGRAMS))
         is_launched = reader.work is Work.LAUNCHER and not may_only_build
         is_accelerator = bool(used) or is_tracked or is_launched or (could_use and _names_accelerator(labels))
         if selector and selector.system != "Linux":  # there, PyPI's torch is a build for the CPU

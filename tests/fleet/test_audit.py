@@ -97,10 +97,10 @@ def test_a_local_reusable_workflow_is_audited_as_it_is_called(tmp_path):
             "steps: [{run: a, shell: 'ci-matrix guard -- sh {0}', timeout-minutes: 400}]",
             ["invalid-timeout", "invalid-timeout", "untracked-runner"],
         ),
-        (ON_GAUDI + "container: {image: acme/ci:main}" + PYTEST, ["no-hang-protection", "unknown-release"]),
+        (ON_GAUDI + "container: {image: acme/ci:main}" + PYTEST, ["unknown-release", "no-hang-protection"]),
         (
             ON_GAUDI + "strategy: {matrix: {a: [1, 2]}}\ncontainer: ${{ vars.IMAGE }}" + PYTEST,
-            ["no-hang-protection", "unresolved"],
+            ["unresolved", "no-hang-protection"],
         ),
         ("uses: acme/infra/.github/workflows/job.yml@v1\nwith: {runner: linux.g5.nvidia.gpu}", ["unresolved"]),
     ],

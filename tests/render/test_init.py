@@ -59,9 +59,22 @@ def test_another_installation_names_no_action(tmp_path):
     assert "action:" not in ci_matrix(tmp_path, "init").out + (tmp_path / "ci-matrix.yaml").read_text()
 
 
+NIGHTLY = "{schedule: [cron: 0 0 * * *]}"
+
+
+def test_only_scheduled_accelerator_workflows_are_suggested_for_import(tmp_path):
+    files = {
+        ".github/workflows/a-pull.yml": workflow("runs-on: h100\nsteps: [run: pytest]", "pull_request"),
+        ".github/workflows/b-links.yml": workflow("runs-on: ubuntu-latest\nsteps: [run: pytest]", NIGHTLY),
+        ".github/workflows/c-night.yml": workflow("runs-on: h100\nsteps: [run: pytest]", NIGHTLY),
+    }
+    assert "ci-matrix import .github/workflows/c-night.yml    #" in ci_matrix(write_files(tmp_path, files), "init").out
+
+
 def test_a_named_workflow_gets_only_its_own_runners(tmp_path):
     files = {
-        f".github/workflows/{name}.yml": workflow(f"runs-on: {name}\nsteps: [{{run: a}}]") for name in ("h100", "mi300")
+        f".github/workflows/{name}.yml": workflow(f"runs-on: {name}\nsteps: [{{run: a}}]", NIGHTLY)
+        for name in ("h100", "mi300")
     }
     write_files(tmp_path, files)
     assert ci_matrix(tmp_path, "init", "h100.yml").code == 2 and set(snapshot(tmp_path)) == set(files)

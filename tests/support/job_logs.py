@@ -14,6 +14,23 @@ def step(script, output=""):
     return f"##[group]Run {lines[0]}\n{echo}shell: /usr/bin/bash -e {{0}}\n##[endgroup]\n{output}".rstrip("\n")
 
 
+def job_container(image, *services):
+    """What the runner prints as it starts a job's container, and those of its services."""
+    parts = []
+    for title, name, start in [
+        ("job container", image, f'--entrypoint "tail" {image} "-f" "/dev/null"'),
+        *((f"service-{number} service container", each, each) for number, each in enumerate(services)),
+    ]:
+        parts += [
+            f"##[group]Starting {title}",
+            f"##[command]/usr/bin/docker pull {name}",
+            f"Status: Downloaded newer image for {name}",
+            f'##[command]/usr/bin/docker create --name 1f2e --label 9a8b -e "HOME=/github/home" {start}',
+            "##[endgroup]",
+        ]
+    return "\n".join(parts)
+
+
 def stamped(*parts):
     """Text is stamped line by line, a second apart. A timedelta is a silence."""
     now, lines = datetime(2026, 3, 4, 0, 23), []

@@ -39,6 +39,15 @@ def nvidia_csv(driver, models=("NVIDIA H100 80GB HBM3",) * 8, used=0, action="No
     return header + "".join(rows)
 
 
+def nvidia_table(driver, model="NVIDIA H100 80GB HBM3", devices=2):
+    rows = "".join(
+        f"| {index:>3}  {model:<30} On  |   00000000:{0x10 + index:X}:00.0 Off |                    0 |\n"
+        "| N/A   31C    P0             70W /  700W |       1MiB /  81559MiB |      0%      Default |\n"
+        for index in range(devices)
+    )
+    return f"| NVIDIA-SMI {driver}      Driver Version: {driver}      CUDA Version: 12.4     |\n{rows}"
+
+
 def amd_static(module, devices=2):
     gpu = {
         "asic": {"market_name": "AMD Instinct MI300X"},

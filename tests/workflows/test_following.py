@@ -132,7 +132,8 @@ def test_workflows_and_jobs_that_refer_to_each_other_come_to_an_end():
         jobs:
           again: {uses: ./.github/workflows/a.yml, with: {n: "${{ inputs.n }}x"}}
           a: {needs: b, runs-on: "${{ needs.b.outputs.on }}", outputs: {on: "${{ runner.name }}"}}
-          b: {needs: a, runs-on: [gpu, "${{ needs.a.outputs.on }}"], outputs: {on: "${{ runner.name }}"}}
+          b: {needs: a, runs-on: [gpu, "${{ needs.a.outputs.on }}"], outputs: {on: "${{ runner.name }}"},
+              steps: [run: x]}
     """
     assert variants(text, {".github/workflows/a.yml": text}) == ["None"]
 

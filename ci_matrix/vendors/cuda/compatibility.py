@@ -48,7 +48,7 @@ def judge(release: str, host: Host) -> Finding:
         reason = f"{on} runs {what} in full only up to some minor version, and the job's is not known"
         return Finding.of(_RULE, Verdict.UNKNOWN, reason, evidence=_MINOR["source"], fix=f"set `software: {what}.N`")
     reason = f"{what} is newer than {on}: {_MINOR_VERSION_LIMITS}"
-    return Finding.of(_RULE, Verdict.WARN, reason, evidence=_MINOR["source"], fix=_install(needed))
+    return Finding.of(_RULE, Verdict.WARN, reason, evidence=_MINOR["source"], fix=_upgrade_for(release, driver))
 
 
 def _judge_by_library(release: str, supports: str, driver: str | None) -> Finding:
@@ -58,7 +58,7 @@ def _judge_by_library(release: str, supports: str, driver: str | None) -> Findin
     evidence = "cuDriverGetVersion, with libcuda loaded as the job's steps load it"
     if software <= library:
         return Finding.of(_RULE, Verdict.OK, f"cuda {release} runs on {on}", evidence=evidence)
-    fix = _install(_driver_for(software))
+    fix = _upgrade_for(release, driver)
     if software[0] == library[0]:
         message = f"cuda {release} is newer than {on}: {_MINOR_VERSION_LIMITS}"
         return Finding.of(_RULE, Verdict.WARN, message, fix, evidence=evidence)
@@ -66,7 +66,13 @@ def _judge_by_library(release: str, supports: str, driver: str | None) -> Findin
     return Finding.of(_RULE, Verdict.MISMATCH, message, f"{fix}, or use cuda {library[0]}", evidence=evidence)
 
 
-def _install(driver: str | None) -> str:
+def _upgrade_for(release: str, present: str | None) -> str:
+    """Says what to install for a release. A bare major version needs only the driver of its first release."""
+    if any(in_series(numbers(present), numbers(each["series"])) for each in _JETSON["drivers"]) and "." in (
+        present or ""
+    ):
+        return f"install a JetPack that has cuda {release}"  # a Jetson takes no desktop driver
+    driver = _driver_for((*numbers(release), 0)[:2])
     return f"install driver {driver} or later" if driver else "install the driver that NVIDIA names for it"
 
 
@@ -98,7 +104,7 @@ def _reaches(driver: str, needed: str) -> bool:
 
 def _judge_forward(release: str, floor: str, driver: str, model: str | None) -> Finding:
     """Judges a driver that is older than the release's major version, which only cuda-compat can bridge."""
-    needs, fix = f"cuda {release} needs driver {floor} or later", _install(_driver_for(numbers(release)))
+    needs, fix = f"cuda {release} needs driver {floor} or later", _upgrade_for(release, driver)
     oldest = _FORWARD["oldest_branch_by_major"].get(str(numbers(release)[0]))
     lacks = is_model(model, _FORWARD["lacks"])
     if lacks or (oldest and not _reaches(driver, oldest)):
@@ -125,7 +131,7 @@ def judge_without_compat(release: str, host: Host) -> Finding | None:
         f"cuda {release} needs driver {floor} or later, and does not fit its driver {driver}; "
         "nothing shows that the job has forward compatibility"
     )
-    fix = f"{_install(_driver_for(numbers(release)))}, use an older CUDA, or install cuda-compat and load it"
+    fix = f"{_upgrade_for(release, driver)}, use an older CUDA, or install cuda-compat and load it"
     return Finding.of(_RULE, Verdict.MISMATCH, message, fix, evidence=_FORWARD["source"])
 
 

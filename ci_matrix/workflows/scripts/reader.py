@@ -57,7 +57,7 @@ _LAUNCHER = re.compile(r"(?:^|[ /])(?:torchrun|deepspeed|accelerate launch|torch
 # Programs that move files, ask servers or tidy up, and never use a device.
 _HOUSEKEEPING = re.compile(
     r"echo|printf|cat|tee|grep|sed|awk|cut|sort|head|tail|tr|wc|jq|ls|find|du|df|pwd|date|env|whoami|hostname|uname|sleep"
-    r"|mkdir|cp|mv|rm|ln|touch|chmod|chown|tar|zip|unzip|g(?:un)?zip|rsync|scp|curl|wget|git|gh|apt|apt-get|p?kill"
+    r"|mkdir|cp|mv|rm|ln|touch|chmod|chown|tar|zip|unzip|g(?:un)?zip|rsync|scp|curl|wget|git|gh|aws|apt|apt-get|p?kill"
 )
 
 
