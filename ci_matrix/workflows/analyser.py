@@ -252,7 +252,8 @@ class Analyser:
         may_only_build = bool(_NO_ACCELERATOR.search(labels))  # there, a vendor's software may only be compiling
         used = placement.seen_kind or kind_hinted("options", reader.options) or kind_hinted("command", scripts)
         if not used and not may_only_build:
-            used = next((each.software.kind for each in found if each.software and _is_chosen(each)), None)
+            chosen = (each.software.kind for each in found if each.software and _is_chosen(each))
+            used = kind_hinted("command", reader.programs) or next(chosen, None)
         kind = placement.seen_kind or kind_hinted("label", labels) or used
         if not selector and "uses" not in job.entries and not _NO_ACCELERATOR.search(f"{labels} {title}"):
             labels += f" {title} {' '.join(job.entries_at('env'))}"  # nothing else can tell what the runner is

@@ -111,6 +111,7 @@ class RowReader:
         self._scripts = self._steps.scripts
         self.options = " ".join([self._steps.container_options, *(each.options for each in self._scripts.containers)])
         self.runs_pytest, self.work = self._scripts.runs_pytest, self._scripts.work
+        self.programs = " ".join(self._scripts.programs)
         self.unjudged: list[str] = []  # accelerator packages that it installs, and that tell no release
         self.unresolved: list[str] = []  # texts whose expressions would tell more
 

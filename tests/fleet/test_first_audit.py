@@ -101,12 +101,15 @@ def test_only_some_builds_for_cuda_12_8_have_code_for_a_v100(tmp_path, torch, ve
         ("${{ vars.R }}", "torchrun --nproc-per-node 4 train.py", True),
         ("large", "python -m torch.distributed.run train.py", True),
         ("large", "pip install deepspeed && pytest", False),
+        ("large", "sh asks.sh", True),
+        ("large", "sh may-ask.sh", False),
         ("large-cpu", "torchrun train.py", False),
         ("says-gpu", "nvidia-smi; torchrun train.py", False),
     ],
 )
 def test_a_job_is_found_by_what_it_runs_and_not_by_a_word_in_a_label_alone(tmp_path, labels, script, is_found):
     job = f"runs-on: {labels}\ncontainer: python:3.12-slim\nsteps:\n- uses: actions/checkout@v4\n- run: {script}"
+    write_files(tmp_path, {"asks.sh": "nvidia-smi", "may-ask.sh": "if which nvidia-smi; then nvidia-smi; fi"})
     write_files(tmp_path, {FILE: workflow(job), "runners/a.yaml": "kind: cpu\nlabels: says-gpu"})
     assert bool(ci_matrix(tmp_path, "audit", "--format", "json").json["accelerator_jobs"]) is is_found
 

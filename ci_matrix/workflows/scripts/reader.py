@@ -128,6 +128,7 @@ class ScriptReader:
         self.editor: str | None = None  # a program that may have changed the requirements files
         self.runs_pytest = False  # where the steps themselves run
         self.work = Work.HOUSEKEEPING
+        self.programs: set[str] = set()  # those that surely run
         self._host = _Machine(self, {"/": "/", **(checkouts or {WORKSPACE: "."})}, self.installs)
 
     def read(
@@ -172,6 +173,7 @@ class _Machine:
         if status := self._run_script(call, shell):
             return status
         self.job.work = max(self.job.work, _work_of(call))
+        self.job.programs.update([] if call.conditions else [call.program])
         if shows_compat(" ".join([*call.words, call.variables.get("LD_LIBRARY_PATH", "")])):
             self.installs += [] if COMPAT in self.installs else [COMPAT]
         output = output_of(call, shell.stdin, lambda path: self.text(call.absolute(path), call.conditions))
