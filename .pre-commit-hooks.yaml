@@ -3,7 +3,7 @@
   description: Checks hand-written workflows for images that do not fit their runners.
   entry: ci-matrix audit
   language: python
-  files: ^(\.github/workflows/|runners/|ci-matrix\.ya?ml$)|Dockerfile
+  files: ^(\.github/workflows/|runners/|ci-matrix\.(ya?ml|observed\.json)$)|Dockerfile
   pass_filenames: false # a runner file's change can break any workflow
 
 - id: ci-matrix-render
@@ -11,5 +11,5 @@
   description: Checks that the rendered workflows are up to date, and that every job has a runner that fits.
   entry: ci-matrix render --check
   language: python
-  files: ^(\.github/(workflows|actions/ci-matrix)/|workflows/|runners/|ci-matrix\.ya?ml$)|Dockerfile
+  files: ^(\.github/(workflows|actions/ci-matrix)/|workflows/|runners/|ci-matrix\.(ya?ml|observed\.json)$)|Dockerfile
   pass_filenames: false
