@@ -15,7 +15,7 @@ _HOSTED_LABEL = re.compile(
 # Actions Runner Controller names a pod after its scale set, a hash of the set's settings, and five letters of its own.
 _SCALE_SET_POD = re.compile(r"(.+?)(-[a-z0-9]{5})?-runner-(?![0-9]{5})[a-z0-9]{5}")
 _ADDRESS = re.compile(r"(?<=-)(?:[0-9]{1,3}-){3}[0-9]{1,3}(?!\w).*")
-_SERIAL = re.compile(r"[0-9]{6,}|(?=.*[0-9])[0-9a-f]{8,}")
+_SERIAL = re.compile(r"(?!20[0-9]{2}[01][0-9][0-3][0-9]$)(?:[0-9]{6,}|(?=.*[0-9])[0-9a-f]{8,})")  # and not a date
 # Kubernetes leaves out vowels, and digits that look like them. People put their numbers last, as in `dgx24`.
 _POD_SUFFIX = re.compile(r"(?![a-z]*[0-9]+$)(?:[bcdfghj-np-tv-xz24-9]{5}){1,2}")
 
@@ -56,7 +56,7 @@ def pool_pattern(runner_name: str, labels: Iterable[str] = ()) -> str | None:
     pattern = ""
     for part in re.split(r"([-_. ]+)", _ADDRESS.sub("000000", runner_name)):
         if _SERIAL.fullmatch(part):
-            return f"{pattern or '?' * len(part)}*"  # a bare `*` would answer to every runner
+            return f"{pattern or '[0-9a-f]' * len(part)}*"  # a bare `*` would answer to every runner
         is_suffix = pattern and part not in chosen and _POD_SUFFIX.fullmatch(part)
         pattern += "?" * len(part) if is_suffix else glob.escape(part)
     return None if pattern == glob.escape(runner_name) else pattern

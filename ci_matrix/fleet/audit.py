@@ -238,7 +238,7 @@ class _Comparison:
         elif fleet.runners and not self._runners:
             yield place, replace(untracked_runner(job.id, self._selector, fleet), level=Level.NOTE)
         elif self._runners and not self._requirements:
-            message = f"{job.id} was not seen to use an image or install a wheel, so nothing was compared"
+            message = f"on {self._selector}, {job.id} was not seen to use an image or install a wheel to compare"
             yield Place.at(job.key), Finding("unknown-software", Level.NOTE, Verdict.UNKNOWN, message, _STATE_IT)
         if resting := self.route.in_maintenance:
             yield place, replace(in_maintenance(job.id, resting), level=Level.NOTE)

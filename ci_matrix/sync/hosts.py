@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from fnmatch import fnmatchcase
@@ -20,8 +20,10 @@ from ci_matrix.project.schema import CPU
 from ci_matrix.render.importing import free_name
 from ci_matrix.render.stubs import name_for
 from ci_matrix.sync.reading import Execution
+from ci_matrix.vendors.cuda.compatibility import capability_of
 from ci_matrix.vendors.fit import find_drift
 from ci_matrix.vendors.model import Host
+from ci_matrix.vendors.registry import kind_hinted
 from ci_matrix.workflows.runners import Selector
 
 _DEFAULT_GROUP = "default"
@@ -71,7 +73,7 @@ def seen_runners(project: Project, executions: Sequence[Execution]) -> list[Seen
     # Those whose names show a pool come first, so that their patterns can catch the rest of it.
     for one in sorted(executions, key=lambda one: (one.job.runner_name not in patterns, one.job.runner_name)):
         name, pattern = one.job.runner_name.lower(), patterns.get(one.job.runner_name)
-        seen = by_name.get(name) or next((pool for pool in pools if _belongs(one, pattern, pool)), None)
+        seen = by_name.get(name) or next((pool for pool in pools if _belongs(one, pool, patterns)), None)
         if not seen:
             seen = SeenRunner(None, pattern)
             if pattern:
@@ -93,7 +95,7 @@ def _patterns(executions: Sequence[Execution]) -> dict[str, str]:
         name = one.job.runner_name
         if pattern := pool_pattern(name, one.job.labels):
             patterns[name] = pattern
-        elif jobs[name] == 1 and (ending := _LAST_WORD.fullmatch(name)):
+        elif jobs[name] == 1 and (ending := _LAST_WORD.fullmatch(name)) and not kind_hinted("label", ending[2]):
             alike[glob.escape(ending[1]) + "?" * len(ending[2]), label_set(one.labels)].add(name)
     for (pattern, _), names in alike.items():
         is_scrambled = all(re.search(r"[0-9][a-z][a-z0-9]*$", name) for name in names)
@@ -102,13 +104,14 @@ def _patterns(executions: Sequence[Execution]) -> dict[str, str]:
     return patterns
 
 
-def _belongs(one: Execution, pattern: str | None, pool: SeenRunner) -> bool:
+def _belongs(one: Execution, pool: SeenRunner, patterns: Mapping[str, str]) -> bool:
     """Says whether a job ran in a pool. A cloud names the machines of all pools alike, so labels tell those apart."""
     if not fnmatchcase(one.job.runner_name.lower(), (pool.match or "").lower()):
         return False
-    is_written_by_hand = pool.file and pool.match != pattern
+    if pool.file and pool.match not in patterns.values():  # someone wrote it by hand
+        return True
     ours, theirs = pool_labels(pool.file.labels if pool.file else pool.executions[0].labels), pool_labels(one.labels)
-    return bool(is_written_by_hand) or ours <= theirs or theirs <= ours
+    return ours == theirs or (one.job.runner_name in patterns and (ours <= theirs or theirs <= ours))
 
 
 def _with_stubs(found: list[SeenRunner], unused: Sequence[Runner]) -> list[SeenRunner]:
@@ -173,7 +176,9 @@ def _new(seen: SeenRunner, name: str, host: Host) -> str:
 
 
 def _updated(seen: SeenRunner, runner: Runner, host: Host | None) -> str:
-    facts = facts_to_record(runner.host, host) if host and host.kind == runner.host.kind else {}
+    if host and host.kind != runner.host.kind:
+        return runner.node.source.text
+    facts = facts_to_record(runner.host, host) if host else {}
     if seen.match and not runner.match:
         facts["match"] = seen.match
     if seen.group and not (runner.group or "").lower().endswith(seen.group.lower()):  # it may start with `org/`
@@ -185,7 +190,7 @@ def _updated(seen: SeenRunner, runner: Runner, host: Host | None) -> str:
 def _host_of(seen: SeenRunner) -> tuple[Host | None, list[Finding]]:
     """Returns the host to record, and a finding if a pool's hosts differ.
 
-    A machine is as its last job saw it. A pool is as its oldest driver, since any of its hosts may take a job.
+    A machine is as its last job saw it. A pool is as its oldest host, since any of its hosts may take a job.
     """
     sighted = [(one, one.sighting.host) for one in seen.executions if one.sighting and one.sighting.host]
     alike: list[list[tuple[Execution, Host]]] = []  # the newest first, in each and of all
@@ -199,7 +204,7 @@ def _host_of(seen: SeenRunner) -> tuple[Host | None, list[Finding]]:
     is_pool = len({one.job.runner_name for one, _ in sighted}) > 1
     since = alike[0][-1][0].began - _ONE_NIGHT  # a host that was last seen before that has been upgraded
     present = [each for each in alike if each[0][0].began > since] if is_pool else alike[:1]
-    chosen = min(present, key=lambda each: numbers(each[0][1].driver) or (float("inf"),))
+    chosen = min(present, key=lambda each: _age(each[0][1]))
     hosts = [host for _, host in chosen]
     counts = [host.devices for host in hosts if host.devices]
     host = Host(
@@ -210,6 +215,11 @@ def _host_of(seen: SeenRunner) -> tuple[Host | None, list[Finding]]:
         firmware=next((each.firmware for each in hosts if each.firmware), None),
     )
     return host, list(_differences(alike, host, are_all_present=len(present) > 1)) if is_pool else []
+
+
+def _age(host: Host) -> tuple[object, ...]:
+    """Returns a value that is lowest for the oldest driver, and then the oldest GPU, whichever was seen last."""
+    return not host.driver, numbers(host.driver), numbers(capability_of(host)), host.model or "", host.firmware or ""
 
 
 def _differences(

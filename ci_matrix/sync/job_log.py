@@ -16,7 +16,9 @@ from dataclasses import replace
 
 from ci_matrix.agent.workflow_commands import HOST_LINE
 from ci_matrix.core.escape import strip_ansi
+from ci_matrix.core.findings import Verdict
 from ci_matrix.core.serialization import deserialize
+from ci_matrix.diagnosis.logs.first_cause import judge_log
 from ci_matrix.diagnosis.logs.windows import unstamped
 from ci_matrix.project.observed import Origin, SeenSoftware
 from ci_matrix.sync.sighting import (
@@ -30,13 +32,14 @@ from ci_matrix.sync.sighting import (
 )
 from ci_matrix.vendors.fit import find_drift, is_cut_short
 from ci_matrix.vendors.model import Host, Reading, Software
-from ci_matrix.vendors.registry import kind_hinted, parse_output, software_of_image
+from ci_matrix.vendors.registry import VENDORS, kind_hinted, parse_output, software_of_image
 from ci_matrix.vendors.wheels import listed_wheels, normalise_name, software_of_conda
 from ci_matrix.workflows.scripts.calls import Call
 from ci_matrix.workflows.scripts.docker import DockerRun, docker_commands
 
 _LONGEST_LINE = 200_000  # bytes; pip names all that it has installed on one
 _LONGEST_ECHO = 3000  # lines
+_MOST_COMPLAINTS = 200  # lines
 _MOST_NAMES = 5000  # of packages, or of images
 
 _ECHO_STARTS = ("##[group]Run ", "##[group] Inputs")
@@ -46,15 +49,21 @@ _ECHO_PARTS = ("shell: ", "with:", "env:")
 def read_log(chunks: Iterable[bytes]) -> Sighting:
     """Returns what a log tells."""
     tools, images, packages = _ToolOutput(), _Images(), _Packages()
+    about_drivers: deque[str] = deque(maxlen=_MOST_COMPLAINTS)
     for line in _without_echoes(_lines(chunks)):
         tools.read(line)
         images.read(line)
         packages.read(line)
+        if _BUILD_STEP.match(line):
+            tools.has_listed_since_build = False
+        if " driver " in line or "compatibility" in line:
+            about_drivers.append(line[:1000])
     host, doubts = tools.host()
-    # An image that is built beside a device in use is taken to be the one that the job then runs.
-    wheels = packages.wheels(with_built=bool(host))
+    # An image is taken to be one that the job runs, and not only pushes, if it looks at a device after building it.
+    wheels = packages.wheels(with_built=bool(host) and tools.has_listed_since_build)
+    is_refused = judge_log(["\n".join(about_drivers).encode()], failed=True).verdict is Verdict.MISMATCH
     software = [*images.seen(tools.installed), *seen_wheels(wheels)]
-    return Sighting(host, tuple(software or seen_toolkit(tools.installed)), tuple(doubts))
+    return Sighting(host, tuple(software or seen_toolkit(tools.installed)), tuple(doubts), is_refused)
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[str]:
@@ -102,7 +111,9 @@ class _ToolOutput:
 
     def __init__(self) -> None:
         self.installed: Software | None = None  # as preflight found it
+        self.has_listed_since_build = False
         self._preflight: Host | None = None
+        self._step = ""  # the title of the one that is being read
         self._readings: list[Reading] = []
         self._before: deque[str] = deque(maxlen=_LINES_BEFORE)
         self._excerpt: list[str] = []
@@ -114,12 +125,15 @@ class _ToolOutput:
             return
         lowered = line[:2000].lower()
         is_new_step = line.startswith(_ECHO_STARTS)
-        if is_new_step or _BANNER.match(lowered) or len(self._excerpt) > _LONGEST_EXCERPT:
+        is_banner = bool(_BANNER.match(lowered))
+        self.has_listed_since_build |= is_banner
+        if is_new_step or is_banner or len(self._excerpt) > _LONGEST_EXCERPT:
             self._parse()
         if self._allowance > 0 and (is_new_step or _TOOLS_WORDS.search(lowered)):
             self._lines_wanted = _LINES_AFTER
         if is_new_step:  # its title quotes its script
             self._before.clear()
+            self._step = line
             return
         if not self._lines_wanted:
             self._before.append(line[:1000])
@@ -132,8 +146,9 @@ class _ToolOutput:
             self._parse()
 
     def _parse(self) -> None:
-        reading = parse_output("\n".join(self._excerpt), "") if self._excerpt else None
-        if reading and (reading.host.driver or reading.host.firmware or reading.host.model):
+        text = "\n".join(self._excerpt)
+        reading = parse_output(text, "") if text else None
+        if reading and (reading.host.model or _is_vendors_version(reading.host, f"{self._step}\n{text}")):
             self._readings.append(reading)
         self._excerpt, self._lines_wanted = [], 0
 
@@ -147,7 +162,6 @@ class _ToolOutput:
         self._parse()
         if self._preflight:
             return checked_host(self._preflight)
-        # A version with no device beside it may be any program's `Driver Version`.
         with_devices = {each.host.kind for each in self._readings if each.devices}
         readings = [each for each in self._readings if each.host.kind in with_devices or not with_devices]
         if any(each.is_faulty and each.devices for each in readings[:1]):
@@ -160,6 +174,14 @@ class _ToolOutput:
                 return None, [f"it shows hosts that differ in their {drift[0].subject}"]
             merged = _merged(merged, host)
         return checked_host(merged) if merged else (None, [])
+
+
+def _is_vendors_version(host: Host, text: str) -> bool:
+    """Says whether a version with no device beside it is the vendor's. Any program may print a `Driver Version`."""
+    hints = VENDORS[host.kind].rules.hints
+    return bool(
+        (host.driver or host.firmware) and re.search(f"{hints['command']}|{hints['label']}", text, re.IGNORECASE)
+    )
 
 
 def _merged(one: Host, other: Host) -> Host:
@@ -244,7 +266,7 @@ _BUILD_STEP = re.compile(r"#\d{1,4} \d{1,6}\.\d{1,3} ")  # BuildKit's, before wh
 _PIP_PINS = re.compile(rf"(?<= )({_NAME})-({VERSION})(?= |$)")
 _PIP_REMOVED = re.compile(rf" {{0,9}}Successfully uninstalled ({_NAME})-{VERSION}| - ({_NAME})=={VERSION}(?: .*)?")
 _PIP_SATISFIED = re.compile(rf"Requirement already satisfied: ({_NAME}).{{0,2000}} \(({VERSION})\)")
-_UV_ADDED = re.compile(rf" [+~] ({_NAME})==({VERSION})(?: \(from .*)?")
+_UV_ADDED = re.compile(rf"(?: [+~]|\[pip3\]) ({_NAME})==({VERSION})(?: \(from .*)?")  # or listed by torch's collect_env
 _LIST_HEADER = re.compile(r"(?:Package|# Name) +Version(?: .*)?")  # of `pip list`, `uv pip list` and `conda list`
 _LIST_ROW = re.compile(rf"-+(?: -+)+|({_NAME}) +({VERSION})(?: +(\S+)(?: +\S+)?)?")
 # conda's plan has `  NAME  CHANNEL::NAME-VERSION-BUILD`, and mamba's `  + NAME  VERSION  BUILD  CHANNEL`.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timezone
 
+from ci_matrix.core.labels import pool_pattern
 from ci_matrix.project.observed import ObservedJobs, ObservedRun, Origin
 from ci_matrix.sync.reading import Execution
 from ci_matrix.sync.sighting import Sighting, stated_software
@@ -15,6 +16,7 @@ from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import VENDORS, kind_hinted
 
 _RUNS_WITHOUT_A_REPEAT = 3  # after which a label that looks like any other is taken to be made for its run
+_FAILED_RUNS = 3  # with no pass among them, after which an earlier pass no longer shows forward compatibility
 
 HostOf = Callable[[Execution], Host | None]
 
@@ -37,16 +39,20 @@ def with_lasting_labels(executions: Sequence[Execution], written: str) -> list[E
         never_repeats = len(runs_with_new[one.key]) >= _RUNS_WITHOUT_A_REPEAT
         stem = one.workflow.rpartition("/")[2].rpartition(".")[0]
         for label in one.labels:
-            is_made_up = label in new and (never_repeats or _looks_random(label))
+            is_made_up = label in new and (never_repeats or _looks_random(label, one))
             yield f"started-by-{stem}-for-{one.job_id}" if is_made_up else label
 
     return [replace(one, labels=tuple(dict.fromkeys(lasting(one)))) for one in executions]
 
 
-def _looks_random(label: str) -> bool:
-    """Says whether a label is like `x7k2p`, or holds a long number or hash."""
-    is_scrambled = re.fullmatch(r"(?=.*[0-9][a-z])[a-z0-9]{5,}", label) and not kind_hinted("label", label)
-    return bool(is_scrambled or re.search(r"(?=[a-f]*[0-9])[0-9a-f]{8}", label))
+def _looks_random(label: str, one: Execution) -> bool:
+    """Says whether a label holds a long number or hash, or is like `x7k2p`, as one word that finds a new machine is."""
+    if re.search(r"(?=[a-f]*[0-9])[0-9a-f]{8}", label):
+        return True
+    name = one.job.runner_name
+    finds_new_machine = len(one.labels) == 1 and len(label) == 5 and pool_pattern(name) and label not in name
+    is_word = re.fullmatch(r"[a-z0-9]{5,}", label) and not kind_hinted("label", label)
+    return bool(is_word and (finds_new_machine or re.search(r"[0-9][a-z]", label)))
 
 
 def observed_jobs(executions: Sequence[Execution], before: ObservedJobs, host_of: HostOf) -> ObservedJobs:
@@ -76,12 +82,16 @@ def _runs_of_job(
     for name, own in sorted(by_name.items()):
         if own[0].run is executions[0].run and (run := _run_of_row(name, own, before, host_of)):
             alike[_facts(run)].append(run)
+    keeps_failing = len({one.run.id for one in executions}) >= _FAILED_RUNS and not any(
+        one.has_passed for one in executions
+    )
     runs = []
     for facts, same in alike.items():
         earlier = [run for run in before if _facts(run) == facts]
+        drivers = {each for run in (*same, *earlier) for each in run.forward_compatible}
         changes = {
             "date": min(run.date for run in earlier) if earlier else max(run.date for run in same),
-            "forward_compatible": tuple(sorted({each for run in (*same, *earlier) for each in run.forward_compatible})),
+            "forward_compatible": () if keeps_failing else tuple(sorted(drivers)),
             "names": tuple(name for run in same for name in run.names) if len(alike) > 1 else (),
         }
         runs.append(same[0].model_copy(update=changes))
@@ -121,7 +131,7 @@ def _run_of_row(
 
 def _forward_compatible_driver(one: Execution, seen: Sighting, host_of: HostOf) -> str | None:
     """Returns the host's driver if the job passed on it with these wheels, which only forward compatibility can run."""
-    if not (one.has_passed and one.sighting and one.sighting.software == seen.software):
+    if not (one.has_passed and one.sighting and one.sighting.software == seen.software) or one.sighting.is_refused:
         return None
     host = one.sighting.host if one.sighting.host and one.sighting.host.driver else host_of(one)
     for wheel in (stated_software(each.release) for each in seen.software if each.origin is Origin.WHEEL):

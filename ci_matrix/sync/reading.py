@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cache
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.core.labels import is_github_hosted, label_set, pool_pattern
@@ -23,6 +24,7 @@ _RUNS = 5  # of one workflow
 _TRIES = 3  # for one row, or one runner, whose logs have told nothing
 _PODS = 6  # of one pool, to see whether its hosts differ
 _FEWEST_REQUESTS, _REQUESTS_PER_WORKFLOW, _MOST_REQUESTS = 300, 6, 900
+_LEFT_TO_OTHERS = 50  # requests of the hourly quota, which the repository's workflows share
 # These run the code of the run's own branch. Others, such as pull_request_target, may check out a fork's.
 _BRANCH_EVENTS = (*TRUSTED_EVENTS, "pull_request", "merge_group", "release")
 
@@ -86,6 +88,7 @@ class RepositoryReading:
         self.is_cut_short = False  # the requests ran out before each row of each job was read
         self._reader, self._finder, self._known, self._now = reader, finder, known, now
         self._limit = _FEWEST_REQUESTS
+        self._records = cache(lambda run: records_by_job(reader.jobs(run), reader.records(run)))
         self._runs_listed: dict[int, list[Run]] = {}  # by workflow: those whose jobs have been asked for
         self._of_row: dict[object, list[Execution]] = {}  # those that have been read, by each thing that they tell of
         self._of_pool: dict[object, list[Execution]] = {}
@@ -94,6 +97,7 @@ class RepositoryReading:
         reader = self._reader
         workflows = [each for each in reader.github.workflows() if self._finder.is_worth_listing(each.path)]
         self._limit = min(max(_FEWEST_REQUESTS, _REQUESTS_PER_WORKFLOW * len(workflows)), _MOST_REQUESTS)
+        reader.budget.hold_back(_LEFT_TO_OTHERS, limit=self._limit + _LEFT_TO_OTHERS)
         if not workflows:
             return
         # Three lists of the whole repository save most workflows their own. Only the last is sure to be fresh.
@@ -152,7 +156,9 @@ class RepositoryReading:
     def _executions(self, run: Run) -> Iterator[Execution]:
         for job in self._reader.jobs(run):
             is_hosted = job.is_hosted or is_github_hosted(job.labels)
-            if job.finished and job.runner_name and not is_hosted:
+            # Another branch may be trying what will never be merged, so only what works there counts.
+            counts = job.finished if self._reader.trusts(run) else job.conclusion == "success"
+            if counts and job.runner_name and not is_hosted:
                 labels = tuple(label.replace(str(run.id), "RUN_ID") for label in job.labels)
                 yield Execution(run, job, *self._finder.identify(run, job), labels)
 
@@ -169,17 +175,19 @@ class RepositoryReading:
     def _in_turn(self) -> list[Execution]:
         """Returns the unread executions: newer runs first, and in each a row of every job before a second of any.
 
-        Jobs that are not known yet come first. The others change places daily, so that none is always left over.
+        Jobs that are not known yet come first. Jobs and rows change places daily, so that none is always left over.
         """
         turns: Counter[object] = Counter()
+        today = str(self._now.date())
+        shuffled = sorted(self.executions, key=lambda one: short_hash([today, one.key, one.job.name]))
 
         def order(one: Execution) -> tuple[object, ...]:
             turns[one.key, one.run.id] += 1
             is_known = one.job_id in self._known.get(one.workflow, {})
             age = [run.id for run in self._runs_listed[one.run.workflow_id]].index(one.run.id)
-            return age, turns[one.key, one.run.id], is_known, short_hash([str(self._now.date()), one.key])
+            return age, turns[one.key, one.run.id], is_known
 
-        return [each for each in sorted(self.executions, key=order) if not each.sighting]
+        return [each for each in sorted(shuffled, key=order) if not each.sighting]
 
     def _read_wanted(self, *, every_row: bool) -> None:
         for one in self._in_turn():
@@ -209,7 +217,7 @@ class RepositoryReading:
         reader, of_record, of_log = self._reader, Sighting(), Sighting()
         with reader.failures.attempt(f"list the run records of {one.workflow}", optional=True):
             has_any = reader.known_records() or reader.knows_records(one.run)
-            stored = records_by_job(reader.jobs(one.run), reader.records(one.run) if has_any else ())[one.job.id]
+            stored = self._records(one.run)[one.job.id] if has_any else ()
             if record := reader.first_readable(stored, one.job.name):
                 of_record = read_record(record)
         if not (of_record.host and of_record.has_wheels):
@@ -219,7 +227,8 @@ class RepositoryReading:
         if not software or of_log.has_wheels:
             images = [each for each in software if each.is_image] or [each for each in of_log.software if each.is_image]
             software = (*images, *(each for each in of_log.software if not each.is_image))
-        return Sighting(of_record.host or of_log.host, software, (*of_record.doubts, *of_log.doubts))
+        doubts = (*of_record.doubts, *of_log.doubts)
+        return Sighting(of_record.host or of_log.host, software, doubts, of_log.is_refused)
 
 
 def _row_of(one: Execution, by_name: bool) -> object:

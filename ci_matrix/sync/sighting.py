@@ -22,6 +22,8 @@ VERSION = r"[0-9][0-9A-Za-z.+!_]{0,79}"  # of a package
 _MODEL = re.compile(r"\w[\w .,/+()\[\]-]{0,79}", re.ASCII)
 _IMAGE = re.compile(r"[\w*][\w*./:@-]{0,299}", re.ASCII)  # GitHub puts `***` for a part that is a secret
 _PIN = re.compile(rf"[a-z0-9-]{{1,80}}=={VERSION}")
+_BUILD_ID = re.compile(r"(?<![0-9a-z])(?=[a-f]*[0-9])[0-9a-f]{7,64}(?![0-9a-z])(?=[^/]*$)")
+_NIGHTLY = re.compile(r"(?<=\.dev)[0-9]+")
 _MOST_DEVICES = 1024
 _MOST_SOFTWARE = 10  # of one origin
 
@@ -33,6 +35,7 @@ class Sighting:
     host: Host | None = None
     software: tuple[SeenSoftware, ...] = ()
     doubts: tuple[str, ...] = ()  # what was left out, and why
+    is_refused: bool = False  # a library said that the driver does not fit it, though the job may have passed
 
     @property
     def has_wheels(self) -> bool:
@@ -64,15 +67,21 @@ def checked_host(host: Host) -> tuple[Host | None, list[str]]:
 
 def seen_images(origin: Origin, references: Iterable[str], holds: Software | None = None) -> list[SeenSoftware]:
     """Returns the images that have a well-formed name. `holds` is what preflight found in them."""
-    names = sorted(filter(_IMAGE.fullmatch, set(references)))[:_MOST_SOFTWARE]
-    found = ((name, holds if holds and holds.release else software_of_image(name)) for name in names)
-    return [SeenSoftware(origin=origin, name=name, release=_as_text(software)) for name, software in found]
+    found = {}
+    for name in sorted(filter(_IMAGE.fullmatch, set(references)))[:_MOST_SOFTWARE]:
+        named = software_of_image(name)
+        # Where the rest of the name tells the release, the hash or date of tonight's build is no news.
+        lasting = _BUILD_ID.sub("*", name) if named and named.release else name
+        found[lasting] = holds if holds and holds.release else named
+    return [SeenSoftware(origin=origin, name=name, release=_as_text(software)) for name, software in found.items()]
 
 
 def seen_wheels(wheels: Mapping[str, Software]) -> list[SeenSoftware]:
-    """Returns the wheels, given by `name==version`, that are well-formed."""
+    """Returns the wheels, given by `name==version`, that are well-formed. A nightly build loses its date."""
     pins = sorted(filter(_PIN.fullmatch, wheels))[:_MOST_SOFTWARE]
-    return [SeenSoftware(origin=Origin.WHEEL, name=pin, release=_as_text(wheels[pin])) for pin in pins]
+    return [
+        SeenSoftware(origin=Origin.WHEEL, name=_NIGHTLY.sub("", pin), release=_as_text(wheels[pin])) for pin in pins
+    ]
 
 
 def seen_toolkit(software: Software | None) -> Iterator[SeenSoftware]:

@@ -49,11 +49,14 @@ def sync(project: Project, workflows: Sequence[Node], readers: Sequence[RunReade
     executions = with_lasting_labels(executions, "\n".join(each.source.text for each in workflows))
     runners = seen_runners(project, executions)
     runner_of = {one: seen for seen in runners for one in seen.executions}
+    on_cpus = {one.key for one in executions if runner_of[one].is_cpu}
     executions = [one for one in executions if not runner_of[one].is_cpu]
     observed = observed_jobs(executions, before, lambda one: runner_of[one].recorded_host)
     if observed != project.observed:  # a job may show only by its run that it uses an accelerator
         accelerator_jobs = LocalAnalyser(replace(project, observed=observed)).all_jobs(workflows)
     found: dict[_Key, FoundJob] = {(path_on_github(job.workflow), job.id): job for job in accelerator_jobs}
+    for key in on_cpus - {one.key for one in executions}:
+        found.pop(key, None)
     files = runner_files(project, runners, lambda one: _kind_of(one, found.get(one.key)))
     findings += [*files.findings, *_what_is_missing(executions, observed, runner_of, found, checkout)]
     jobs = len({one.key for one in executions if one.job_id and one.sighting})
@@ -86,7 +89,9 @@ def _cut_short(reader: RunReader) -> Finding:
     message = (
         f"not all jobs of {reader.github.name} were read in {reader.budget.spent} requests; the rest are as before"
     )
-    return Finding.of("not-reached", Verdict.UNKNOWN, message, "sync again: jobs that are not known yet come first")
+    return Finding.of(
+        "not-reached", Verdict.UNKNOWN, message, "sync daily: new jobs come first, and the rows take turns by day"
+    )
 
 
 # What could not be learned

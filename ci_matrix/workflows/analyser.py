@@ -212,6 +212,8 @@ class Analyser:
         if job.text_at("if") in ("false", "${{ false }}"):
             found = [each.in_doubt("the job's `if:` keeps it from running") for each in found]
         title = " ".join([job.text_at("name") or "", *(name for name, each in scope.jobs.items() if each is job)])
+        if observed.runs and reader.installs_cpu_torch:
+            observed = observed.without_torch()
         placements = (each for selector in selectors for each in observed.placements(selector, found))
         variants = (self._variant(job, title, contexts, each, reader) for each in placements)
         return tuple(dict.fromkeys(variants)), unresolved + reader.unresolved

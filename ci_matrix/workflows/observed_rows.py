@@ -6,8 +6,10 @@ The files win wherever they tell, so that a bump is judged in its pull request, 
 from __future__ import annotations
 
 import datetime
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ci_matrix.core.labels import label_set
@@ -16,7 +18,7 @@ from ci_matrix.project.observed import ObservedRun, Origin, SeenSoftware
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.vendors.model import Software
 from ci_matrix.vendors.registry import parse_software
-from ci_matrix.vendors.wheels import software_of_wheel
+from ci_matrix.vendors.wheels import TORCH, software_of_wheel
 from ci_matrix.workflows.expressions import Contexts
 from ci_matrix.workflows.job_names import may_be_row
 from ci_matrix.workflows.repository import Place
@@ -64,6 +66,12 @@ class ObservedRow:
             ]
             yield Placement(selector or selector_of(run), requirements, None if selector else run.date, run.kind)
 
+    def without_torch(self) -> ObservedRow:
+        """Returns it for a job whose files install a torch that needs no accelerator, whatever its runs had."""
+        kept = (tuple(each for each in run.software if not each.name.startswith(f"{TORCH}==")) for run in self.runs)
+        runs = [run.model_copy(update={"software": own}) for run, own in zip(self.runs, kept, strict=True)]
+        return replace(self, runs=runs)
+
     def _runs_on(self, selector: Selector | None) -> list[ObservedRun]:
         """Returns the runs of this row's name, or else of any, that asked for these runners."""
         runs = list(self.runs)
@@ -84,24 +92,31 @@ class ObservedRow:
         releases = {str(_software(each, self.images)) for each in seen.values()}
 
         def may_be_seen(one: Requirement) -> bool:
-            is_computed = "$" in (one.image or "")
-            return (not one.has_release or str(one.software) in releases) if is_computed else one.image in seen
+            if "$" in (one.image or ""):
+                return not one.has_release or str(one.software) in releases
+            return any(fnmatchcase(one.image or "", name) for name in seen)
 
         return bool(seen) and not any(map(may_be_seen, written))
 
 
 def _completed(found: Sequence[Requirement], seen: Sequence[Requirement]) -> list[Requirement]:
-    """Returns the files' images if any of them tells a release, or else the run's. The same goes for wheels."""
+    """Returns the files' images if one tells a release, or else the run's. So too for torch, and for other wheels."""
     completed = []
-    for is_wheel in (False, True):
-        written, observed = ([each for each in some if bool(each.wheel) == is_wheel] for some in (found, seen))
-        if any(each.has_release for each in written):
-            completed += written
-        elif any(each.has_release for each in observed):
-            completed += [*(each for each in written if each.unpinned), *observed]
-        else:
+    for part in dict.fromkeys(map(_part_of, (*found, *seen))):
+        written, observed = ([each for each in some if _part_of(each) == part] for some in (found, seen))
+        if any(each.has_release for each in written) or not any(each.has_release for each in observed):
             completed += written or observed
+            continue
+        follows_host = any(each.wheel and each.wheel.follows_host for each in written)
+        doubt = "its installer chooses a build for each machine" if follows_host else None
+        completed += [*(each for each in written if each.unpinned), *(each.in_doubt(doubt) for each in observed)]
     return completed
+
+
+def _part_of(one: Requirement) -> str:
+    if not one.wheel:
+        return "image"
+    return TORCH if one.wheel.package == TORCH or (one.software and one.software.is_torch_wheel) else "wheel"
 
 
 def selector_of(run: ObservedRun) -> Selector | None:
@@ -118,7 +133,8 @@ def observed_requirements(run: ObservedRun, images: Images, place: Place | None 
             has_compat = any(may_bring_compat(each.image, each.software, software) for each in found if each.image)
             # A build that nothing chose may have come as a dependency, and may never touch a device.
             is_default = bool(software and software.is_torch_wheel and "+" not in seen.name)
-            wheel = Install(seen.name.partition("=")[0], seen.name, software, is_default_build=is_default)
+            package = re.sub(r"^pytorch.*", TORCH, seen.name.partition("=")[0])  # which is conda's name for it
+            wheel = Install(package, seen.name, software, is_default_build=is_default)
             found.append(replace(common, software=software, wheel=wheel, lacks_compat=not has_compat))
         else:
             doubt = "the job pulled it, and was not seen to start it" if seen.origin is Origin.PULLED_IMAGE else None

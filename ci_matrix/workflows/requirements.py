@@ -76,6 +76,8 @@ class Requirement(Needs):
         """Returns the findings of it on a host. Software that may not be what runs gives at worst a warning."""
         has_passed = any(same_series(driver, host.driver or "") for driver in self.passed_with)
         of_software, *others = judge_fit(replace(self, lacks_compat=False) if has_passed else self, host, team_rules)
+        if has_passed and self.lacks_compat and of_software.verdict is not Verdict.OK:
+            of_software = replace(of_software, message=f"{of_software.message}; `sync` saw the job pass on this driver")
         if self.seen_on and of_software.verdict is Verdict.MISMATCH:
             of_software = replace(of_software, fix=f"{of_software.fix}; after the job's next run, `ci-matrix sync`")
         if of_software.rule != "team-rule":
@@ -136,6 +138,12 @@ class RowReader:
         found = [own, *dict.fromkeys(found)] if own else list(dict.fromkeys(found))
         self.unresolved += [each.image for each in found if each.image]
         return found
+
+    @property
+    def installs_cpu_torch(self) -> bool:
+        """Says whether the last torch that the job's own steps install is surely a build for the CPU."""
+        last = next((each for each in reversed(self._scripts.installs) if each.package == TORCH), None)
+        return bool(last and last.is_installed and not (last.software or last.is_unknown or last.doubt))
 
     # Images
 

@@ -40,6 +40,7 @@ RUNNER_OF = "the runner of "  # with a job's id, it stands for that job's `runne
 
 _BUILDS = r"(?:docker|podman|nerdctl|buildx) +build\b|build-push-action|docker +tag\b"
 DEEPEST_CALL, _MOST_CALLS, _LONGEST_CHAIN = 4, 500, 10
+_MOST_SEARCHED = 50  # ways in which another workflow runs; one with more is not searched for the build of a tag
 
 
 @dataclass(eq=False)
@@ -118,7 +119,8 @@ class Scopes:
         key = _tag_key(reference)
         builds = self._builds(scope, key)
         if not builds and look_everywhere:
-            others = [each for workflow in self.repository.workflows_with(_BUILDS) for each in self.of(workflow)]
+            ways = (self.of(workflow) for workflow in self.repository.workflows_with(_BUILDS))
+            others = [each for scopes in ways if len(scopes) <= _MOST_SEARCHED for each in scopes]
             builds = {build for other in others for build in self._builds(other, key)}
         return next(iter(builds)) if len(builds) == 1 else None
 

@@ -45,6 +45,14 @@ def test_what_is_installed_wins_over_the_images_name(tmp_path):
     assert job.record().software == "cuda 13.0.1"
 
 
+def test_the_log_tells_the_host_and_the_record_names_the_node_and_the_devices(tmp_path):
+    listing = "index, uuid, name, driver_version\n0, GPU-1f2e, NVIDIA L4, 550.90.07\n"
+    job = Job(tmp_path, {"nvidia-smi": script(listing)}, NODE_NAME="worker-3")
+    told = 'ci-matrix host: {"kind": "cuda", "model": "NVIDIA L4", "devices": 1, "driver": "550.90.07"'
+    assert told in job.preflight().stdout
+    assert (job.record().node, job.record().devices[0].uuid) == ("worker-3", "GPU-1f2e")
+
+
 def test_bad_inputs_are_all_named(tmp_path):
     done = Job(tmp_path).preflight(devices="many", stall_timeout="15")
     assert done.returncode == 1 and "input devices" in done.stdout and "has no unit" in done.stdout

@@ -29,6 +29,9 @@ def audited(folder, job, *runs):
         ("steps: [run: make]", NEW_TORCH, "mismatch", True),
         ("steps: [run: pip install torch]", NEW_TORCH, "mismatch", True),
         ("steps: [run: pip install torch==2.5.1]", NEW_TORCH, "ok", False),
+        ("steps: [run: pip install torch==2.11.0+cpu]", NEW_TORCH, "unknown", False),
+        ("steps: [run: pip install cupy-cuda12x]", NEW_TORCH, "mismatch", True),
+        ("steps: [run: uv pip install torch --torch-backend=auto]", NEW_TORCH, "warn", True),
         ("steps: [run: pip install torch==2.11.0]", OLD_TORCH, "mismatch", False),
         (f"container: {NEW}", {OLD: "cuda 12.4.1", **OLD_TORCH}, "mismatch", False),
         (f"container: {OLD}", {NEW: "cuda 13.0.0", **NEW_TORCH}, "ok", False),
@@ -38,7 +41,7 @@ def audited(folder, job, *runs):
         ("container: acme/ci:2", {"acme/ci:1": "cuda 13.0"}, "unknown", False),
         ("steps: [run: make]", {NEW: "cuda 13.0.0"}, "unknown", False),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_what_was_observed_fills_in_and_the_files_win(tmp_path, job, software, verdict, is_used):
     assert audited(tmp_path, f"runs-on: h100\n{job}", {"software": software}) == (verdict, is_used)

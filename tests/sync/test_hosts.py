@@ -57,9 +57,10 @@ def test_a_file_keeps_its_comments_keys_and_layout(hub, tmp_path, before, after)
         ("deployment-8bx2z-kq7vw", "deployment-?????-?????"),
         ("i-07a31c088bbb395f9", "i-*"),
         ("ip-10-0-39-17", "ip-*"),
+        ("mi300x-20240115", None),
         ("runs-on--i-0a1b2c3d4e5f--1735689600", "runs-on--i-*"),
         ("ci-123e4567-e89b-12d3-a456-426614174000", "ci-*"),
-        ("3f2a9c1b7d4e", "????????????*"),
+        ("3f2a9c1b7d4e", "[0-9a-f]" * 12 + "*"),
         *((name, None) for name in ("gpu-1", "runner-x", "dgx-h100-02", "mi300x-node04", "gaudi2b", "ci-runner-00012")),
         *(
             (name, None)
@@ -93,6 +94,32 @@ def test_pools_whose_machines_are_named_alike_are_told_apart_by_their_labels(hub
     files = {name: (file["match"], file["model"]) for name, file in runner_files(tmp_path).items()}
     assert files == {"h100": ("i-*", MODEL), "l4": ("i-*", "NVIDIA L4")}
     assert "Nothing has changed" in hub.sync().out
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "labels"),
+    [
+        ("a3f1c9e07b2d", "dgx-h100-node01", ["gpu"]),
+        ("i-07a31c088bbb395f9", "i-dgx", ["gpu", "big"]),
+        ("w-a100x4", "w-h100x8", ["gpu"]),
+    ],
+)
+def test_a_machine_is_not_taken_into_a_pool_that_its_name_only_resembles(hub, tmp_path, first, second, labels):
+    run = hub.workflow(text=OPAQUE).run()
+    run.job("tests (a)", runner=first, labels=["gpu"], log=make_log())
+    run.job("tests (b)", runner=second, labels=labels, log=make_log("580.65.06"))
+    hub.sync()
+    assert runner_files(tmp_path)[second]["driver"] == "580.65.06" and len(runner_files(tmp_path)) == 2
+    assert "Nothing has changed" in hub.sync().out
+
+
+def test_a_pool_of_two_models_is_recorded_as_the_older_whichever_ran_last(hub, tmp_path):
+    flow, recorded = hub.workflow(text=OPAQUE), []
+    for day, model in zip((3, 2, 1, 0), ["NVIDIA A100", "Tesla V100"] * 2, strict=True):
+        night(flow, day, runner=f"lab-7fk2x-runner-q9zl{day}", log=make_log(model=model))
+        hub.sync()
+        recorded.append(runner_files(tmp_path)["h100"]["model"])
+    assert recorded[1:] == ["Tesla V100"] * 3
 
 
 def test_runners_that_each_take_one_job_are_a_pool_whatever_their_names(hub, tmp_path):
@@ -145,12 +172,12 @@ def test_the_file_that_init_wrote_for_some_labels_is_filled_in(hub, tmp_path):
     assert [(name, file["match"]) for name, file in runner_files(tmp_path).items()] == [("h100", "gpu-1")]
 
 
-@pytest.mark.parametrize("label", ["x7k2p", "gpu-{run}"])
+@pytest.mark.parametrize("label", ["x7k2p", "gpu-{run}", "{word}"])
 def test_a_label_that_is_made_for_each_run_changes_no_file(hub, tmp_path, label):
     flow = hub.workflow(text=OPAQUE)
     for day in (1, 0):
         job = night(flow, day, runner=f"ip-10-0-0-{day}")
-        job["labels"] = [label.format(run=job["run_id"]).replace("x7", f"x{day}")]
+        job["labels"] = [label.format(run=job["run_id"], word=["abcde", "queue"][day]).replace("x7", f"x{day}")]
         out = hub.sync().out
     assert "Nothing has changed" in out and len(runner_files(tmp_path)) == 1
     assert ci_matrix(tmp_path, "audit", "--format", "json").json["compared"] == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ci_matrix.agent.workflow_commands import host_line
 from ci_matrix.sync.job_log import read_log
 from ci_matrix.vendors.model import Host, Software
-from ci_matrix.vendors.registry import parse_output
+from ci_matrix.vendors.registry import VENDORS, parse_output
 from tests.support.job_logs import job_container, stamped, step
 from tests.support.machines import amd_static, amd_table, hl_list, hl_table, npu_table, nvidia_csv, nvidia_table
 
@@ -45,7 +45,8 @@ def test_other_peoples_tool_output_gives_the_same_driver_from_a_log(samples):
         text = path.read_text(errors="replace")
         reading = parse_output(text, "")
         if reading and reading.host.driver and not reading.is_faulty:
-            assert read_log([stamped(step("make", text))]).host.driver == reading.host.driver, path
+            log = stamped(step(VENDORS[reading.host.kind].rules.tool, text))
+            assert read_log([log]).host.driver == reading.host.driver, path
             compared += 1
     assert compared > 30
 
@@ -56,6 +57,12 @@ def test_what_the_runner_echoes_does_not_count_and_a_steps_own_group_does():
     own_group = f"##[group]Run the tests\n{nvidia_table('550.90.07')}##[endgroup]"
     seen = read_log([stamped(inputs, step(quoted, own_group))])
     assert (seen.host.driver, seen.software, seen.doubts) == ("550.90.07", (), ())
+
+
+@pytest.mark.parametrize(("script", "driver"), [("git log -1", None), ("nvidia-smi -q | grep Driver", "535.104.05")])
+def test_a_version_with_no_device_counts_only_beside_the_vendors_name(script, driver):
+    host = read_log([stamped(step(script, "    Driver Version: 535.104.05"))]).host
+    assert (host and host.driver) == driver
 
 
 def test_a_faulty_machine_is_not_recorded():
@@ -77,11 +84,12 @@ def test_preflights_line_gives_the_host_and_what_is_in_the_container():
         (job_container(CUDA, "redis", "nvcr.io/nvidia/tritonserver:25.10-py3"), [("container", CUDA, "cuda 12.4.1")]),
         (f"docker run --rm --gpus all \\\n\t-v /a:/b {CUDA} pytest", [("image", CUDA, "cuda 12.4.1")]),
         ("++ docker run --gpus all acme/ci:main\n+ docker run redis", [("image", "acme/ci:main", None)]),
+        ("docker run acme/ci:cuda12.4-52b65ca8de1", [("image", "acme/ci:cuda12.4-*", "cuda 12.4")]),
         (f"Unable to find image '{CUDA}' locally", [("image", CUDA, "cuda 12.4.1")]),
         (f"Status: Image is up to date for {CUDA}", [("pulled-image", CUDA, "cuda 12.4.1")]),
         (f"try: docker run {CUDA}\ndocker run --gpus all 'unclosed", []),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_images(output, expected):
     assert software(output) == expected
@@ -117,9 +125,11 @@ def test_images(output, expected):
             {"pytorch==2.5.1": "cuda 11.8"},
         ),
         ("#9 41.2 Successfully installed torch-2.11.0", {}),
-        (nvidia_table("550.90.07") + "#9 41.2 Successfully installed torch-2.11.0", {"torch==2.11.0": "cuda 13.0"}),
+        (nvidia_table("550.90.07") + "#9 41.2 Successfully installed torch-2.11.0", {}),
+        ("#9 41.2 Successfully installed torch-2.11.0\n" + nvidia_table("550.90.07"), {"torch==2.11.0": "cuda 13.0"}),
+        ("[pip3] torch==2.12.0.dev20260304+cu130", {"torch==2.12.0.dev+cu130": "cuda 13.0"}),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_wheels(output, expected):
     assert {name: release for _, name, release in software(step("make", output))} == expected

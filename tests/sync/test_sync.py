@@ -93,7 +93,8 @@ def test_runs_that_a_fork_may_have_written_and_old_ones_do_not_count(hub, tmp_pa
 
 def test_another_branch_counts_only_for_a_workflow_that_never_runs_on_the_default_one(hub, tmp_path):
     flow = hub.workflow(text=OPAQUE)
-    night(flow, event="pull_request", head_branch="bump", log=make_log(installed="torch-2.8.0"))
+    night(flow, 0.5, event="pull_request", head_branch="bump", log=make_log(installed="torch-2.8.0"))
+    night(flow, event="pull_request", head_branch="broken", state="failure", log=make_log(installed="torch-2.11.0"))
     hub.sync()
     assert releases(tmp_path) == [["cuda 12.8"]]
     night(flow, 1)
@@ -177,6 +178,21 @@ def test_only_a_run_that_passed_shows_forward_compatibility(hub, tmp_path, state
     night(hub.workflow(text=text), state=state, log=make_log(installed="torch-2.11.0"))
     hub.sync()
     assert ci_matrix(tmp_path, "audit", "--format", "json").json["accelerator_jobs"][0]["verdict"] == verdict
+
+
+def test_a_pass_without_the_device_shows_no_forward_compatibility_and_a_pass_does_not_last_for_ever(hub, tmp_path):
+    flow = hub.workflow(text=OPAQUE)
+    too_old = "UserWarning: CUDA initialization: The NVIDIA driver on your system is too old (found version 12040)."
+    shown = []
+    for day, state, said in [
+        (7, "success", too_old),
+        (6, "success", ""),
+        *((n, "failure", "") for n in range(5, 0, -1)),
+    ]:
+        night(flow, day, state=state, log=make_log(installed="torch-2.11.0", before=said))
+        hub.sync()
+        shown.append("forward-compatible" in observed(tmp_path)[0])
+    assert shown == [False, True, True, True, True, True, False]
 
 
 def test_what_was_not_read_stays_and_a_job_that_is_gone_goes(hub, tmp_path):

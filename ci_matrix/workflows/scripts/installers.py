@@ -77,6 +77,7 @@ class Install:
     is_default_build: bool = False  # nothing chooses a build, so it is the one on PyPI
     is_unpinned: bool = False  # a new release on PyPI can change it
     is_unknown: bool = False  # it is a build for an accelerator or for none, and only the run can tell which
+    follows_host: bool = False  # the installer chooses a build that fits each machine
     is_unjudged: bool = False  # it is made for an accelerator, and tells no release
     is_installed: bool = True  # False for a removal
     doubt: str | None = None  # why it may not be what runs
@@ -327,6 +328,7 @@ class _PipCommand:
             is_default_build=is_torch and is_open and not any(map(software_of_index, extra_indexes)),
             is_unpinned=is_torch and is_open and bool(software) and not install.version,
             is_unknown=is_unknown,
+            follows_host=index == "auto",
             unresolved=unresolved,
         )
 
