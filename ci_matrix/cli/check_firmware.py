@@ -77,7 +77,8 @@ def command(
     if upgrade and update:
         raise click.UsageError("--driver and --firmware only plan an upgrade; leave out --update")
     load = partial(load_project, Path(), workflows=not (images or software), adds_runners=update)
-    project, notes, new = load(), list[Finding](), None
+    project, new = load(), None
+    notes: list[Finding] = []
     if update and not github and len(names) == 1 and _is_new(project, names[0]):
         _asked(project, images, software)  # bad input is refused before anything is written
         new, created = _create_file(project, names[0], output)

@@ -33,7 +33,7 @@ from ci_matrix.sync.sighting import (
 from ci_matrix.vendors.fit import find_drift, is_cut_short
 from ci_matrix.vendors.model import Host, Reading, Software
 from ci_matrix.vendors.registry import VENDORS, kind_hinted, parse_output, software_of_image
-from ci_matrix.vendors.wheels import listed_wheels, normalise_name, software_of_conda
+from ci_matrix.vendors.wheels import TORCH, listed_wheels, normalise_name, software_of_conda
 from ci_matrix.workflows.scripts.calls import Call
 from ci_matrix.workflows.scripts.docker import DockerRun, docker_commands
 
@@ -63,7 +63,9 @@ def read_log(chunks: Iterable[bytes]) -> Sighting:
     wheels = packages.wheels(with_built=bool(host) and tools.has_listed_since_build)
     is_refused = judge_log(["\n".join(about_drivers).encode()], failed=True).verdict is Verdict.MISMATCH
     software = [*images.seen(tools.installed), *seen_wheels(wheels)]
-    return Sighting(host, tuple(software or seen_toolkit(tools.installed)), tuple(doubts), is_refused)
+    return Sighting(
+        host, tuple(software or seen_toolkit(tools.installed)), tuple(doubts), is_refused, packages.has_torch
+    )
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[str]:
@@ -311,6 +313,10 @@ class _Packages:
         elif removed := _CONDA_REMOVED.fullmatch(line):
             self._conda.pop(removed[1] or removed[2], None)
 
+    @property
+    def has_torch(self) -> bool:
+        return TORCH in self._installed
+
     def wheels(self, *, with_built: bool) -> dict[str, Software]:
         """Returns the packages that tell a release, by `name==version`."""
         versions = {**(self._built if with_built else {}), **self._installed}
@@ -320,6 +326,6 @@ class _Packages:
         of_conda = {pin: software for pin, software in told if software}
         torch = {pin: software for pin, software in of_conda.items() if pin.startswith("pytorch==")}
         # pip lists conda's torch as its own, with a version that looks like PyPI's.
-        if "pytorch" in self._conda and versions.get("torch") in (None, self._conda["pytorch"][0]):
+        if "pytorch" in self._conda and versions.get(TORCH) in (None, self._conda["pytorch"][0]):
             return torch or dict(sorted(of_conda.items())[-1:])
         return listed_wheels(versions) or dict(sorted(of_conda.items())[-1:])

@@ -82,9 +82,8 @@ def _runs_of_job(
     for name, own in sorted(by_name.items()):
         if own[0].run is executions[0].run and (run := _run_of_row(name, own, before, host_of)):
             alike[_facts(run)].append(run)
-    keeps_failing = len({one.run.id for one in executions}) >= _FAILED_RUNS and not any(
-        one.has_passed for one in executions
-    )
+    has_passed = any(one.has_passed for one in executions)
+    keeps_failing = not has_passed and len({one.run.id for one in executions}) >= _FAILED_RUNS
     runs = []
     for facts, same in alike.items():
         earlier = [run for run in before if _facts(run) == facts]
@@ -116,7 +115,7 @@ def _run_of_row(
     earlier = next((each for each in before if name in each.names or not each.names), None)
     if not latest.sighting:
         return earlier and earlier.model_copy(update={"names": (name,)})
-    seen = Sighting(software=latest.sighting.software)
+    seen = latest.sighting
     older = [each.sighting for each in executions[1:] if each.sighting and not latest.has_passed]
     is_same_place = bool(earlier and earlier.place == run.place)
     for other in (*older, *([Sighting(software=earlier.software)] if earlier and is_same_place else [])):
@@ -134,8 +133,8 @@ def _forward_compatible_driver(one: Execution, seen: Sighting, host_of: HostOf) 
     if not (one.has_passed and one.sighting and one.sighting.software == seen.software) or one.sighting.is_refused:
         return None
     host = one.sighting.host if one.sighting.host and one.sighting.host.driver else host_of(one)
-    for wheel in (stated_software(each.release) for each in seen.software if each.origin is Origin.WHEEL):
-        is_comparable = host and wheel and wheel.kind == host.kind
-        if is_comparable and host and wheel and VENDORS[host.kind].judge_without_compat(wheel.release or "", host):
-            return host.driver
-    return None
+    if not host:
+        return None
+    wheels = (stated_software(each.release) for each in seen.software if each.origin is Origin.WHEEL)
+    releases = (wheel.release for wheel in wheels if wheel and wheel.release and wheel.kind == host.kind)
+    return host.driver if any(VENDORS[host.kind].judge_without_compat(each, host) for each in releases) else None

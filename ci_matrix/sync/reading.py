@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cache
 
@@ -228,7 +228,7 @@ class RepositoryReading:
             images = [each for each in software if each.is_image] or [each for each in of_log.software if each.is_image]
             software = (*images, *(each for each in of_log.software if not each.is_image))
         doubts = (*of_record.doubts, *of_log.doubts)
-        return Sighting(of_record.host or of_log.host, software, doubts, of_log.is_refused)
+        return replace(of_log, host=of_record.host or of_log.host, software=software, doubts=doubts)
 
 
 def _row_of(one: Execution, by_name: bool) -> object:

@@ -36,10 +36,12 @@ class Sighting:
     software: tuple[SeenSoftware, ...] = ()
     doubts: tuple[str, ...] = ()  # what was left out, and why
     is_refused: bool = False  # a library said that the driver does not fit it, though the job may have passed
+    lists_torch: bool = False  # which may be a build that needs no accelerator, and so is not among `software`
 
     @property
     def has_wheels(self) -> bool:
-        return any(each.origin is Origin.WHEEL for each in self.software)
+        """Says whether it tells which wheels the job has, even if that is none for an accelerator."""
+        return self.lists_torch or any(each.origin is Origin.WHEEL for each in self.software)
 
     @property
     def images(self) -> set[str]:

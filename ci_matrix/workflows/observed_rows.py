@@ -75,9 +75,8 @@ class ObservedRow:
     def _runs_on(self, selector: Selector | None) -> list[ObservedRun]:
         """Returns the runs of this row's name, or else of any, that asked for these runners."""
         runs = list(self.runs)
-        if selector and (
-            "strategy" in self.job.entries or len(runs) > 1
-        ):  # else new labels leave its software as it is
+        has_rows = "strategy" in self.job.entries or len(runs) > 1  # else new labels leave its software as it is
+        if selector and has_rows:
             runs = [run for run in runs if run.place[0] >= label_set(selector.labels)]
         own = [run for run in runs if any(may_be_row(name, self.job_id, self.job, self.contexts) for name in run.names)]
         return own or runs

@@ -120,6 +120,14 @@ def test_the_wheels_of_an_older_image_are_not_given_to_a_new_one(hub, tmp_path):
     assert releases(tmp_path) == [["cuda 13.0.0"]]
 
 
+def test_a_job_that_moves_to_a_torch_for_the_cpu_loses_its_old_wheel(hub, tmp_path):
+    flow = hub.workflow(text=OPAQUE)
+    for day, torch in [(1, "torch-2.11.0"), (0, "torch-2.11.0+cpu")]:
+        night(flow, day, log=make_log(installed=torch))
+        hub.sync()
+    assert releases(tmp_path) == [[]]
+
+
 def test_rows_that_differ_are_noted_apart_and_alike_ones_once(hub, tmp_path):
     run = hub.workflow(text=OPAQUE).run()
     for row, torch in [("a", "2.5.1"), ("b", "2.5.1"), ("c", "2.8.0")]:
