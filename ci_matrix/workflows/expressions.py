@@ -166,8 +166,12 @@ def branches(read: Callable[[Contexts], tuple[T, Iterable[str]]], contexts: Cont
 def text_branches(texts: Iterable[str], contexts: Contexts) -> list[Contexts]:
     """Returns the contexts, with their assumptions, for each way in which these texts can be filled in."""
     undecided = [text for text in texts if any(questions(text, contexts))]
-    found = branches(lambda each: (tuple(substitute(text, each) for text in undecided), undecided), contexts)
-    return [_assuming(contexts, assumed) for assumed in found.values()]
+
+    def read(scope: Contexts) -> tuple[tuple[str, ...], list[str]]:
+        filled = tuple(substitute(text, scope) for text in undecided)
+        return filled, [text for text, result in zip(undecided, filled, strict=True) if is_computed(result)]
+
+    return [_assuming(contexts, assumed) for assumed in branches(read, contexts).values()]
 
 
 def _assuming(contexts: Contexts, assumed: Assumptions) -> Contexts:

@@ -56,7 +56,12 @@ class ObservedRow:
         is_same_everywhere = len({run.software for run in runs}) == 1 and bool(runs[0].software)
         may_be_crossed = not selector and not is_same_everywhere and len({run.place for run in runs}) > 1
         for run in runs:
-            seen = observed_requirements(run, self.images, self.place)
+            gone = (
+                "the files no longer give it the container that it had"
+                if self._has_lost_container(run, found)
+                else None
+            )
+            seen = [each.in_doubt(gone) for each in observed_requirements(run, self.images, self.place)]
             releases = {each.software for each in seen}
             doubt = "it may not be what the job runs on these runners" if may_be_crossed else None
             told = [each if each.software in releases else each.in_doubt(doubt) for each in found]
@@ -81,13 +86,14 @@ class ObservedRow:
         own = [run for run in runs if any(may_be_row(name, self.job_id, self.job, self.contexts) for name in run.names)]
         return own or runs
 
+    def _has_lost_container(self, run: ObservedRun, found: Sequence[Requirement]) -> bool:
+        had_one = any(each.origin is Origin.CONTAINER for each in run.software)
+        return had_one and not any(each.image for each in found) and "uses" not in self.job.entries
+
     def _is_outdated(self, run: ObservedRun, found: Sequence[Requirement]) -> bool:
         """Says whether the files give the job another image than the run had, which then tells nothing of it."""
         seen = {each.name: each for each in run.software if each.is_image}
         written = [each for each in found if each.image and not each.doubt]
-        if not written:
-            had_container = any(each.origin is Origin.CONTAINER for each in seen.values())
-            return had_container and not any(each.image for each in found) and "uses" not in self.job.entries
         releases = {str(_software(each, self.images)) for each in seen.values()}
 
         def may_be_seen(one: Requirement) -> bool:
@@ -95,7 +101,7 @@ class ObservedRow:
                 return not one.has_release or str(one.software) in releases
             return any(fnmatchcase(one.image or "", name) for name in seen)
 
-        return bool(seen) and not any(map(may_be_seen, written))
+        return bool(seen and written) and not any(map(may_be_seen, written))
 
 
 def _completed(found: Sequence[Requirement], seen: Sequence[Requirement]) -> list[Requirement]:

@@ -39,7 +39,7 @@ def audited(folder, job, *runs):
         ("container: ${{ vars.I }}", {NEW: "cuda 13.0.0"}, "mismatch", True),
         ("container: acme/ci:1", {"acme/ci:1": "cuda 13.0"}, "mismatch", True),
         ("container: acme/ci:2", {"acme/ci:1": "cuda 13.0"}, "unknown", False),
-        ("steps: [run: make]", {NEW: "cuda 13.0.0"}, "unknown", False),
+        ("steps: [run: make]", {NEW: "cuda 13.0.0"}, "warn", True),
     ],
     ids=range(14),
 )
