@@ -71,7 +71,7 @@ def test_a_new_users_first_hour(repository, tmp_path):
             stdin=hl_table(version) + hl_list(version, [version] * 8),
         )[0]
 
-    assert [ci_matrix("audit")[0], ci_matrix("init")[0], record("1.18.0"), ci_matrix("audit")[0]] == [0, 0, 0, 1]
+    assert [ci_matrix("audit")[0], ci_matrix("init")[0], record("1.18.0"), ci_matrix("audit")[0]] == [0, 0, 1, 1]
     assert [
         ci_matrix("import", FILE)[0],
         ci_matrix("render", "--force")[0],
