@@ -37,7 +37,9 @@ class Origin(str, Enum):
 
 
 class _Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, populate_by_name=True, alias_generator=lambda name: name.replace("_", "-"))
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, populate_by_name=True, alias_generator=lambda name: name.replace("_", "-")
+    )
 
 
 class SeenSoftware(_Entry):
