@@ -141,6 +141,11 @@ class Record:
         return f"{slug}-{short_hash([job.workflow_file or job.workflow, job.id, sorted(job.matrix.items())])}"
 
     @property
+    def faults(self) -> List[Finding]:
+        """Returns what preflight found broken on the machine. Being in maintenance is no such fault."""
+        return [each for each in self.findings if each.verdict is Verdict.RUNNER_FAULT and each.rule != "maintenance"]
+
+    @property
     def label(self) -> str:
         """Returns the job's name as GitHub shows it by default: `unit-tests (3.11, fp16)`."""
         row = ", ".join(self.job.matrix.values())

@@ -13,7 +13,7 @@ from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import count, error_findings, say, show_findings, with_progress
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.findings import Finding, Level, exit_code
-from ci_matrix.fleet.audit import HABITS, Audit, audit
+from ci_matrix.fleet.audit import SAID_ONCE, Audit, audit
 from ci_matrix.fleet.registries import inspect_images
 from ci_matrix.project.load import load_project
 from ci_matrix.workflows.analyser import LocalAnalyser
@@ -62,7 +62,7 @@ def command(paths: tuple[Path, ...], inspect: bool, output_format: str, strict: 
 
 def _show_group(group: list[Finding]) -> None:
     """Shows like findings, with the reason and the fix once, at the end. Most of many warnings are only pointed to."""
-    if group[0].rule in HABITS:
+    if group[0].rule in SAID_ONCE:
         show_findings(group[:1], "text")
         if others := [f"{Path(each.file or '').name}:{each.line}" for each in group[1:]]:
             say(f"  also in {count(len(others), 'other job')}: {name_some(others)}")

@@ -78,15 +78,14 @@ def command(
         raise click.UsageError("--driver and --firmware only plan an upgrade; leave out --update")
     load = partial(load_project, Path(), workflows=not (images or software), adds_runners=update)
     project, new = load(), None
+    asked = _asked(project, images, software)
     notes: list[Finding] = []
     if update and not github and len(names) == 1 and _is_new(project, names[0]):
-        _asked(project, images, software)  # bad input is refused before anything is written
         new, created = _create_file(project, names[0], output)
         project, notes = load(), [created]
     runners = _named(project, names) if names else _all(project)
     if output and len(runners) > 1:
         raise click.UsageError("--from describes one machine; name one runner")
-    asked = _asked(project, images, software)
     requirements = (
         dict.fromkeys(runners, asked) if asked else requirements_by_runner(project, hand_written_jobs(project))
     )
@@ -125,7 +124,7 @@ def _all(project: Project) -> list[Runner]:
 
 def _is_new(project: Project, name: str) -> bool:
     """Says whether a runner of this name has no file, and could have one."""
-    has_file = any(runner.answers_to(name) for runner in (*project.runners, *project.cpu_runners))
+    has_file = any(runner.answers_to(name) for runner in project.all_runners)
     return not has_file and bool(RUNNER_NAME.fullmatch(name))
 
 

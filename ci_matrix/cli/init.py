@@ -54,9 +54,8 @@ def command(paths: tuple[Path, ...]) -> None:
     write_all({Path(name): text.encode() for name, text in files.items()})
     for line in [*(f"wrote {name}" for name in files), *notes] or ["There was nothing to add."]:
         say(line)
-    hosts = {
-        runner.name: runner.host for runner in load_project(Path(), workflows=False, adds_runners=True).runners
-    }  # the stubs' too
+    with_stubs = load_project(Path(), workflows=False, adds_runners=True)
+    hosts = {runner.name: runner.host for runner in with_stubs.runners}
     names = [*(runner.name for runner in project.runners), *stubs]
     unknown = [name for name in names if name in hosts and _awaits_probe(hosts[name])]
     sources = (job.workflow.source for job in jobs if "schedule" in triggers_of(job.workflow))
@@ -66,7 +65,7 @@ def command(paths: tuple[Path, ...]) -> None:
 
 def _awaits_probe(host: Host) -> bool:
     """Says whether a host's versions are unknown and can be probed. A kind with no rules has no probe either."""
-    return not (host.driver or host.firmware) and bool(VENDORS[host.kind].rules.compatibility)
+    return not host.has_versions and bool(VENDORS[host.kind].rules.compatibility)
 
 
 def _notes_on_settings(action: str | None, *, is_written: bool) -> list[str]:

@@ -27,7 +27,7 @@ _MOST_LINES = 5  # in one cell of the table
 def command(output_format: str) -> None:
     """Show the fleet: each runner's devices and versions, the jobs that it takes, and what it cannot run."""
     project = load_project(Path())
-    runners = [*project.runners, *project.cpu_runners]
+    runners = project.all_runners
     if not runners:
         cause = f"there is no runner in {project.settings.runners_dir}/"
         raise CannotTellError(Problem(cause, "run `ci-matrix sync`, or give -C DIR"))

@@ -17,7 +17,7 @@ from ci_matrix.agent.probe import probe, runner_name
 from ci_matrix.agent.record import Record, runner_key
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.files import read_bytes, read_stream
-from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.core.findings import Finding
 from ci_matrix.fleet.runner_check import Observation, how_to_get_versions
 from ci_matrix.github.errors import RefusedError, UnreachableError
 from ci_matrix.github.model import Run
@@ -77,7 +77,7 @@ def _read_output(path: str, expected: str) -> tuple[str, Reading | None]:
 def of_new_runner(path: str | None) -> tuple[str, Reading]:
     """Reads a machine that has no runner file: from saved output, or else this one. Returns the source's name too."""
     source, reading = _read_output(path, "") if path else ("a probe of this machine", probe())
-    if not reading or not (reading.host.driver or reading.host.firmware):
+    if not reading or not reading.host.has_versions:
         cause, fix = f"{source} gives no driver or firmware version", "give --from the output of the vendor's tool"
     elif reading.is_faulty:
         cause, fix = f"{source} shows a fault: {reading.problems[0].message}", reading.problems[0].fix
@@ -118,8 +118,7 @@ class _Preflights:
         host = replace(host, driver=driver, firmware=firmware, devices=None if may_be_a_share else host.devices)
         faults = tuple(
             Finding.of(finding.rule, finding.verdict, finding.without_runner().message, finding.fix)
-            for finding in record.findings
-            if finding.verdict is Verdict.RUNNER_FAULT and finding.rule != "maintenance"
+            for finding in record.faults
         )
         return Observation(runner, f"the preflight of run {run.id}, on {run.began:%Y-%m-%d}", host, faults)
 
@@ -141,7 +140,7 @@ class _Preflights:
             is_in_pool = runner.match and fnmatchcase(name, runner.match.lower())
             if name != runner.name.lower() and not is_in_pool:
                 strangers.add(stored.name.runner_key)
-            elif record.host and (record.host.driver or record.host.firmware):
+            elif record.host and record.host.has_versions:
                 return found
         return None
 

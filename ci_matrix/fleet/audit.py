@@ -41,7 +41,7 @@ from ci_matrix.workflows.runners import Fleet, name_some
 
 # The same words about another job tell nothing new.
 _ONCE_IN_A_FILE = ("unresolved", "unknown-release", "inspect", "unjudged-package")
-HABITS = ("no-timeout", "no-hang-protection")  # a repository has these in nearly all of its jobs, or in none
+SAID_ONCE = ("no-timeout", "no-hang-protection")  # a repository has these in nearly all of its jobs, or in none
 _LEVELS = (Level.ERROR, Level.WARNING, Level.NOTE)
 _MAX_JOB_MINUTES = 5 * 24 * 60  # on a self-hosted runner
 _STATE_IT = "run `ci-matrix sync`, give ci-matrix's action its `software`, or let preflight check it at run time"
@@ -98,7 +98,7 @@ class Audit:
     @property
     def of_software(self) -> list[Finding]:
         """Returns what is or may be wrong with the jobs' software, and where that was observed."""
-        found = (each for each in self.findings if each.rule not in (*HABITS, "invalid-timeout", "unguarded-step"))
+        found = (each for each in self.findings if each.rule not in (*SAID_ONCE, "invalid-timeout", "unguarded-step"))
         return [each for each in found if each.verdict in (Verdict.MISMATCH, Verdict.WARN) or each.rule == OBSERVED]
 
     def next_step(self, *, is_synced: bool) -> str | None:
@@ -153,7 +153,7 @@ def _grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Groups the findings that have one rule, one reason and one fix. What is wrong comes before what is unknown."""
 
     def order(one: Finding) -> tuple[object, ...]:
-        return _LEVELS.index(one.level), one.rule in HABITS, one.verdict is Verdict.UNKNOWN, one.file, one.line
+        return _LEVELS.index(one.level), one.rule in SAID_ONCE, one.verdict is Verdict.UNKNOWN, one.file, one.line
 
     groups: dict[object, list[Finding]] = {}
     for each in sorted(findings, key=order):
@@ -206,7 +206,7 @@ class _Comparison:
 
     @property
     def _has_versions(self) -> bool:
-        return any(runner.host.driver or runner.host.firmware for runner in self._runners)
+        return any(runner.host.has_versions for runner in self._runners)
 
     def findings(self) -> Iterator[tuple[Place, Finding]]:
         yield from self._of_the_runner()

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from ci_matrix.fleet.routing import Plan, Route, Router
 from ci_matrix.project.model import Project, Runner
+from ci_matrix.project.observed import is_own_workflow
 from ci_matrix.workflows.analyser import FoundJob
 from ci_matrix.workflows.observed_rows import observed_requirements, selector_of
 from ci_matrix.workflows.requirements import Requirement
@@ -47,23 +49,33 @@ def cell_jobs(plan: Plan) -> Iterator[RoutedJob]:
 
 
 def other_jobs(project: Project, hand_written: Iterable[FoundJob]) -> list[RoutedJob]:
-    """Returns the jobs that render does not write: these, and those that `sync` saw in other repositories."""
-    sent = [
-        (job.workflow.source.name, job.id, variant.selector, variant.requirements)
-        for job in hand_written
-        for variant in job.variants
-    ]
-    for path, jobs in (project.observed or {}).items():
-        for name, runs in jobs.items() if not path.startswith(".github/") else ():
-            on_devices = (run for run in runs if run.kind or run.software)
-            sent += [
-                (path, name, selector_of(run), tuple(observed_requirements(run, project.images))) for run in on_devices
-            ]
+    """Returns the jobs that render does not write, each with its route."""
     router = Router(Fleet.of(project), project.team_rules)
     return [
-        RoutedJob(path, name, selector, own, router.route(selector, own or (Requirement(),), False))
-        for path, name, selector, own in dict.fromkeys(sent)
+        RoutedJob(*job, router.route(job.selector, job.requirements or (Requirement(),), False))
+        for job in dict.fromkeys(unrendered_jobs(project, hand_written))
     ]
+
+
+class UnrenderedJob(NamedTuple):
+    """One way in which a job that render does not write can run."""
+
+    workflow: str
+    name: str
+    selector: Selector | None
+    requirements: tuple[Requirement, ...]
+
+
+def unrendered_jobs(project: Project, hand_written: Iterable[FoundJob]) -> Iterator[UnrenderedJob]:
+    """Yields these jobs, and then those that `sync` saw in other repositories."""
+    for job in hand_written:
+        for variant in job.variants:
+            yield UnrenderedJob(job.workflow.source.name, job.id, variant.selector, variant.requirements)
+    of_others = {path: jobs for path, jobs in (project.observed or {}).items() if not is_own_workflow(path)}
+    for path, jobs in of_others.items():
+        for name, runs in jobs.items():
+            for run in (run for run in runs if run.kind or run.software):
+                yield UnrenderedJob(path, name, selector_of(run), tuple(observed_requirements(run, project.images)))
 
 
 @dataclass

@@ -9,7 +9,7 @@ from pathlib import Path
 from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.findings import Finding, Level, Verdict, exit_code, level_of, worst
 from ci_matrix.fleet.cells import Cell, cells_of
-from ci_matrix.fleet.overview import other_jobs
+from ci_matrix.fleet.overview import unrendered_jobs
 from ci_matrix.fleet.runner_files import facts_to_record, updated_text
 from ci_matrix.fleet.upgrade import Upgrade, advice_for_all, effects
 from ci_matrix.project.model import Project, Runner
@@ -55,7 +55,7 @@ class Observation:
 
     @property
     def has_versions(self) -> bool:
-        return not self.failure and bool(self.host.driver or self.host.firmware)
+        return not self.failure and self.host.has_versions
 
     @property
     def is_faulty(self) -> bool:
@@ -86,7 +86,7 @@ def requirements_by_runner(project: Project, hand_written: Iterable[FoundJob] = 
         for selector, requirements in cell.requirements.items()
         for requirement in requirements
     ]
-    sent += [(job.selector, each) for job in other_jobs(project, hand_written) for each in job.requirements]
+    sent += [(job.selector, each) for job in unrendered_jobs(project, hand_written) for each in job.requirements]
     return _by_runner(project.runners, sent)
 
 

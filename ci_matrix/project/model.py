@@ -31,6 +31,11 @@ class Project:
     cpu_runners: tuple[Runner, ...] = ()  # those of `kind: cpu`, which are not among `runners`
     observed: ObservedJobs | None = None  # None until `sync` has run
 
+    @property
+    def all_runners(self) -> tuple[Runner, ...]:
+        """Returns every runner that has a file, with an accelerator or without."""
+        return *self.runners, *self.cpu_runners
+
     def runner_file(self, name: str) -> str:
         """Returns the path of a new runner's file."""
         return str(Path(self.settings.runners_dir, f"{name}.yaml"))

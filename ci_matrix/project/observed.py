@@ -80,6 +80,11 @@ class _File(_Entry):
     workflows: dict[str, dict[str, tuple[ObservedRun, ...]]] = {}
 
 
+def is_own_workflow(path: str) -> bool:
+    """Says whether a path in the file is of this repository, and not of another that shares its runners."""
+    return path.startswith(".github/")
+
+
 def read_observed(root: Path) -> ObservedJobs | None:
     """Returns what the project's file says, or None if `sync` has never written one."""
     if not (root / OBSERVED_FILE).exists():

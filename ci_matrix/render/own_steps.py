@@ -174,13 +174,13 @@ class OwnSteps:
         ]
         requires = {"driver": list(map(str, needs.driver)), "firmware": list(map(str, needs.firmware))}
         traces = self._project.settings.traces.model_dump(by_alias=True, exclude_defaults=True)
+        routes = frozenset(route for cell in cells for route in self._branches[cell].values())
         parts = {
             "container": None if keys.container else False,
             "requires": requires if needs.driver or needs.firmware else None,
             "traces": traces if keys.profile and "url-prefix" in traces else None,
             "compatibility": rules or None,
-            "runners": self._runners_for(frozenset(route for cell in cells for route in self._branches[cell].values()))
-            or None,
+            "runners": self._runners_for(routes) or None,
             "steps": names_by_script(cells[0].job.node) or None,
             "upload-v3": self._upload.is_v3 or None,
         }

@@ -62,7 +62,7 @@ def action_of(direct_url: str) -> str | None:
 def runner_stubs(jobs: Sequence[FoundJob], project: Project) -> tuple[dict[str, str], list[Selector]]:
     """Returns a stub by its runner's name for each untracked `runs-on`, and those whose vendor cannot be told."""
     stubs: dict[str, str] = {}
-    unclear, taken = [], [runner.name for runner in (*project.runners, *project.cpu_runners)]
+    unclear, taken = [], [runner.name for runner in project.all_runners]
     for selector, kind in _untracked_selectors(jobs, Fleet.of(project)).items():
         if not kind:
             unclear.append(selector)

@@ -23,7 +23,7 @@ from ci_matrix.report.cells import CellView, Standing, cell_views
 from ci_matrix.report.nights import Nightlies, nights_until
 from ci_matrix.vendors.fit import judge_software
 from ci_matrix.vendors.model import Host, Software
-from ci_matrix.vendors.registry import VENDORS, parse_software
+from ci_matrix.vendors.registry import VENDORS, stated_software
 from ci_matrix.workflows.runners import name_some
 
 # Each verdict has a sign of its own, so that colour is never the only clue.
@@ -205,7 +205,7 @@ def _machines_of(results: Sequence[JobResult], project: Project) -> list[Machine
         name, host = result.place, result.record.host
         if name and not is_github_hosted(runner_name=result.runner):
             machine = known.get(name.lower()) or Machines([name], None, None)
-            if host and (host.driver or host.firmware):
+            if host and host.has_versions:
                 machine = replace(machine, host=host, is_from_file=False)
             known[name.lower()] = replace(machine, last_seen=result.started or machine.last_seen)
     machines = [known[name] for name in sorted(known)]
@@ -221,7 +221,7 @@ def _fit_tables(
     """Returns a table for each vendor, of the releases that are `wanted` or were seen, each with its image."""
     images: dict[Software, dict[str, None]] = {}
     seen = dict.fromkeys((result.record.software, result.record.image) for result in reversed(results))
-    for software, image in (*wanted, *((_software(text), image) for text, image in seen)):
+    for software, image in (*wanted, *((stated_software(text), image) for text, image in seen)):
         if software and software.release:
             images.setdefault(software, {})
             if image:
@@ -239,13 +239,6 @@ def _fit_tables(
         if releases and rows:
             tables.append(FitTable(kind, releases, rows))
     return tables
-
-
-def _software(text: str | None) -> Software | None:
-    try:
-        return parse_software(text or "")
-    except ValueError:
-        return None
 
 
 def _grouped(machines: Sequence[Machines], by_day: bool) -> list[Machines]:

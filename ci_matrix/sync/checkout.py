@@ -9,15 +9,14 @@ from ci_matrix.core.labels import is_github_hosted, label_set
 from ci_matrix.github.model import Job, Run
 from ci_matrix.project.workflow_syntax import is_computed, steps_of, triggers_of
 from ci_matrix.project.yaml_nodes import Node
-from ci_matrix.sync.reading import JobFinder
 from ci_matrix.workflows.analyser import FoundJob, path_on_github
 from ci_matrix.workflows.job_names import WrittenJob, jobs_shown_as
 from ci_matrix.workflows.repository import repository_on_disk
 from ci_matrix.workflows.scopes import DEEPEST_CALL
 
 
-class Checkout(JobFinder):
-    """The workflows of the repository that `sync` runs in."""
+class Checkout:
+    """The `JobFinder` of the repository that `sync` runs in."""
 
     def __init__(self, root: Path, workflows: Sequence[Node], accelerator_jobs: Sequence[FoundJob]) -> None:
         self.workflows = {path_on_github(each): each for each in workflows}

@@ -20,8 +20,8 @@ from ci_matrix.project.schema import CPU
 from ci_matrix.render.importing import free_name
 from ci_matrix.render.stubs import name_for
 from ci_matrix.sync.reading import Execution
+from ci_matrix.sync.sighting import host_differences, merged_host
 from ci_matrix.vendors.cuda.compatibility import capability_of
-from ci_matrix.vendors.fit import find_drift
 from ci_matrix.vendors.model import Host
 from ci_matrix.vendors.registry import kind_hinted
 from ci_matrix.workflows.runners import Selector
@@ -66,8 +66,7 @@ class SeenRunner:
 
 def seen_runners(project: Project, executions: Sequence[Execution]) -> list[SeenRunner]:
     """Returns the runner of each execution, with its file if it has one."""
-    files = (*project.runners, *project.cpu_runners)
-    by_name = {runner.name.lower(): SeenRunner(runner, runner.match) for runner in files}
+    by_name = {runner.name.lower(): SeenRunner(runner, runner.match) for runner in project.all_runners}
     pools = [each for each in by_name.values() if each.match]
     patterns = _patterns(executions)
     # Those whose names show a pool come first, so that their patterns can catch the rest of it.
@@ -136,7 +135,7 @@ class RunnerFiles:
 def runner_files(project: Project, runners: Sequence[SeenRunner], kind_of: KindOf) -> RunnerFiles:
     """Returns the files of these runners. `kind_of` names a job's vendor, for a runner whose logs show no host."""
     result = RunnerFiles()
-    taken = [runner.name for runner in (*project.runners, *project.cpu_runners)]
+    taken = [runner.name for runner in project.all_runners]
     for seen in runners:
         host, differs = _host_of(seen)
         kind = host.kind if host else next(filter(None, map(kind_of, seen.executions)), None)
@@ -192,10 +191,10 @@ def _host_of(seen: SeenRunner) -> tuple[Host | None, list[Finding]]:
 
     A machine is as its last job saw it. A pool is as its oldest host, since any of its hosts may take a job.
     """
-    sighted = [(one, one.sighting.host) for one in seen.executions if one.sighting and one.sighting.host]
+    sighted = [(one, one.host) for one in seen.executions if one.host]
     alike: list[list[tuple[Execution, Host]]] = []  # the newest first, in each and of all
     for one, host in sighted:
-        same = next((each for each in alike if not find_drift(replace(each[0][1], devices=None), host)), None)
+        same = next((each for each in alike if not host_differences(each[0][1], host)), None)
         if same is None:
             alike.append(same := [])
         same.append((one, host))
@@ -206,14 +205,9 @@ def _host_of(seen: SeenRunner) -> tuple[Host | None, list[Finding]]:
     present = [each for each in alike if each[0][0].began > since] if is_pool else alike[:1]
     chosen = min(present, key=lambda each: _age(each[0][1]))
     hosts = [host for _, host in chosen]
-    counts = [host.devices for host in hosts if host.devices]
-    host = Host(
-        hosts[0].kind,
-        model=next((each.model for each in hosts if each.model), None),
-        devices=(min if is_pool else max)(counts, default=None),  # preflight stops a job that finds fewer
-        driver=next((each.driver for each in hosts if each.driver), None),
-        firmware=next((each.firmware for each in hosts if each.firmware), None),
-    )
+    host = merged_host(hosts)
+    if is_pool:  # preflight stops a job that finds fewer devices than its runner file says
+        host = replace(host, devices=min((each.devices for each in hosts if each.devices), default=None))
     return host, list(_differences(alike, host, are_all_present=len(present) > 1)) if is_pool else []
 
 

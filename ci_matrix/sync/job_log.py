@@ -12,7 +12,6 @@ import re
 import shlex
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from ci_matrix.agent.workflow_commands import HOST_LINE
 from ci_matrix.core.escape import strip_ansi
@@ -25,14 +24,14 @@ from ci_matrix.sync.sighting import (
     VERSION,
     Sighting,
     checked_host,
+    host_differences,
+    merged_host,
     seen_images,
     seen_toolkit,
     seen_wheels,
-    stated_software,
 )
-from ci_matrix.vendors.fit import find_drift, is_cut_short
 from ci_matrix.vendors.model import Host, Reading, Software
-from ci_matrix.vendors.registry import VENDORS, kind_hinted, parse_output, software_of_image
+from ci_matrix.vendors.registry import VENDORS, kind_hinted, parse_output, software_of_image, stated_software
 from ci_matrix.vendors.wheels import TORCH, listed_wheels, normalise_name, software_of_conda
 from ci_matrix.workflows.scripts.calls import Call
 from ci_matrix.workflows.scripts.docker import DockerRun, docker_commands
@@ -168,34 +167,20 @@ class _ToolOutput:
         readings = [each for each in self._readings if each.host.kind in with_devices or not with_devices]
         if any(each.is_faulty and each.devices for each in readings[:1]):
             return None, ["the vendor's tool shows a fault"]
-        hosts = list(dict.fromkeys(each.host for each in readings))
-        merged = hosts[0] if hosts else None
-        for host in hosts:
-            assert merged
-            if drift := find_drift(replace(merged, devices=None), host):
+        if not readings:
+            return None, []
+        merged = readings[0].host
+        for host in dict.fromkeys(each.host for each in readings):
+            if drift := host_differences(merged, host):
                 return None, [f"it shows hosts that differ in their {drift[0].subject}"]
-            merged = _merged(merged, host)
-        return checked_host(merged) if merged else (None, [])
+            merged = merged_host([merged, host])
+        return checked_host(merged)
 
 
 def _is_vendors_version(host: Host, text: str) -> bool:
     """Says whether a version with no device beside it is the vendor's. Any program may print a `Driver Version`."""
     hints = VENDORS[host.kind].rules.hints
-    return bool(
-        (host.driver or host.firmware) and re.search(f"{hints['command']}|{hints['label']}", text, re.IGNORECASE)
-    )
-
-
-def _merged(one: Host, other: Host) -> Host:
-    """Joins what two commands said of one host. A step may be shown only some of the devices."""
-    models = sorted(filter(None, (one.model, other.model)), key=is_cut_short)
-    return Host(
-        one.kind,
-        model=next(iter(models), None),
-        devices=max(one.devices or 0, other.devices or 0) or None,
-        driver=one.driver or other.driver,
-        firmware=one.firmware or other.firmware,
-    )
+    return bool(host.has_versions and re.search(f"{hints['command']}|{hints['label']}", text, re.IGNORECASE))
 
 
 # Images
@@ -222,7 +207,7 @@ class _Images:
         if line.startswith("##["):
             self._read_runners(line)
         elif self._command or _RUN.match(line):
-            self._command = f"{self._command} {line.removesuffix(chr(92))}"
+            self._command += " " + line.removesuffix("\\")
             if not line.endswith("\\") or len(self._command) > _LONGEST_COMMAND:
                 self._read_command(self._command[:_LONGEST_COMMAND])
                 self._command = ""

@@ -11,9 +11,9 @@ from datetime import timezone
 from ci_matrix.core.labels import pool_pattern
 from ci_matrix.project.observed import ObservedJobs, ObservedRun, Origin
 from ci_matrix.sync.reading import Execution
-from ci_matrix.sync.sighting import Sighting, stated_software
+from ci_matrix.sync.sighting import Sighting
 from ci_matrix.vendors.model import Host
-from ci_matrix.vendors.registry import VENDORS, kind_hinted
+from ci_matrix.vendors.registry import VENDORS, kind_hinted, stated_software
 
 _RUNS_WITHOUT_A_REPEAT = 3  # after which a label that looks like any other is taken to be made for its run
 _FAILED_RUNS = 3  # with no pass among them, after which an earlier pass no longer shows forward compatibility
@@ -122,8 +122,9 @@ def _run_of_row(
         # A cached environment or image prints nothing. But with another image, the old wheels are gone.
         if not seen.has_wheels and seen.images <= other.images and (other.has_wheels or not seen.software):
             seen = other
-    hosts = (each.sighting.host for each in executions if each.sighting and each.sighting.host)
-    kind = next((host.kind for host in hosts), earlier.kind if earlier and is_same_place else None)
+    kind = next(
+        (each.host.kind for each in executions if each.host), earlier.kind if earlier and is_same_place else None
+    )
     drivers = [driver for each in executions if (driver := _forward_compatible_driver(each, seen, host_of))]
     return run.model_copy(update={"kind": kind, "software": seen.software, "forward_compatible": tuple(drivers)})
 
@@ -132,7 +133,7 @@ def _forward_compatible_driver(one: Execution, seen: Sighting, host_of: HostOf) 
     """Returns the host's driver if the job passed on it with these wheels, which only forward compatibility can run."""
     if not (one.has_passed and one.sighting and one.sighting.software == seen.software) or one.sighting.is_refused:
         return None
-    host = one.sighting.host if one.sighting.host and one.sighting.host.driver else host_of(one)
+    host = one.host if one.host and one.host.driver else host_of(one)
     if not host:
         return None
     wheels = (stated_software(each.release) for each in seen.software if each.origin is Origin.WHEEL)

@@ -10,13 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cache
+from typing import Protocol
 
 from ci_matrix.agent.record import short_hash
 from ci_matrix.core.labels import is_github_hosted, label_set, pool_pattern
+from ci_matrix.diagnosis.model import without_row
 from ci_matrix.github.model import TRUSTED_EVENTS, Job, RegisteredWorkflow, Run
 from ci_matrix.github.reader import RunReader, records_by_job
 from ci_matrix.sync.job_log import read_log
 from ci_matrix.sync.sighting import Sighting, read_record
+from ci_matrix.vendors.model import Host
 
 RECENT = timedelta(days=35)  # it reaches a monthly schedule
 
@@ -53,28 +56,48 @@ class Execution:
         return self.job.conclusion == "success"
 
     @property
+    def host(self) -> Host | None:
+        """Returns the host that its log or record shows, once that has been read."""
+        return self.sighting.host if self.sighting else None
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Says whether it was read, and got so far that an older run would tell no more of its software."""
+        return bool(self.sighting and (self.has_passed or self.sighting.has_wheels))
+
+    @property
     def pool(self) -> tuple[str, frozenset[str]]:
         """Returns a value that is equal for one runner, or for the short-lived runners of one pool."""
         pattern = pool_pattern(self.job.runner_name, self.job.labels)
         return (pattern, label_set(self.labels)) if pattern else (self.job.runner_name.lower(), frozenset())
 
 
-class JobFinder:
-    """Names the jobs of a repository whose files are not here. `checkout.Checkout` does it from the files."""
+class JobFinder(Protocol):
+    """Tells which of a repository's workflows to read, and which job of them GitHub lists under a name."""
 
-    def __init__(self, repository: str) -> None:
-        self._repository = repository
+    def is_worth_listing(self, path: str) -> bool: ...
+
+    def jobs_expected(self, path: str) -> set[tuple[str, str]]:
+        """Returns the accelerator jobs that a workflow is known to run."""
+
+    def identify(self, run: Run, job: Job) -> tuple[str, str | None]:
+        """Returns the workflow and the id under which a job is noted."""
+
+
+class OtherRepository:
+    """The `JobFinder` of a repository whose files are not here. It goes by GitHub's names alone."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def is_worth_listing(self, path: str) -> bool:
         return path.startswith(".github/workflows/")
 
     def jobs_expected(self, path: str) -> set[tuple[str, str]]:
-        """Returns the jobs that a workflow is known to run on the team's own runners."""
         return set()
 
     def identify(self, run: Run, job: Job) -> tuple[str, str | None]:
-        """Returns the workflow and the id under which a job is noted."""
-        return f"{self._repository}/{run.path}", job.name.partition(" (")[0]
+        return f"{self._name}/{run.path}", without_row(job.name)
 
 
 class RepositoryReading:
@@ -128,9 +151,11 @@ class RepositoryReading:
             if not self._may_go_on:
                 return
             listed = self._runs_listed.setdefault(workflow.id, [])
+            if len(listed) == _RUNS:
+                continue
             with self._reader.failures.attempt(f"list the runs of {workflow.path}", optional=True):
                 run = next((each for each in self._runs(workflow) if each.id not in {one.id for one in listed}), None)
-                if run and len(listed) < _RUNS:
+                if run:
                     listed.append(run)
                     self.executions += self._executions(run)
 
@@ -165,7 +190,7 @@ class RepositoryReading:
     def _lacks_jobs(self, workflow: RegisteredWorkflow) -> bool:
         """Says whether an older run may have a job that the newer ones skipped, or one that got further."""
         own = [each for each in self.executions if each.run.workflow_id == workflow.id]
-        told = {each.key for each in own if each.sighting and (each.has_passed or each.sighting.has_wheels)}
+        told = {each.key for each in own if each.is_conclusive}
         runs = self._runs_listed.get(workflow.id, [])
         expected = {each.key for each in own} | self._finder.jobs_expected(workflow.path)
         return bool(expected - told) or not any(run.conclusion == "success" for run in runs)
@@ -200,16 +225,15 @@ class RepositoryReading:
     def _is_row_wanted(self, one: Execution, every_row: bool) -> bool:
         """Says whether its row is unread, or has only failed before it installed anything."""
         read = self._of_row.get(_row_of(one, every_row), [])
-        is_told = any(each.sighting and (each.sighting.has_wheels or each.has_passed) for each in read)
-        return not is_told and len(read) < _TRIES
+        return not any(each.is_conclusive for each in read) and len(read) < _TRIES
 
     def _is_host_wanted(self, one: Execution) -> bool:
         """Says whether its log may tell of a host that no later one has told of."""
         of_job = self._of_row.get(_row_of(one, False), [])
-        if any(each.has_passed for each in of_job) and not any(map(_tells_host, of_job)):
+        if any(each.has_passed for each in of_job) and not any(each.host for each in of_job):
             return False  # this job never prints its host
         read = self._of_pool.get(one.pool, [])
-        names = {each.job.runner_name for each in read if _tells_host(each) and each.began >= one.began}
+        names = {each.job.runner_name for each in read if each.host and each.began >= one.began}
         return one.job.runner_name not in names and len(names) < _PODS and len(read) < _PODS * _TRIES
 
     def _sighting(self, one: Execution) -> Sighting:
@@ -234,7 +258,3 @@ class RepositoryReading:
 def _row_of(one: Execution, by_name: bool) -> object:
     """Returns what stands for one row of a job, or for all of its rows that ask for the same labels."""
     return (one.key, one.job.name) if by_name else (one.key, label_set(one.labels))
-
-
-def _tells_host(one: Execution) -> bool:
-    return bool(one.sighting and one.sighting.host)

@@ -5,16 +5,16 @@ A job can print anything, and these facts go into files that are committed. So e
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ci_matrix.agent.record import Record
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import Finding
 from ci_matrix.project.observed import Origin, SeenSoftware
+from ci_matrix.vendors.fit import find_drift, is_cut_short
 from ci_matrix.vendors.model import Host, Software
-from ci_matrix.vendors.registry import VENDORS, parse_software, software_of_image
+from ci_matrix.vendors.registry import VENDORS, software_of_image, stated_software
 from ci_matrix.vendors.wheels import listed_wheels
 
 VERSION = r"[0-9][0-9A-Za-z.+!_]{0,79}"  # of a package
@@ -64,7 +64,24 @@ def checked_host(host: Host) -> tuple[Host | None, list[str]]:
     doubts = [
         f"its {name} cannot be a real one" for name in names if getattr(host, name) and not getattr(checked, name)
     ]
-    return checked if checked.model or checked.driver or checked.firmware else None, doubts
+    return checked if checked.model or checked.has_versions else None, doubts
+
+
+def host_differences(one: Host, other: Host) -> list[Finding]:
+    """Returns what shows two hosts to be unlike. The number of devices does not, since a job may see only some."""
+    return find_drift(replace(one, devices=None), other)
+
+
+def merged_host(hosts: Sequence[Host]) -> Host:
+    """Joins what was seen of like hosts: the first whole value of each fact, and the most devices."""
+    models = sorted((host.model for host in hosts if host.model), key=is_cut_short)
+    return Host(
+        hosts[0].kind,
+        model=next(iter(models), None),
+        devices=max((host.devices for host in hosts if host.devices), default=None),
+        driver=next((host.driver for host in hosts if host.driver), None),
+        firmware=next((host.firmware for host in hosts if host.firmware), None),
+    )
 
 
 def seen_images(origin: Origin, references: Iterable[str], holds: Software | None = None) -> list[SeenSoftware]:
@@ -91,13 +108,6 @@ def seen_toolkit(software: Software | None) -> Iterator[SeenSoftware]:
         yield SeenSoftware(origin=Origin.TOOLKIT, release=_as_text(software))
 
 
-def stated_software(text: object) -> Software | None:
-    """Returns the software that a text such as `cuda 12.4` names, or None for anything else."""
-    with contextlib.suppress(ValueError):
-        return parse_software(text) if isinstance(text, str) else None
-    return None
-
-
 def _as_text(software: Software | None) -> str | None:
     """Returns software as the observed file can read it back: with its release, or else by its vendor alone."""
     return str(stated_software(str(software)) or software.kind) if software else None
@@ -105,8 +115,7 @@ def _as_text(software: Software | None) -> str | None:
 
 def read_record(record: Record) -> Sighting:
     """Returns what a run record tells."""
-    is_faulty = any(each.verdict is Verdict.RUNNER_FAULT and each.rule != "maintenance" for each in record.findings)
-    host, doubts = checked_host(record.host) if record.host and not is_faulty else (None, [])
+    host, doubts = checked_host(record.host) if record.host and not record.faults else (None, [])
     installed = stated_software(record.software)
     software = seen_images(Origin.IMAGE, [record.image] if record.image else [], installed)
     software += seen_wheels(listed_wheels(record.packages))

@@ -11,12 +11,12 @@ from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.labels import label_set
 from ci_matrix.github.reader import RunReader
 from ci_matrix.project.model import Project
-from ci_matrix.project.observed import OBSERVED_FILE, ObservedJobs, dump_observed
+from ci_matrix.project.observed import OBSERVED_FILE, ObservedJobs, dump_observed, is_own_workflow
 from ci_matrix.project.yaml_nodes import Node
 from ci_matrix.sync.checkout import Checkout
 from ci_matrix.sync.hosts import SeenRunner, runner_files, seen_runners
 from ci_matrix.sync.observing import observed_jobs, with_lasting_labels
-from ci_matrix.sync.reading import RECENT, Execution, JobFinder, RepositoryReading
+from ci_matrix.sync.reading import RECENT, Execution, OtherRepository, RepositoryReading
 from ci_matrix.vendors.registry import VENDORS, kind_hinted
 from ci_matrix.workflows.analyser import FoundJob, LocalAnalyser, path_on_github
 from ci_matrix.workflows.runners import name_some
@@ -41,7 +41,7 @@ def sync(project: Project, workflows: Sequence[Node], readers: Sequence[RunReade
     before = _still_written(project.observed or {}, checkout)
     executions, findings = [], []
     for reader in readers:
-        finder = checkout if workflows and reader is readers[0] else JobFinder(reader.github.name)
+        finder = checkout if workflows and reader is readers[0] else OtherRepository(reader.github.name)
         reading = RepositoryReading(reader, finder, before, now)
         reading.read()
         executions += reading.executions
@@ -68,8 +68,11 @@ def _still_written(observed: ObservedJobs, checkout: Checkout) -> ObservedJobs:
 
     def is_gone(path: str, job_id: str) -> bool:
         workflow = checkout.workflows.get(path)
-        is_own = path.startswith(".github/")
-        return is_own and not checkout.has_unreadable(path) and not (workflow and workflow.get("jobs", job_id))
+        return (
+            is_own_workflow(path)
+            and not checkout.has_unreadable(path)
+            and not (workflow and workflow.get("jobs", job_id))
+        )
 
     kept = {
         path: {job: runs for job, runs in jobs.items() if not is_gone(path, job)} for path, jobs in observed.items()
@@ -145,8 +148,8 @@ def _about_job(
 
 
 def _has_versions(seen: SeenRunner) -> bool:
-    hosts = [seen.recorded_host, *(one.sighting and one.sighting.host for one in seen.executions)]
-    return any(host and (host.driver or host.firmware) for host in hosts)
+    hosts = [seen.recorded_host, *(one.host for one in seen.executions)]
+    return any(host and host.has_versions for host in hosts)
 
 
 def _silent(job_id: str, kind: str | None, lacks_host: bool, lacks_software: bool, *, is_accelerator: bool) -> Finding:

@@ -46,6 +46,10 @@ class Host:
     driver_supports: str | None = None  # the newest release of the driver's library, as the job's steps load it
     slices: Slices | None = None  # what MIG has split its GPUs into, as the tool says: `1g.10gb` or `9728 MiB`
 
+    @property
+    def has_versions(self) -> bool:
+        return bool(self.driver or self.firmware)
+
 
 @dataclass(frozen=True)
 class Device:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from typing import Iterable, Mapping
@@ -29,6 +30,13 @@ def parse_software(text: str) -> Software:
     if release:
         VENDORS[kind].rules.check_version("software", release)
     return Software(kind, VENDORS[kind].rules.comparable("software", release))
+
+
+def stated_software(text: object) -> Software | None:
+    """Returns the software that a record or a log states, such as `cuda 12.4`, or None for anything else."""
+    with contextlib.suppress(ValueError):
+        return parse_software(text) if isinstance(text, str) else None
+    return None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,7 +87,7 @@ def parse_output(text: str, expected: str) -> Reading | None:
     """Reads saved or pasted output of any vendor's tool. The vendor that finds versions wins, then the expected one."""
     text = tool_output(text)
     readings = [VENDORS[kind].parse(text) for kind in sorted(VENDORS, key=lambda kind: kind != expected)]
-    telling = (found for found in readings if found and (found.host.driver or found.host.firmware))
+    telling = (found for found in readings if found and found.host.has_versions)
     return next(telling, None) or next(filter(None, readings), None)
 
 

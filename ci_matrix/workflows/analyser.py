@@ -118,7 +118,7 @@ def _root_of(workflow: Node) -> str:
 
 def source_analyser(project: Project, fleet: Fleet) -> Analyser:
     """Returns an analyser for the files of workflows/. Each stands for the file that render makes of it."""
-    sources = {f"{GITHUB_WORKFLOWS}/{Path(each.file).name}": each.node for each in project.workflows}
+    sources = {path_on_github(each.node): each.node for each in project.workflows}
     return Analyser(fleet, project.images, repository_on_disk(project.root, "", sources), project.observed)
 
 
