@@ -63,6 +63,7 @@ class ObservedRun(_Entry):
     kind: _Software | None = None  # the vendor whose devices it listed
     software: tuple[SeenSoftware, ...] = ()
     forward_compatible: tuple[str, ...] = ()  # the drivers on which it passed, though its wheels need a newer one
+    differs_by_host: bool = False  # it passed with these wheels, and with others on a runner with another driver
     names: tuple[str, ...] = ()  # of its rows on GitHub, only where the job runs in several ways
 
     @property

@@ -91,6 +91,7 @@ def _runs_of_job(
         changes = {
             "date": min(run.date for run in earlier) if earlier else max(run.date for run in same),
             "forward_compatible": () if keeps_failing else tuple(sorted(drivers)),
+            "differs_by_host": any(run.differs_by_host for run in same),
             "names": tuple(name for run in same for name in run.names) if len(alike) > 1 else (),
         }
         runs.append(same[0].model_copy(update=changes))
@@ -126,7 +127,25 @@ def _run_of_row(
         (each.host.kind for each in executions if each.host), earlier.kind if earlier and is_same_place else None
     )
     drivers = [driver for each in executions if (driver := _forward_compatible_driver(each, seen, host_of))]
-    return run.model_copy(update={"kind": kind, "software": seen.software, "forward_compatible": tuple(drivers)})
+    facts = {"kind": kind, "software": seen.software, "forward_compatible": tuple(drivers)}
+    return run.model_copy(update={**facts, "differs_by_host": _differs_by_host(executions)})
+
+
+def _differs_by_host(executions: Sequence[Execution]) -> bool:
+    """Says whether a row last passed with other wheels on another runner and driver, as one that picks its build does.
+
+    A bump that has reached only one of the two looks the same, until the job next runs on the other.
+    """
+    last_on_driver = {one.host.driver: one for one in reversed(executions) if one.host and one.host.driver}
+    latest = executions[0]
+    if not (latest.has_passed and latest in last_on_driver.values() and _wheel_releases(latest)):
+        return False
+    elsewhere = (one for one in last_on_driver.values() if one.job.runner_name != latest.job.runner_name)
+    return any(one.has_passed and _wheel_releases(one) - _wheel_releases(latest) for one in elsewhere)
+
+
+def _wheel_releases(one: Execution) -> set[str | None]:
+    return {each.release for each in (one.sighting.software if one.sighting else ()) if each.origin is Origin.WHEEL}
 
 
 def _forward_compatible_driver(one: Execution, seen: Sighting, host_of: HostOf) -> str | None:

@@ -140,7 +140,8 @@ def observed_requirements(run: ObservedRun, images: Images, place: Place | None 
             is_default = bool(software and software.is_torch_wheel and "+" not in seen.name)
             package = re.sub(r"^pytorch.*", TORCH, seen.name.partition("=")[0])  # which is conda's name for it
             wheel = Install(package, seen.name, software, is_default_build=is_default)
-            found.append(replace(common, software=software, wheel=wheel, lacks_compat=not has_compat))
+            doubt = "the job passed with another build on another driver" if run.differs_by_host else None
+            found.append(replace(common, software=software, wheel=wheel, lacks_compat=not has_compat, doubt=doubt))
         else:
             doubt = "the job pulled it, and was not seen to start it" if seen.origin is Origin.PULLED_IMAGE else None
             found.append(replace(common, software=software, image=seen.name or None, doubt=doubt))

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import records
 from tests.support.cli import ci_matrix, write_files
+from tests.support.github_clock import skipping_waits
+from tests.support.github_server import GitHubServer
 from tests.support.github_state import ago
 from tests.support.job_logs import green, job_container
 from tests.support.projects import snapshot, workflow
@@ -201,6 +203,39 @@ def test_a_pass_without_the_device_shows_no_forward_compatibility_and_a_pass_doe
         hub.sync()
         shown.append("forward-compatible" in observed(tmp_path)[0])
     assert shown == [False, True, True, True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("on_old", "verdict"),
+    [
+        ([("success", "cu126")], "warn"),
+        ([("failure", "cu126")], "mismatch"),
+        ([("success", "cu126"), ("failure", "cu130")], "mismatch"),
+    ],
+    ids=["picks its build", "did not pass", "was bumped"],
+)
+def test_a_job_that_picks_its_build_for_each_host_is_not_refused_on_the_other(hub, tmp_path, on_old, verdict):
+    flow = hub.workflow(text=OPAQUE)
+    for day, (state, build) in zip((2, 1), on_old, strict=False):
+        night(flow, day, runner="old", state=state, log=make_log(installed=f"torch-2.11.0+{build}"))
+    night(flow, runner="new", log=make_log("580.65.06", "torch-2.11.0+cu130"))
+    hub.sync()
+    assert ci_matrix(tmp_path, "audit", "--format", "json").json["accelerator_jobs"][0]["verdict"] == verdict
+
+
+def test_two_repositories_are_read_into_one_fleet(tmp_path):
+    class Both(GitHubServer):
+        def _api(self, request):
+            return other._api(request) if "/acme/serving" in request.path else super()._api(request)
+
+    with skipping_waits(), GitHubServer("acme/serving") as other, Both() as own:
+        night(own.workflow(text=OPAQUE))
+        night(other.workflow(text=OPAQUE), labels=["large"], log=make_log(installed="torch-2.4.0"))
+        write_files(tmp_path, own.files)
+        assert ci_matrix(tmp_path, "sync", "--repo", "acme/serving", "--repo", "acme/fleet", env=own.env).code == 0
+    assert releases(tmp_path) == [["cuda 12.4"]]
+    assert releases(tmp_path, path="acme/serving/.github/workflows/nightly.yml") == [["cuda 12.1"]]
+    assert runner_files(tmp_path)["gpu-1"]["labels"] == ["self-hosted", "h100", "large"]
 
 
 def test_what_was_not_read_stays_and_a_job_that_is_gone_goes(hub, tmp_path):
