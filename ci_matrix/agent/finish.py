@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import re
 from dataclasses import replace
@@ -11,12 +12,16 @@ from typing import Sequence
 
 from ci_matrix.agent import docker, recheck, steps, workflow_commands
 from ci_matrix.agent.job import JobState, current_job
+from ci_matrix.agent.own_metrics import METRICS_VARIABLE, read_own_metrics
 from ci_matrix.agent.profiling.profile import METRICS_FILE, NO_COMPILE_LOG, NO_TRACE, save_metrics
 from ci_matrix.agent.profiling.settings import ADDITIONS_VARIABLE, read_settings
 from ci_matrix.agent.pythons import python_facts
 from ci_matrix.agent.record import FINAL, PROFILE, Record, Step, artifact_name, now
+from ci_matrix.agent.redact import Redactor, masked_values
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Verdict, worst
+from ci_matrix.core.test_results import combined
+from ci_matrix.vendors.wheels import normalise_name
 
 _STATUSES = {"success": Verdict.PASSED, "failure": Verdict.FAILED, "cancelled": Verdict.CANCELLED}
 _CAUSES = (Verdict.HUNG, Verdict.MISMATCH, Verdict.RUNNER_FAULT)
@@ -33,7 +38,7 @@ def main(argv: list[str]) -> int:
         status = os.environ.get("CI_MATRIX_JOB_STATUS", "").lower() or None
         _interrupt_guards(job, status)
         steps.show_unguarded_steps(job)
-        record = _with_training(_final_record(job, status), job)
+        record = _with_tests(_with_own_metrics(_with_training(_final_record(job, status), job), job), job)
         job.forget_masks()
         job.save_record(record)
         if job.can_upload:
@@ -109,6 +114,36 @@ def _final_verdict(status: str | None, cause: Finding | None, guarded: Sequence[
 
 def _workspace() -> Path:
     return Path(os.environ.get("GITHUB_WORKSPACE", "."))
+
+
+# --- The tests, and the job's own numbers ---
+
+
+def _with_tests(record: Record, job: JobState) -> Record:
+    """Adds the steps' tests. Of the names in a failure's frames, only those of installed packages are kept."""
+    runs = job.tests()
+    if not runs:
+        return record
+    tests = combined(runs, record.verdict is Verdict.PASSED)
+    packages = {
+        test: [name for name in dict.fromkeys(map(normalise_name, modules)) if name in record.packages]
+        for test, modules in tests.packages.items()
+    }
+    return replace(record, tests=replace(tests, packages={test: names for test, names in packages.items() if names}))
+
+
+def _with_own_metrics(record: Record, job: JobState) -> Record:
+    """Adds the numbers that the job has written. They win over those that were read from its training's output."""
+    path = Path(os.environ.get(METRICS_VARIABLE) or Path(job.home, "metrics.json"))
+    own, problems = read_own_metrics(path, Redactor(os.environ, masked_values(job.masks())))
+    for problem in problems:
+        workflow_commands.warn(f"Some metrics were not recorded: {problem}")
+    values = {**record.metrics, **{name: float(text) for name, text in record.non_finite_metrics.items()}, **own}
+    return replace(
+        record,
+        metrics={name: value for name, value in values.items() if math.isfinite(value)},
+        non_finite_metrics={name: str(value) for name, value in values.items() if not math.isfinite(value)},
+    )
 
 
 # --- The training ---

@@ -14,6 +14,7 @@ It lies beside RUNNER_TEMP, which a step may empty, and lasts until the next job
     scripts, seen/          the steps' scripts in their order, and which of them the launcher met; see steps.py
     running/                one file for each guard that has not ended
     steps/                  one file for each guarded step, so that steps side by side need no lock
+    tests/                  one file for each step that reported tests, and a mark for each JUnit file that was read
     training/               one file for each step that trained, with its part of the run record
     whole-evidence/         in the hook's home: what it will keep on the machine
 
@@ -39,11 +40,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Dict, Iterable, List, Mapping, Optional, Tuple, Type, TypeVar
 
-from ci_matrix.agent.record import RECORD_FILE, RECORD_LIMIT, JobFacts, Record, Step, dump_record, now, read_record
+from ci_matrix.agent.record import (
+    RECORD_FILE,
+    RECORD_LIMIT,
+    JobFacts,
+    Record,
+    Step,
+    dump_record,
+    now,
+    plain_tests,
+    read_record,
+    read_tests,
+)
 from ci_matrix.core.errors import BadInputError
 from ci_matrix.core.files import read_bytes, write_all
 from ci_matrix.core.findings import Finding
 from ci_matrix.core.serialization import deserialize, serialize
+from ci_matrix.core.test_results import TestResults
 
 T = TypeVar("T")
 
@@ -140,6 +153,29 @@ class JobState:
         """Lists the guarded steps in the order in which they started."""
         steps = (read_state(path, Step) for path in sorted(Path(self.home).glob("steps/[0-9]*.json")))
         return [step for step in steps if step]
+
+    def add_tests(self, tests: TestResults) -> None:
+        """Saves the tests of a step. A full disk costs them, and not the step."""
+        path = Path(self.home, "tests", f"{time.time_ns()}-{os.getpid()}.json")
+        with contextlib.suppress(BadInputError):
+            write_all({path: json.dumps(plain_tests(tests)).encode()})
+
+    def tests(self) -> List[TestResults]:
+        """Lists what `add_tests` has saved, oldest first."""
+        saved = (
+            read_tests(json.loads(path.read_bytes())) for path in sorted(Path(self.home).glob("tests/[0-9]*.json"))
+        )
+        return [tests for tests in saved if tests]
+
+    def is_new_report(self, digest: str) -> bool:
+        """Says whether no step has met a JUnit file with this content, and notes that one now has."""
+        mark = Path(self.home, "tests", digest)
+        mark.parent.mkdir(exist_ok=True)
+        try:
+            mark.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
 
     def add_training_run(self, run: Record) -> None:
         """Saves the metrics, settings and packages of a step's training."""

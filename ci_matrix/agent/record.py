@@ -14,11 +14,14 @@ from typing import Dict, List, NamedTuple, Optional, Union
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.serialization import deserialize, serialize
+from ci_matrix.core.test_results import OUTCOMES, TestResults
+from ci_matrix.core.test_summaries import Counts
 from ci_matrix.vendors.model import Host
 
 SCHEMA = 1
 RECORD_FILE = "record.json"  # at the top of the artifact
-RECORD_LIMIT = 2_000_000  # bytes
+RECORD_LIMIT = 48_000_000  # bytes: 200,000 tests, if their ids are 200 characters long
+_LIMIT_BESIDES_TESTS = 2_000_000
 PREFLIGHT, FINAL = "preflight", "final"  # the stages
 METRIC_TITLES = {
     "step": "Step",
@@ -98,6 +101,7 @@ class Step:
     evidence: Optional[str] = None  # its folder in the artifact
     number: Optional[int] = None  # its place among the scripts that its job ran, from 1
     lost_tests: List[LostTest] = field(default_factory=list)
+    tests: Optional[Counts] = None  # by its test runners' reports, or else by the summaries that they printed
 
 
 @dataclass(frozen=True)
@@ -124,10 +128,11 @@ class Record:
     guarded: Optional[bool] = None  # whether the action guards every later `run:` step, and stops one that hangs
     steps: List[Step] = field(default_factory=list)
     unguarded: List[Finding] = field(default_factory=list)  # the `run:` steps that ran with no guard, and why
-    metrics: Dict[str, float] = field(default_factory=dict)  # of the last training step, by METRIC_TITLES' names
+    metrics: Dict[str, float] = field(default_factory=dict)  # the job's own, and those of METRIC_TITLES
     non_finite_metrics: Dict[str, str] = field(default_factory=dict)  # those that were "nan", "inf" or "-inf"
     settings: Dict[str, Scalar] = field(default_factory=dict)
     agent_version: Optional[str] = None
+    tests: Optional[TestResults] = None  # of all its guarded steps
 
     @property
     def cell(self) -> str:
@@ -179,10 +184,36 @@ def dump_record(record: Record) -> bytes:
     bad_steps = [step for step in record.steps if step.verdict is not Verdict.PASSED]
     least = replace(lean, steps=bad_steps[:5], findings=record.findings[:5], unguarded=[], devices=[], metrics={})
     for version in (record, lean, least):
-        data = json.dumps({"schema": SCHEMA, **serialize(version)}, indent=1).encode() + b"\n"
-        if len(data) <= RECORD_LIMIT:
+        plain = {"schema": SCHEMA, **serialize(replace(version, tests=None))}
+        data = _as_json(plain)
+        if len(data) <= _LIMIT_BESIDES_TESTS:
             break
+    tests = record.tests
+    for listed in (tests, replace(tests, passed={}, skipped={})) if tests else ():
+        whole = _as_json({**plain, "tests": plain_tests(listed)})
+        if len(whole) <= RECORD_LIMIT:
+            return whole
     return data
+
+
+def _as_json(plain: object) -> bytes:
+    return json.dumps(plain, indent=1).encode() + b"\n"
+
+
+def plain_tests(tests: TestResults) -> Dict[str, object]:
+    """Returns the tests as JSON's plain values. `serialize` would cut their lists short."""
+    return {name: dict(table) for name, table in vars(tests).items() if table}
+
+
+def read_tests(plain: object) -> Optional[TestResults]:
+    """Reverses `plain_tests`. A page reads millions of tests, so their times are checked only by their types."""
+    if not isinstance(plain, dict):
+        return None
+    tables = {outcome: plain[outcome] for outcome in OUTCOMES if isinstance(plain.get(outcome), dict)}
+    for outcome, table in tables.items():
+        if not set(map(type, table.values())) <= {int, float, type(None)}:
+            tables[outcome] = dict.fromkeys(table)
+    return replace(deserialize(TestResults, {"packages": plain.get("packages")}), **tables)
 
 
 def read_record(data: bytes, name: str = RECORD_FILE) -> Record:
@@ -204,7 +235,8 @@ def read_record(data: bytes, name: str = RECORD_FILE) -> Record:
         raise refuse('it is not a run record: it has no "schema" number')
     if schema > SCHEMA:
         raise refuse(f"the record has schema {schema}, and this version reads {SCHEMA}", "upgrade ci-matrix")
-    return deserialize(Record, plain)
+    tests = read_tests(plain.pop("tests", None))
+    return replace(deserialize(Record, plain), tests=tests)
 
 
 class ArtifactName(NamedTuple):

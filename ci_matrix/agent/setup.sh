@@ -102,6 +102,7 @@ if [ "${CI_MATRIX_CLEAR:-}" = .ci-matrix ]; then trap 'rm -rf "$GITHUB_WORKSPACE
 if make_home && copy_agent && save_inputs && add_programs && put_in_reach; then
   echo "CI_MATRIX_HOME=$home" >>"$GITHUB_ENV"
   [ -n "${CI_MATRIX_SETTINGS_FILE:-}" ] || echo "CI_MATRIX_SETTINGS_FILE=$home/settings.json" >>"$GITHUB_ENV"
+  [ -n "${CI_MATRIX_METRICS_FILE:-}" ] || echo "CI_MATRIX_METRICS_FILE=$home/metrics.json" >>"$GITHUB_ENV"
   "$home/bin/ci-matrix" start
 else
   problem="ci-matrix could not be set up in the runner's work folder, so nothing is checked or guarded."

@@ -228,6 +228,15 @@ def script_key(text: str) -> str:
     return short_hash(text.strip())
 
 
+def script_of(argv: Sequence[str]) -> str:
+    """Returns a command's arguments, with the text of the step's script if they name it. It may hold secrets."""
+    texts = list(argv)
+    for path in (Path(word) for word in argv if _SCRIPT_NAME.fullmatch(word.rpartition("/")[2])):
+        with contextlib.suppress(OSError):
+            texts.append(path.read_text(encoding="utf-8", errors="replace"))
+    return "\n".join(texts)
+
+
 def name_step(argv: Sequence[str], job: JobState | None) -> StepName:
     """Names the step in which a guard runs this command. Only outside a job does the command stand for it."""
     given = os.environ.get(STEP_NAME)

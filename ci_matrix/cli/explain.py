@@ -15,9 +15,12 @@ from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.findings import Finding, exit_code, rank
 from ci_matrix.diagnosis.history import JobHistory, compare_latest
 from ci_matrix.diagnosis.logs.saved import judge_log_file
+from ci_matrix.diagnosis.test_history.comparing import TestHistory, alike
+from ci_matrix.diagnosis.test_history.suspects import commits_in_checkout
 from ci_matrix.github.errors import UNANSWERED_RULES
 
 _DIFFERENCES_SHOWN, _PASSES_SHOWN = 12, 5
+_GROUPS_SHOWN, _TESTS_SHOWN = 12, 10  # of alike tests, and of each such group
 
 
 @click.command("explain")
@@ -72,7 +75,7 @@ def _from_records(paths: list[Path]) -> tuple[list[JobHistory], list[Finding]]:
         else:
             asked.append(read_saved(path))
             beside += read_neighbours(path) if len(paths) == 1 else []
-    return compare_latest(results_of(asked), trusted(results_of([*beside, *asked]))), skipped
+    return compare_latest(results_of(asked), trusted(results_of([*beside, *asked])), commits_in_checkout), skipped
 
 
 def _show(histories: list[JobHistory]) -> None:
@@ -91,15 +94,23 @@ def _lines(each: JobHistory) -> Iterator[str]:
     result, cause, good = each.result, each.result.cause, each.last_good
     line_number = f":{each.line}" if each.line else ""
     place = f" on {result.runner}" if result.runner else line_number
-    yield f"{result.name}{place}: {cause.verdict}: {cause.reason}"
+    yield f"{result.name}{place}: {cause.verdict}: {cause.reason}{f', in {cause.hung_in}' * (cause.hung_in not in cause.reason)}"
     yield from (f"  moved: {shift}" for shift in each.shifts)
-    labelled = [("since the last good run", each.changed), ("next", cause.fix), ("pattern", each.machine)]
+    # Each broken test has its own last pass, which says more than the job's.
+    has_suspects = any(test.suspects for test in each.tests)
+    changed = None if has_suspects else each.changed
+    labelled = [("since the last good run", changed), ("next", cause.fix), ("pattern", each.machine)]
     yield from (f"  {label}: {text}" for label, text in labelled if text)
+    groups = alike(each.tests)
+    yield from (line for group in groups[:_GROUPS_SHOWN] for line in _test_lines(group))
+    if len(groups) > _GROUPS_SHOWN:
+        yield f"  and {count(sum(map(len, groups[_GROUPS_SHOWN:])), 'more test')}, which --format json lists"
     yield from (f"  | {line}" for line in cause.lines)
     yield from (f"  note: {note}" for note in each.notes)
+    if has_suspects:
+        return
     if good and (each.differences or each.shifts or not result.passed):
-        when = f"{good.started:%Y-%m-%d}" if good.started else "an unknown day"
-        yield f"  last good run: {when} {good.link or ''}".rstrip()
+        yield f"  last good run: {good.day} {good.link or ''}".rstrip()
         yield (
             "  differences, likeliest first (none is shown to be the cause):"
             if each.differences
@@ -112,3 +123,20 @@ def _lines(each: JobHistory) -> Iterator[str]:
             yield f"  commits: {each.commits_url}"
     elif result.went_wrong and not each.file:
         yield "  no earlier good run of it was found to compare with"
+
+
+def _test_lines(tests: list[TestHistory]) -> Iterator[str]:
+    """Yields the text for tests of which all the same is to be said."""
+    first = tests[0]
+    yield from (f"  {first.heading}: {test.id}" for test in tests[:_TESTS_SHOWN])
+    if len(tests) > _TESTS_SHOWN:
+        yield f"    and {len(tests) - _TESTS_SHOWN:,} more like them"
+    if first.pattern:
+        yield f"    pattern: {first.pattern.words}"
+    if first.last_pass:
+        yield f"    last passed: {first.last_pass.day} {first.last_pass.link or ''}".rstrip()
+    if first.suspects:
+        yield "    suspects, likeliest first (none is shown to be the cause):"
+        yield from (f"      {suspect.text}" for suspect in first.suspects[:_DIFFERENCES_SHOWN])
+    if len(first.suspects) > _DIFFERENCES_SHOWN:
+        yield f"      and {len(first.suspects) - _DIFFERENCES_SHOWN} more"

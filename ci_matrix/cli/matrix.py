@@ -12,6 +12,7 @@ import click
 from ci_matrix.cli.options import directory_option, format_option, strict_option
 from ci_matrix.cli.output import say, show_findings, show_table
 from ci_matrix.core.findings import exit_code
+from ci_matrix.core.words import name_some
 from ci_matrix.fleet.audit import audit
 from ci_matrix.fleet.cells import Cell
 from ci_matrix.fleet.overview import RoutedJob, cell_jobs, list_software, other_jobs
@@ -19,7 +20,6 @@ from ci_matrix.fleet.routing import Route, make_plan, routing_findings
 from ci_matrix.project.load import require_project
 from ci_matrix.render.output import hand_written_jobs
 from ci_matrix.workflows.expressions import is_known
-from ci_matrix.workflows.runners import name_some
 
 _MOST_NAMES = 20  # in JSON, for each cell; a job's outputs are limited to 1 MB
 

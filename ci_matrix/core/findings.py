@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any, Iterable, Tuple
 
 DeviceIndices = Tuple[str, ...]  # named, so that Python 3.8 can read it back from a file
-FACTS = ("software", "subject", "expected", "actual", "test")
+FACTS = ("software", "subject", "expected", "actual", "test", "place")
 
 
 class Verdict(str, Enum):
@@ -81,12 +81,13 @@ class Finding:
     subject: str | None = None  # what of the host it is about: driver, firmware, model, devices, kind or capability
     expected: str | None = None  # what the job needs of that, or what the runner file says
     actual: str | None = None  # what the host has
-    test: str | None = None  # the id of the pytest test that hung or died, as the plug-in told it
+    test: str | None = None  # the id of the test that hung or died
+    place: str | None = None  # the file and the function of the user's own code in which it hung
     devices: DeviceIndices | None = None  # those that a fault is about; None for the whole machine
 
     @property
     def facts(self) -> dict[str, str]:
-        """Returns what it compared, or its test. Two findings with equal facts have one cause, whoever made them."""
+        """Returns what it compared, or where it hung. Findings with equal facts have one cause, whoever made them."""
         return {name: getattr(self, name) for name in FACTS if getattr(self, name)}
 
     @classmethod

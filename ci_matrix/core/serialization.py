@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import sys
+from collections import abc
 from datetime import datetime, timezone
 from enum import Enum
 from typing import Any, Callable, TypeVar, Union, cast, get_args, get_origin
@@ -53,7 +54,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if origin in (list, tuple):
         read_item = _reader(arguments[0])
         return lambda plain: origin(_read_items(read_item, enumerate(_expect(list, plain))).values())
-    if origin is dict:
+    if origin in (dict, abc.Mapping):
         read_value = _reader(arguments[1])
         return lambda plain: _read_items(read_value, ((_text(k), v) for k, v in _expect(dict, plain).items()))
     if dataclasses.is_dataclass(kind):

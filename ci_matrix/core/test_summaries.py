@@ -7,15 +7,28 @@ whatever a launcher put before each line, and counts the tests. Patterns are tex
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from typing import Callable, NamedTuple
 
 
-class Counts(NamedTuple):
-    """How many tests of one run ended in each way."""
+@dataclass(frozen=True)
+class Counts:
+    """How many tests ended in each way."""
 
-    passed: int
-    failed: int
+    passed: int = 0
+    failed: int = 0
     skipped: int = 0
+
+    def __add__(self, other: Counts) -> Counts:
+        return Counts(self.passed + other.passed, self.failed + other.failed, self.skipped + other.skipped)
+
+    def __str__(self) -> str:
+        counts = {"failed": self.failed, "passed": self.passed, "skipped": self.skipped}
+        return ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items() if count) or "0 collected"
+
+    @property
+    def ran(self) -> int:
+        return self.passed + self.failed
 
 
 class SummaryForm(NamedTuple):
@@ -26,7 +39,7 @@ class SummaryForm(NamedTuple):
 
     marker: str  # starts with fixed text, so that a large log is searched fast
     word: str  # a text that lacks this word need not be searched
-    read_counts: Callable[[str], Counts | None] | None  # is given the line up to the end of `marker` and `below`
+    read_counts: Callable[[str], Counts | None]  # is given the line up to the end of `marker` and `below`
     before: str = ""
     after: str = ""
     below: str = ""  # further lines that `read_counts` needs
@@ -34,10 +47,18 @@ class SummaryForm(NamedTuple):
 
 def _count_outcomes(text: str) -> Counts | None:
     """Reads a list such as `1 failed, 8 passed`. Returns None if it counts no tests, as `2 warnings` does not."""
-    counts = {word: int(count) for count, word in re.findall(r"\b(\d{1,9}) (passed|failed|error|skipped)", text)}
+    counts = {word: int(count) for count, word in re.findall(r"\b(\d{1,9}) (x?passed|x?failed|error|skipped)", text)}
     if not counts:
-        return None
-    return Counts(counts.get("passed", 0), counts.get("failed", 0) + counts.get("error", 0), counts.get("skipped", 0))
+        return Counts() if re.search("no tests ran|deselected", text) else None
+    passed = sum(counts.get(word, 0) for word in ("passed", "xpassed", "xfailed"))  # an expected failure has run
+    return Counts(passed, counts.get("failed", 0) + counts.get("error", 0), counts.get("skipped", 0))
+
+
+def _count_googletest(text: str) -> Counts:
+    counts = {
+        word.lower(): int(count) for word, count in re.findall(r"(PASSED|FAILED|SKIPPED) +\] (\d{1,9}) test", text)
+    }
+    return Counts(**counts)
 
 
 def _count_ctest(text: str) -> Counts:
@@ -45,9 +66,11 @@ def _count_ctest(text: str) -> Counts:
     return Counts(total - failed, failed)
 
 
-def _count_unittest(text: str) -> Counts:
-    first_line, _, result = text.split("\n")
-    total = int(re.findall(r"Ran (\d{1,9})", first_line)[-1])
+def _count_unittest(text: str) -> Counts | None:
+    *_, total_text, result = re.split(r"Ran (\d{1,9}) tests? in [0-9.]+s", text)
+    total = int(total_text)
+    if not result:  # which is on a later line
+        return None
     counts = dict(re.findall(r"(?:\(|, )(failures|errors|skipped)=(\d{1,9})", result))
     skipped = int(counts.pop("skipped", 0))
     failed = max(sum(map(int, counts.values())), 1) if "FAILED" in result else 0
@@ -83,8 +106,13 @@ FORMS = {
         word="measured",
         read_counts=_count_outcomes,
     ),
-    # Its tests are not counted: a run that fails prints PASSED too, on an earlier line.
-    "GoogleTest": SummaryForm(marker=r"\[  (?:PASSED|FAILED)  \] \d+ tests?\b\.?", word="passed", read_counts=None),
+    "GoogleTest": SummaryForm(
+        marker=r"\[  (?:PASSED|FAILED)  \] \d{1,9} tests?\b\.?",
+        # A run that fails prints PASSED too, and then the tests that it skipped.
+        below=r"(?:\r?\n[^\n]{0,99}?\[  SKIPPED \][^\n]{0,500})*(?:\r?\n[^\n]{0,99}?\[  FAILED  \] \d{1,9} test)?",
+        word="passed",
+        read_counts=_count_googletest,
+    ),
 }
 
 _SUMMARY_LINE = "|".join(form.before + form.marker + form.after for form in FORMS.values())
@@ -94,6 +122,12 @@ def summary_in(line: str) -> str | None:
     """Returns the summary with which a line starts, without the rest of the line. It is safe to publish."""
     match = re.match(_SUMMARY_LINE, line.strip())
     return match[0].strip("= ") if match else None
+
+
+def counts_in(summary: str) -> Counts | None:
+    """Returns the counts in a text that `summary_in` has returned. unittest's needs its result line after it."""
+    form = next((form for form in FORMS.values() if re.match(form.before + form.marker, summary)), None)
+    return form.read_counts(summary) if form else None
 
 
 def is_pytests_summary(summary: str) -> bool:

@@ -49,14 +49,17 @@ class Examiner:
         recalled: Mapping[str, JobResult] | None = None,
         may_cancel: bool = False,
         needs_enough_passes: bool = True,
+        puts_drift_first: bool = False,
     ) -> None:
         """`recalled` are the results that issues hold, by execution. What they tell is not read again.
 
         Whether a scheduled job is guarded matters only where the caller `may_cancel` it. Without `needs_enough_passes`,
-        one earlier pass that shows a job to be overdue will do.
+        one earlier pass that shows a job to be overdue will do. The watchdog `puts_drift_first`, since it marks a
+        drift and not the failure beside it.
         """
         self.reader, self.now, self.recalled, self.may_cancel = reader, now, recalled or {}, may_cancel
         self._files, self._failures, self._needs_enough_passes = files, reader.failures, needs_enough_passes
+        self._puts_drift_first = puts_drift_first
         self._activity = activity or RunnerActivity(reader, files, now)
         self._guards_seen: dict[int, list[tuple[str, bool | None]]] = defaultdict(list)  # by run, with the job's name
 
@@ -82,7 +85,7 @@ class Examiner:
         if is_guarded and run.event != "schedule":
             # Someone may have started it with other inputs, and its guard would have stopped a hang.
             evidence = replace(evidence, earlier=())
-        cause = judge_job(evidence, self.now)
+        cause = self._judge(evidence)
         if drift and cause.verdict is Verdict.DRIFT:
             cause = drift
         _log.debug("job %d (%s) is %s by the rule %s", job.id, job.name, cause.verdict, cause.rule)
@@ -97,7 +100,14 @@ class Examiner:
     def by_list_alone(self, run: Run, job: Job, records: Sequence[StoredRecord] = ()) -> JobResult:
         """Returns a job's result as far as the lists of jobs and artifacts tell it, which takes no request."""
         evidence = Evidence(job, record=_named_preflight(records), served_at=self.now)
-        return JobResult.of_job(run, job, judge_job(evidence, self.now), self.now, records)
+        return JobResult.of_job(run, job, self._judge(evidence), self.now, records)
+
+    def _judge(self, evidence: Evidence) -> Cause:
+        cause = judge_job(evidence, self.now)
+        if not cause.drift or not self._puts_drift_first:
+            return cause
+        lines = (*cause.drift.lines, f"the job itself: {cause.verdict}: {cause.reason}")
+        return replace(cause.drift, lines=lines, also=(replace(cause, drift=None),))
 
     def _recalled_drift(self, job: Job, records: Sequence[StoredRecord]) -> Cause | None:
         """Returns the drift that an issue holds of a running job, whose preflight's record does not change."""

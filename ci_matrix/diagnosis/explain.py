@@ -5,15 +5,20 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ci_matrix.agent.record import now
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Finding
 from ci_matrix.diagnosis.examiner import Examiner
-from ci_matrix.diagnosis.history import NIGHTS, JobHistory, compare
-from ci_matrix.diagnosis.model import MARKED, PASSED, JobResult
+from ci_matrix.diagnosis.history import JobHistory, compare
+from ci_matrix.diagnosis.model import MARKED, NIGHTS, PASSED, JobResult, without_row
 from ci_matrix.diagnosis.sampling import Examination
+from ci_matrix.diagnosis.test_history.comparing import compare_tests
+from ci_matrix.diagnosis.test_history.reading import TestReader, commits_on_github
+from ci_matrix.diagnosis.test_history.states import failed_tests
 from ci_matrix.diagnosis.workflow_files import WorkflowFiles
 from ci_matrix.github.client import connect
 from ci_matrix.github.model import Run
@@ -25,6 +30,7 @@ _RUN = re.compile(
     r"(?:/attempts/(?P<attempt>[0-9]{1,4}))?(?:/jobs?/(?P<job>[0-9]{1,18}))?/?(?:[?#].*)?"
 )
 _EARLIER_RUNS = 6
+_READS_FOR_TESTS, _FEWEST_NIGHTS = 300, 3  # records and logs of earlier nights: in all, and of each job
 _PASSES_READ = 30  # of one run; only its record tells whether a job has metrics, and each costs a request
 
 
@@ -48,22 +54,62 @@ def explain_run(name: str, repository: str | None) -> tuple[list[JobHistory], li
 
 def _compared(examiner: Examiner, run: Run, results: Sequence[JobResult]) -> list[JobHistory]:
     """Compares each of a run's results with its earlier nights."""
-    reader = examiner.reader
+    reader, test_reader = examiner.reader, TestReader(examiner)
     has_trouble = any(result.conclusion != "success" or result.verdict in MARKED for result in results)
     runs = [run, *_list_earlier_jobs(reader, run)] if has_trouble else [run]
     listed = [examiner.by_list_alone(each, job) for each in runs for job in reader.jobs(each)]
     passes_to_read = [result for result in results if result.passed and result.stored_records][:_PASSES_READ]
+    results = [
+        result.with_record(reader.first_readable(result.stored_records[:1], result.name))
+        if not result.passed or result in passes_to_read
+        else result
+        for result in results
+    ]
+    testing = [result for result in results if result.test_counts or failed_tests(result)]
+    nights = min(max(_READS_FOR_TESTS // max(len(testing), 1), _FEWEST_NIGHTS), NIGHTS)
+    cells: dict[JobResult, Sequence[JobResult]] = dict.fromkeys(results, ())
+    for result in sorted(testing, key=lambda result: result.passed)[: _READS_FOR_TESTS // nights]:
+        cells[result] = _nights_of_tests(test_reader, reader, run, result, nights)
+    others = _other_jobs(test_reader, run, results) if any(map(failed_tests, results)) else []
     histories = []
-    for result in results:
-        has_to_be_read = not result.passed or result in passes_to_read
-        own = result.with_record(
-            reader.first_readable(result.stored_records[:1], result.name) if has_to_be_read else None
-        )
-        passes = _recorded_passes(reader, run, own) if own.record.metrics else []
+    for own, tests in zip(results, compare_tests(cells, others, partial(commits_on_github, reader)), strict=True):
+        passes = _recorded_passes(reader, run, own) if own.record.metrics else [old for old in cells[own] if old.passed]
         if not own.passed and not passes and (good := _last_good(reader, runs, listed, own)):
             passes = [good]
-        histories.append(compare(own, passes, [other for other in listed if other.job_id != own.job_id]))
+        histories.append(compare(own, passes, [other for other in listed if other.job_id != own.job_id], tests))
     return histories
+
+
+def _nights_of_tests(tests: TestReader, reader: RunReader, run: Run, result: JobResult, count: int) -> list[JobResult]:
+    """Returns the job's earlier attempts and nights with their tests, oldest first.
+
+    Of the logs of nights that passed, only a few are read, for the usual number of tests.
+    """
+    nights: list[JobResult] = []
+    cell = result.stored_records[0].name.cell if result.stored_records else None
+    with reader.failures.attempt(f"read the earlier nights of {result.name}", optional=True):
+        for earlier in [run, *(each for each in _runs_before(reader, run) if each.conclusion != "skipped")][
+            : count + 1
+        ]:
+            jobs = [job for job in tests.ended_jobs(earlier) if job.execution != result.execution]
+            # A job's name can hold what changed, such as its image; a record's cell does not.
+            same = [job for job in jobs if job.name == result.name] or [
+                job
+                for job in jobs
+                if earlier is not run and cell and any(each.name.cell == cell for each in tests.stored(earlier, job))
+            ]
+            green_log = result.passed and len(nights) < _FEWEST_NIGHTS
+            nights[:0] = [replace(tests.read(earlier, job, green_log=green_log), cell=result.cell) for job in same]
+    return nights
+
+
+def _other_jobs(tests: TestReader, run: Run, results: Sequence[JobResult]) -> list[JobResult]:
+    """Returns the run's jobs that were not asked about, with their tests. The rows of the same job come first."""
+    asked, rows = {result.name for result in results}, {without_row(result.name) for result in results}
+    others = [job for job in tests.ended_jobs(run) if job.name not in asked and not job.is_hosted]
+    return [
+        tests.read(run, job) for job in sorted(others, key=lambda job: without_row(job.name) not in rows)[:_PASSES_READ]
+    ]
 
 
 def _examine(examiner: Examiner, run: Run, job_id: int | None) -> list[JobResult]:

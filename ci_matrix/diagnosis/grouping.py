@@ -10,13 +10,15 @@ from typing import NamedTuple
 from ci_matrix.agent.record import short_hash
 from ci_matrix.core.findings import Verdict
 from ci_matrix.core.labels import pool_labels
-from ci_matrix.diagnosis.model import COMPARED, HUNG_TEST, JobResult, without_row
+from ci_matrix.diagnosis.model import COMPARED, HUNG_PLACE, JobResult, without_row
 
 # The runner left, which says less about the machine than a fault that was found on it.
 RUNNER_WENT_AWAY = ("runner-lost", "runner-stopped")
 
 # So many runners of a pool, or schedules of a repository, do not fail in the same way by chance.
 _NO_COINCIDENCE = 3
+# Shards that all hang on one broken driver do so in as many tests.
+_HANGS_OF_ONE_JOB = 5
 
 _Pool = frozenset[str]
 
@@ -32,7 +34,8 @@ def group_by_cause(results: Sequence[JobResult], open_keys: Collection[str] = ()
     """Returns the group of each result.
 
     Each has a narrow group, such as its runner's. Three of those join in a wide one, such as their pool's. So does any
-    whose wide group is among `open_keys`, since an open issue goes on collecting.
+    whose wide group is among `open_keys`, since an open issue goes on collecting. Hangs in different tests or
+    places stay apart, unless one job has many.
     """
     stuck = {pool_labels(each.labels) for each in results if each.verdict is Verdict.STUCK_IN_QUEUE}
     troubled = stuck | {pool_labels(each.labels) for each in results if each.verdict is Verdict.RUNNER_FAULT}
@@ -41,8 +44,13 @@ def group_by_cause(results: Sequence[JobResult], open_keys: Collection[str] = ()
     members: dict[str, set[str]] = defaultdict(set)
     for own, shared in zip(narrow, wide, strict=True):
         members[shared.key].add(own.key)
-    joined = {key for key, own in members.items() if len(own) >= _NO_COINCIDENCE or key in own or key in open_keys}
-    return [shared if shared.key in joined else own for own, shared in zip(narrow, wide, strict=True)]
+
+    def joins(result: JobResult, key: str) -> bool:
+        if result.verdict is Verdict.HUNG:
+            return len(members[key]) >= _HANGS_OF_ONE_JOB
+        return len(members[key]) >= _NO_COINCIDENCE or key in members[key] or key in open_keys
+
+    return [shared if joins(each, shared.key) else own for each, own, shared in zip(results, narrow, wide, strict=True)]
 
 
 def _narrow(result: JobResult, stuck: Collection[_Pool]) -> CauseGroup:
@@ -61,18 +69,25 @@ def _narrow(result: JobResult, stuck: Collection[_Pool]) -> CauseGroup:
     if cause.verdict is Verdict.FAILED:
         # A test or an exception is one cause everywhere, but unrelated workflows can meet one rule.
         return _group(result, cause.reason, cause.key, None if cause.detail else workflow)
-    if cause.detail.startswith(HUNG_TEST):
-        return _group(result, cause.detail.removeprefix(HUNG_TEST), cause.key)
-    # Nothing else says why a job hung, so only the rows and shards of one job are taken to share a cause.
-    job = without_row(result.name)
+    if cause.hung_in:
+        # Any project's scripts have a `main`, so a place is one cause only within a workflow.
+        return _group(result, cause.hung_in, cause.key, *([workflow] if cause.detail.startswith(HUNG_PLACE) else []))
+    return _of_job(result)
+
+
+def _of_job(result: JobResult) -> CauseGroup:
+    """Returns the group of a job's rows and shards, which are taken to share a cause where nothing says more."""
+    job, workflow = without_row(result.name), result.workflow_id or result.workflow
     title = f"{result.workflow} / {job}" if result.workflow and job else result.workflow or job
-    return _group(result, title, cause.verdict, workflow, re.sub(r"(?<![^\W_])\d+", "0", job))
+    return _group(result, title, result.verdict, workflow, re.sub(r"(?<![^\W_])\d+", "0", job))
 
 
 def _wide(result: JobResult, stuck: Collection[_Pool], troubled: Collection[_Pool]) -> CauseGroup | None:
     cause = result.cause
     if cause.verdict in (Verdict.MISSED, Verdict.DISABLED):
         return _group(result, "several workflows", cause.verdict)
+    if cause.verdict is Verdict.HUNG:
+        return _of_job(result)
     if cause.verdict is not Verdict.RUNNER_FAULT:
         return None
     if cause.rule in RUNNER_WENT_AWAY:

@@ -12,10 +12,10 @@ from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.core.formats import read_annotation
 from ci_matrix.core.limits import HANG_LIMITS
+from ci_matrix.core.words import name_some
 from ci_matrix.diagnosis.logs.messages import ending_of
-from ci_matrix.diagnosis.model import MARKED, NO_DEVICE, OUT_OF_MEMORY, PASSED, Cause
+from ci_matrix.diagnosis.model import MARKED, NO_DEVICE, OUT_OF_MEMORY, PASSED, UNEXPLAINED, Cause
 from ci_matrix.github.model import Annotation, Job, RegisteredRunner
-from ci_matrix.workflows.runners import name_some
 
 # Seconds. A cold cache can add half an hour of healthy compiling to any job, however short.
 OVERRUN = 45 * 60
@@ -25,6 +25,7 @@ ENOUGH_PASSES = 3
 _QUEUE_EXPIRY = 24 * 3600 - 300  # GitHub gives up after a day
 _LONGEST_HALF_STEP = 3600  # seconds; a record is untrusted, and its times must not overflow
 _CUT_SHORT = ("cancelled", "timed_out")
+_CRASHES = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV"}  # by their numbers on Linux
 _DEVICE_TAKEN = ("device-memory-held", "device-busy")
 _CANCELLED = Cause(Verdict.CANCELLED, "cancelled", "it was cancelled")
 _QUEUE_FIX = "bring a runner with those labels back online, or correct the job's runs-on"
@@ -60,20 +61,36 @@ def judge_job(evidence: Evidence, now: datetime) -> Cause:
     if not recorded and not outside:
         return _by_conclusion(evidence, now)
     cause = _gravest(recorded, outside, evidence.log.also if evidence.log else ())
+    if cause.verdict is Verdict.DRIFT:
+        return _beside(_by_conclusion(evidence, now), _gravest(recorded, outside))
+    if evidence.log:  # tests may have failed before it hung
+        cause = replace(cause, tests=evidence.log.tests)
     return replace(cause, stalled=bool(is_late) and not job.finished)
 
 
 def judge_record(record: Record) -> Cause:
     """Returns why a job ended as it did, from its record alone."""
-    if recorded := list(_from_record(record, lambda step: step.name)):
-        return _gravest(recorded)
+    recorded = list(_from_record(record, lambda step: step.name))
+    if not recorded:
+        return _by_verdict(record)
+    cause = _gravest(recorded)
+    return _beside(_by_verdict(record), cause) if cause.verdict is Verdict.DRIFT else cause
+
+
+def _beside(ending: Cause, drift: Cause) -> Cause:
+    """Returns the job's own failure or cancel with the drift as a note, or the drift where nothing else went wrong."""
+    return replace(ending, drift=drift) if ending.verdict in (Verdict.FAILED, Verdict.CANCELLED) else drift
+
+
+def _by_verdict(record: Record) -> Cause:
+    """Judges a record in which nothing points to a hang, a mismatch or the machine."""
     if record.verdict is Verdict.PASSED:
         return PASSED
     if record.verdict is Verdict.CANCELLED:
         return _CANCELLED
     if record.verdict is Verdict.FAILED:
         step = next((step for step in record.steps if step.verdict is Verdict.FAILED), None)
-        return _failed(step.name, step.lines) if step else _failed(None)
+        return _of_failed_step(step) if step else _failed(None)
     if record.stage == FINAL:
         return Cause(Verdict.UNKNOWN, "no-ending", "its record does not say how the job ended", "read its log")
     reason = "there is only the record from its preflight, which does not show how the job ended"
@@ -96,7 +113,7 @@ def _by_conclusion(evidence: Evidence, now: datetime) -> Cause:
     if not job.finished:
         return Cause(Verdict.RUNNING, "running", _progress(evidence, now))
     if job.conclusion in ("success", "neutral"):
-        return log if log and log.rule == "device-unused" else PASSED
+        return log if log and log.verdict is Verdict.UNKNOWN else replace(PASSED, counts=log.counts if log else None)
     if job.conclusion == "skipped":
         return Cause(Verdict.CANCELLED, "skipped", "the job was skipped")
     if job.conclusion in ("cancelled", "stale"):
@@ -106,9 +123,20 @@ def _by_conclusion(evidence: Evidence, now: datetime) -> Cause:
     return _failed(next((step.name for step in job.steps if step.conclusion == "failure"), None))
 
 
+def _of_failed_step(step: Step) -> Cause:
+    """Returns the cause for a recorded step that failed. A shell gives 128 and the signal for a program that died."""
+    code, failed = step.exit_code or 0, _failed(step.name, step.lines)
+    signal = _CRASHES.get(-code if code < 0 else code - 128)
+    if not signal:
+        return failed
+    return replace(
+        failed, rule="crash", reason=f"the step {step.name!r} crashed, with {signal}", fix="read the end of its log"
+    )
+
+
 def _failed(step: str | None, lines: Sequence[str] = ()) -> Cause:
     reason = "the job failed" if step is None else f"the step {step!r} failed"
-    return Cause(Verdict.FAILED, "failed", reason, "start with the first error in the log", tuple(lines))
+    return Cause(Verdict.FAILED, UNEXPLAINED, reason, "start with the first error in the log", tuple(lines))
 
 
 # What the job recorded

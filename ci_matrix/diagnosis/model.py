@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
-from ci_matrix.agent.record import JobFacts, Record
+from ci_matrix.agent.record import JobFacts, Record, short_hash
 from ci_matrix.core.escape import web_address
 from ci_matrix.core.findings import Finding, Level, Verdict, level_of
 from ci_matrix.core.formats import LONGEST_FACT
 from ci_matrix.core.labels import pool_labels, pool_pattern
+from ci_matrix.core.test_results import LONGEST_ID
+from ci_matrix.core.test_summaries import Counts
 from ci_matrix.diagnosis.older_findings import facts_in
 
 if TYPE_CHECKING:  # they load pydantic, which a log does not need
@@ -24,10 +26,14 @@ MARKED = frozenset({Verdict.HUNG, Verdict.MISMATCH, Verdict.DRIFT, Verdict.RUNNE
 # The verdicts that come of comparing something with the host.
 COMPARED = (Verdict.MISMATCH, Verdict.DRIFT)
 OUT_OF_MEMORY, NO_DEVICE = "out-of-device-memory", "no-device"  # rules of a log, which a record may settle
-HUNG_TEST = "test:"  # starts the `detail` of a hang whose test pytest has named
+HUNG_TEST, HUNG_PLACE = "test:", "place:"  # one of these starts the `detail` of a hang that the guard has located
+TESTS_FAILED, NO_TEST_RAN = "tests-failed", "no-test-ran"
+NIGHTS = 14  # with which a job's tests and metrics are compared
+UNEXPLAINED = "failed"  # the rule of a failure of which nothing more is known
 
 # One hang is noticed under any of these rules, depending on when it is looked at.
 _OUT_OF_TIME = frozenset({"overdue", "job-timeout", "step-timeout", "silent-until-cancelled"})
+_TESTS_NAMED = 3
 _LONG_AGO = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
@@ -48,6 +54,9 @@ class Cause:
     unsettled: bool = False  # either the code or the machine can cause it, and a run record may tell which
     stalled: bool = False  # still on its runner, and hung, even where the verdict names a cause
     tests: tuple[str, ...] = ()  # the ids of those that failed
+    counts: Counts | None = None  # of the tests, by the summaries in the log
+    names_every_failure: bool = False  # the tests ran to their end, and all that failed are in `tests`
+    drift: Cause | None = None  # of the host, beside a job's own failure or cancel
     also: tuple[Cause, ...] = ()  # what else went wrong in the log
     survived: tuple[Cause, ...] = ()  # errors in the log that the job got over
 
@@ -58,10 +67,13 @@ class Cause:
         facts: tuple[tuple[str, str], ...] = ()
         if finding.verdict in COMPARED:
             facts = tuple(finding.facts.items()) or facts_in(finding.message)
-        # A test that hangs is one cause whatever its parameters. An annotation holds only the start of a long id.
-        test = (finding.test or "")[:LONGEST_FACT].partition("[")[0] if finding.verdict is Verdict.HUNG else ""
         words = (finding.rule, finding.message, finding.fix, lines)
-        return cls(finding.verdict, *words, detail=test and f"{HUNG_TEST}{test}", facts=facts, sure=sure)
+        return cls(finding.verdict, *words, detail=_where_it_hung(finding), facts=facts, sure=sure)
+
+    @property
+    def hung_in(self) -> str:
+        """Returns the test or the place of a hang, or "" if neither is known."""
+        return self.detail.partition(":")[2] if self.detail.startswith((HUNG_TEST, HUNG_PLACE)) else ""
 
     @property
     def key(self) -> str:
@@ -80,6 +92,33 @@ class Cause:
 
 
 PASSED = Cause(Verdict.PASSED, "passed", "the job passed")
+
+
+def _where_it_hung(finding: Finding) -> str:
+    """Returns a hang's `detail`. A test is one cause whatever its parameters, and an annotation cuts a long id."""
+    if finding.verdict is not Verdict.HUNG:
+        return ""
+    if finding.test:
+        return HUNG_TEST + finding.test[:LONGEST_FACT].partition("[")[0]
+    return HUNG_PLACE + finding.place[:LONGEST_FACT] if finding.place else ""
+
+
+def failed_tests_cause(tests: Sequence[str], counts: Counts | None = None) -> Cause:
+    """Returns the cause for these failed tests. The `counts` may tell of more."""
+    count = max(counts.failed if counts else 0, len(tests))
+    reason = "1 test failed" if count == 1 else f"{count} tests failed"
+    named = [test[:LONGEST_ID] for test in tests[:_TESTS_NAMED]]
+    if named:
+        reason += f": {', '.join(named)}{f' and {count - len(named)} more' if count > _TESTS_NAMED else ''}"
+    fix = f"run {named[0]} alone" if named else "start with the first failure in the log"
+    return Cause(Verdict.FAILED, TESTS_FAILED, reason, fix, detail=f"{TESTS_FAILED}:{min(tests, default='')}")
+
+
+def no_test_ran(counts: Counts) -> Cause:
+    """Returns the cause for a job that ended well, and ran none of its tests."""
+    reason = f"no test ran: all {counts.skipped:,} were skipped" if counts.skipped else "no test ran: none was selected"
+    fix = "see why they were skipped, as with `pytest -rs`; tests often skip when they find no device"
+    return Cause(Verdict.UNKNOWN, NO_TEST_RAN, reason, fix, counts=counts)
 
 
 def is_open_to_record(log: Cause) -> bool:
@@ -126,6 +165,7 @@ class JobResult:
     was_run_again: bool = False
 
     # What was read of it
+    stored_conditions: str = ""  # what `conditions` was, where an issue has kept that and not the record
     stored_records: Sequence[StoredRecord] = ()  # the final one first
     is_complete: bool = True  # False where some of the evidence was not read
     is_inferred: bool = False  # it was not read, but ended like jobs that were
@@ -183,7 +223,39 @@ class JobResult:
             return self
         runner, commit = self.runner or record.runner, record.job.commit or self.commit
         record = replace(record, runner=runner, job=replace(record.job, commit=commit))
-        return replace(self, record=record, runner=runner or "", commit=commit, node=node_of(record, self.labels))
+        own = replace(self, record=record, runner=runner or "", commit=commit, node=node_of(record, self.labels))
+        return own.by_its_tests()
+
+    def by_its_tests(self) -> JobResult:
+        """Returns it with the cause that its record's tests give, where nothing else has told more."""
+        cause, tests, counts = self.cause, self.record.tests, self.test_counts
+        if cause.verdict is Verdict.FAILED and cause.rule in (UNEXPLAINED, TESTS_FAILED) and tests and tests.failed:
+            told = failed_tests_cause(list(tests.failed))
+            return replace(self, cause=replace(told, lines=cause.lines, drift=cause.drift))
+        if cause.verdict is Verdict.PASSED and counts and counts.skipped and not counts.ran:
+            return replace(self, cause=no_test_ran(counts), passed=False)
+        return self
+
+    @property
+    def test_counts(self) -> Counts | None:
+        """Returns how many of its tests ended in each way, by its record or else by its log."""
+        of_steps = [step.tests for step in self.record.steps if step.tests]
+        if of_steps:
+            return sum(of_steps, Counts())
+        return self.record.tests.counts if self.record.tests else self.cause.counts
+
+    @property
+    def conditions(self) -> str:
+        """Returns a value that is equal for nights that are known to have tested the same, wherever they ran.
+
+        Without a record, a package may have changed unseen, so only the attempts of one run count as the same.
+        """
+        record = self.record
+        software = [record.image, record.image_digest, record.software, record.python, record.packages, record.settings]
+        is_known = self.commit and (record.host or record.packages)
+        return self.stored_conditions or short_hash(
+            [self.commit, repr(record.host), software] if is_known else self.run_id or id(self)
+        )
 
     @property
     def verdict(self) -> Verdict:
@@ -197,6 +269,20 @@ class JobResult:
             return self.runner
         pool = ", ".join(sorted(pool_labels(self.labels))) or pattern
         return " on ".join(filter(None, [pool and f"pool {pool}", self.node]))
+
+    @property
+    def machine(self) -> str:
+        """Returns its `place` if that is one machine, and "" for a pod whose node is not known."""
+        return "" if not self.node and pool_pattern(self.runner, self.labels) else self.place
+
+    @property
+    def matrix_job(self) -> tuple[str, str]:
+        """Returns a value that is equal for all the rows of one job."""
+        return self.workflow, without_row(self.name)
+
+    @property
+    def day(self) -> str:
+        return f"{self.started:%Y-%m-%d}" if self.started else "an unknown day"
 
     @property
     def went_wrong(self) -> bool:

@@ -77,7 +77,7 @@ def result_of(record: Record) -> JobResult:
         node=node_of(record, ()),
         started=start or end,
         seconds=(end - start).total_seconds() if record.stage == FINAL and start and end and end >= start else None,
-    )
+    ).by_its_tests()
 
 
 def trusted(results: Iterable[JobResult]) -> list[JobResult]:

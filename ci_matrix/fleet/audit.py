@@ -14,6 +14,7 @@ from typing import Any
 
 from ci_matrix.agent.steps import IN_PARALLEL
 from ci_matrix.core.findings import Finding, Level, Verdict, worst
+from ci_matrix.core.words import name_some
 from ci_matrix.fleet.registries import Inspection
 from ci_matrix.fleet.routing import (
     MOST_FINDINGS,
@@ -37,7 +38,7 @@ from ci_matrix.workflows.guarding import (
 )
 from ci_matrix.workflows.repository import Place
 from ci_matrix.workflows.requirements import Requirement
-from ci_matrix.workflows.runners import Fleet, name_some
+from ci_matrix.workflows.runners import Fleet
 
 # The same words about another job tell nothing new.
 _ONCE_IN_A_FILE = ("unresolved", "unknown-release", "inspect", "unjudged-package")

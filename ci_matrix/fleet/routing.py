@@ -14,13 +14,14 @@ from enum import Enum, auto
 from functools import cache, cached_property
 
 from ci_matrix.core.findings import Finding, Verdict, worst
+from ci_matrix.core.words import name_some
 from ci_matrix.fleet.cells import Cell, cells_of
 from ci_matrix.project.model import Project, Runner, Target
 from ci_matrix.project.observed import OBSERVED_FILE
 from ci_matrix.vendors.model import Host, TeamRule
 from ci_matrix.workflows.analyser import JobVariant
 from ci_matrix.workflows.requirements import Requirement
-from ci_matrix.workflows.runners import Fleet, Selector, name_some
+from ci_matrix.workflows.runners import Fleet, Selector
 
 RunnersByFinding = Mapping[tuple[Requirement, Finding], Sequence[Runner]]
 

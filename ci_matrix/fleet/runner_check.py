@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.findings import Finding, Level, Verdict, exit_code, level_of, worst
+from ci_matrix.core.words import name_some
 from ci_matrix.fleet.cells import Cell, cells_of
 from ci_matrix.fleet.overview import unrendered_jobs
 from ci_matrix.fleet.runner_files import facts_to_record, updated_text
@@ -20,7 +21,7 @@ from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.workflows.analyser import FoundJob
 from ci_matrix.workflows.repository import Place
 from ci_matrix.workflows.requirements import Requirement
-from ci_matrix.workflows.runners import Fleet, Selector, name_some
+from ci_matrix.workflows.runners import Fleet, Selector
 
 RequirementsByRunner = dict[Runner, tuple[Requirement, ...]]
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from ci_matrix.core.errors import BadInputError, Problem
 from ci_matrix.core.findings import Finding, Verdict, worst
 from ci_matrix.core.versions import numbers
+from ci_matrix.core.words import name_some
 from ci_matrix.vendors.model import Host, TeamRule
 from ci_matrix.vendors.registry import VENDORS
 from ci_matrix.workflows.requirements import Requirement
-from ci_matrix.workflows.runners import name_some
 
 
 @dataclass(frozen=True)

@@ -161,6 +161,9 @@ class GitHub:
         commits = self._list(model.Commit, "/commits", "contents: read", path=path, per_page=1)
         return next((commit.date for commit in commits), None)
 
+    def compare(self, old: str, new: str) -> model.Comparison:
+        return self._one(model.Comparison, f"/compare/{old}...{new}", "contents: read", per_page=100)
+
     def statuses(self, sha: str) -> dict[str, Status]:
         """Returns the commit's latest status of each context, by the context's name in lower case."""
         try:
@@ -185,6 +188,9 @@ class GitHub:
         """Changes an issue, or with no number opens one."""
         verb, path = ("PATCH", f"/issues/{number}") if number else ("POST", "/issues")
         return _parse(Issue, self.transport.write(verb, self._root + path, "issues: write", fields).json())
+
+    def comment(self, number: int, body: str) -> None:
+        self.transport.write("POST", f"{self._root}/issues/{number}/comments", "issues: write", {"body": body})
 
     def cancel(self, run: Run, *, force: bool) -> None:
         path = f"{self._root}/actions/runs/{run.id}/{'force-cancel' if force else 'cancel'}"

@@ -296,7 +296,17 @@ class User(Reply):
 
 
 class Commit(Reply):
+    sha: _Name = ""
     date: AwareDatetime | None = _inside("commit", "committer", "date")
+    message: _Message | None = _inside("commit", "message")
+    author_name: _Name | None = _inside("commit", "author", "name")
+
+
+class Comparison(Reply):
+    """The commits between two others, the oldest first. Only the first page of them is here."""
+
+    total_commits: int = 0
+    commits: tuple[Commit, ...] = ()
 
 
 class File(Reply):

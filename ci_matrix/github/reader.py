@@ -11,7 +11,7 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cache
 from itertools import islice, takewhile
@@ -323,7 +323,8 @@ def _owner(stored: StoredRecord, jobs: Sequence[Job]) -> Job | None:
 
 def read_artifact(data: bytes, name: str) -> Record:
     """Reads what may be shown of a record, from a zip or from the bare file that upload-artifact can also store."""
-    return without_job_words(read_record(_unzip(data, name) if data.startswith(b"PK") else data, name))
+    record = without_job_words(read_record(_unzip(data, name) if data.startswith(b"PK") else data, name))
+    return replace(record, tests=record.tests and record.tests.packed())
 
 
 def _unzip(data: bytes, name: str) -> bytes:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ci_matrix.agent.record import METRIC_TITLES
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Verdict
-from ci_matrix.diagnosis.history import headline, version_changes
+from ci_matrix.diagnosis.differences import headline, version_changes
 from ci_matrix.diagnosis.model import JobResult
 from ci_matrix.github.model import LATEST_START, Run
 from ci_matrix.report.nights import NIGHTS, Nightlies, nights_until

@@ -14,6 +14,7 @@ import jinja2
 from ci_matrix.core.escape import one_line, web_address
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.labels import is_github_hosted
+from ci_matrix.core.words import name_some
 from ci_matrix.diagnosis.grouping import group_by_cause
 from ci_matrix.diagnosis.model import JobResult
 from ci_matrix.fleet.cells import cells_of
@@ -24,7 +25,6 @@ from ci_matrix.report.nights import Nightlies, nights_until
 from ci_matrix.vendors.fit import judge_software
 from ci_matrix.vendors.model import Host, Software
 from ci_matrix.vendors.registry import VENDORS, stated_software
-from ci_matrix.workflows.runners import name_some
 
 # Each verdict has a sign of its own, so that colour is never the only clue.
 _LOOKS = {

@@ -10,6 +10,7 @@ from datetime import date, datetime, time, timedelta, timezone
 
 from ci_matrix.agent.record import Record
 from ci_matrix.core.findings import Finding, Level, Verdict
+from ci_matrix.core.words import name_some
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.model import Cause, JobResult
 from ci_matrix.diagnosis.sampling import Examination
@@ -19,7 +20,6 @@ from ci_matrix.github.model import Job, Run
 from ci_matrix.github.reader import RunReader, StoredRecord, records_by_job
 from ci_matrix.project.schema import WatchdogKeys
 from ci_matrix.render.output import WATCHDOG_FILE
-from ci_matrix.workflows.runners import name_some
 
 NIGHTS = 30
 

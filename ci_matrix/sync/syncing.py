@@ -9,6 +9,7 @@ from datetime import datetime
 
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.labels import label_set
+from ci_matrix.core.words import name_some
 from ci_matrix.github.reader import RunReader
 from ci_matrix.project.model import Project
 from ci_matrix.project.observed import OBSERVED_FILE, ObservedJobs, dump_observed, is_own_workflow
@@ -19,7 +20,6 @@ from ci_matrix.sync.observing import observed_jobs, with_lasting_labels
 from ci_matrix.sync.reading import RECENT, Execution, OtherRepository, RepositoryReading
 from ci_matrix.vendors.registry import VENDORS, kind_hinted
 from ci_matrix.workflows.analyser import FoundJob, LocalAnalyser, path_on_github
-from ci_matrix.workflows.runners import name_some
 
 _Key = tuple[str, str | None]  # a workflow's path, and a job's id
 

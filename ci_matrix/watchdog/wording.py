@@ -10,7 +10,7 @@ from datetime import datetime
 from ci_matrix.agent.record import Record
 from ci_matrix.core.escape import markdown_block, markdown_code, markdown_link, markdown_text, one_line
 from ci_matrix.core.findings import Finding, Verdict
-from ci_matrix.diagnosis.history import differences, headline
+from ci_matrix.diagnosis.differences import differences, headline
 from ci_matrix.diagnosis.model import JobResult
 from ci_matrix.github.model import Run
 from ci_matrix.watchdog.occurrences import Action, Marker, Occurrence, Outcome, quoted

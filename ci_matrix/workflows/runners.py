@@ -88,9 +88,3 @@ class Fleet:
 
 def _keys(labels: Iterable[str], group: str | None) -> list[tuple[str, str]]:
     return [("label", label.lower()) for label in labels] + ([("group", group.lower())] if group else [])
-
-
-def name_some(runners: Sequence[Runner | str], most: int = 3) -> str:
-    """Returns a list like `a, b, c and 4 more`."""
-    names = [runner if isinstance(runner, str) else runner.name for runner in runners[:most]]
-    return ", ".join(names) + (f" and {len(runners) - most:,} more" if len(runners) > most else "")

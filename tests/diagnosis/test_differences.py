@@ -1,5 +1,5 @@
 from ci_matrix.agent.record import Record
-from ci_matrix.diagnosis.history import differences, headline
+from ci_matrix.diagnosis.differences import differences, headline
 from ci_matrix.vendors.model import Host
 from tests.support.records import night
 

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from ci_matrix.diagnosis.history import NIGHTS, metric_notes, shifts
+from ci_matrix.diagnosis.metric_shifts import metric_notes, shifts
+from ci_matrix.diagnosis.model import NIGHTS
 from tests.support.cli import ci_matrix
 from tests.support.github_server import GitHubServer
 from tests.support.records import night, save

@@ -27,16 +27,14 @@ from ci_matrix.agent.guard.stacks import (
 )
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.probe import probe
-from ci_matrix.core.errors import BadInputError
+from ci_matrix.agent.test_reports.sources import Sources
 from ci_matrix.core.escape import strip_ansi
-from ci_matrix.core.files import read_text
 from ci_matrix.vendors.model import Reading
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.resume.sessions import SessionTest
 
 _CLOCK_SLACK = 5  # between a file's time and ours
-_LARGEST_SOURCE = 2_000_000  # bytes
 _NATIVE_GROUPS = 4  # reading native frames loads every library's symbols
 
 # Where PyTorch writes a flight recorder's dump, and where it is asked to.
@@ -245,11 +243,7 @@ class _Gathering:
 
 def _source_of(test: str, folder: Path) -> str:
     """Returns the text of a test's file. Its id starts at pytest's root, which is the working folder or above."""
-    for path in (root / test.partition("::")[0] for root in (folder, *folder.parents)):
-        with contextlib.suppress(OSError, BadInputError):
-            if path.is_file():
-                return read_text(path, _LARGEST_SOURCE)
-    return ""
+    return Sources(map(str, (folder, *folder.parents))).text_around(test.partition("::")[0])
 
 
 def flight_dumps(pids: Sequence[int], since: float, may_ask: bool) -> dict[str, bytes]:

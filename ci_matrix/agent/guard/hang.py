@@ -16,7 +16,7 @@ from ci_matrix.agent.guard.containers import unmarked_work
 from ci_matrix.agent.guard.errors import Task
 from ci_matrix.agent.guard.evidence import HangEvidence, gather
 from ci_matrix.agent.guard.procfs import Process
-from ci_matrix.agent.guard.report import FIXES, SUGGESTION, Report, name_tests, redacted, typed_facts
+from ci_matrix.agent.guard.report import FIXES, SUGGESTION, Report, name_place, name_tests, redacted, typed_facts
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.job import JobState, is_in_a_job, keeps_output
 from ci_matrix.agent.record import Step
@@ -82,8 +82,12 @@ class Reporter:
         fix = _CLEAN_UP_FIX if is_clean_up else FIXES[hang.rule]
         if hang.rule in TEST_LIMITS and evidence.is_in_one_pytest and not limits.resume_tests:
             fix = f"{fix}. {SUGGESTION}"
-        is_one_tests = hang.rule in TEST_LIMITS and len(set(evidence.told_tests)) == 1
-        findings = [replace(hang, fix=fix, test=name_tests(evidence, has_summary=False) if is_one_tests else None)]
+        is_one_tests = hang.rule in TEST_LIMITS and len(evidence.running_tests) == 1
+        test = name_tests(evidence, has_summary=False) if is_one_tests else None
+        workspace = os.environ.get("GITHUB_WORKSPACE") or os.environ.get("PWD", "")
+        # A step that has only run out of time may be anywhere.
+        place = None if hang.rule == "timeout" else name_place(evidence, workspace)
+        findings = [replace(hang, fix=fix, test=test, place=place)]
         findings += self._stop_all(limits.grace)
         with self._supervisor.errors.caught("asking the devices"):
             stopped = {process.pid for process in evidence.processes}

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Generic, Iterable, Iterator, NamedTuple, Seque
 
 from ci_matrix.agent.guard import patterns
 from ci_matrix.core.escape import strip_ansi
-from ci_matrix.core.test_summaries import is_result_line, is_session_start, summary_in
+from ci_matrix.core.test_summaries import Counts, counts_in, is_result_line, is_session_start, summary_in
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.hidden_output import FileChange
@@ -147,6 +147,7 @@ class Progress:
         self._beginnings: RecentMap[bool] = RecentMap()
         self._last_lines: deque[str] = deque(maxlen=50)
         self._is_in_epilogue = False
+        self.counts: dict[object, Counts] = {}  # of the tests in all the summaries so far, by their source
 
     @property
     def are_tests_running(self) -> bool:
@@ -198,6 +199,9 @@ class Progress:
             source.sessions = max(source.sessions - 1, 0)
         elif source.summary and is_result_line(line):
             summary = f"{source.summary}: {line}"
+        counts = counts_in(summary) if summary else None
+        if counts:
+            self.counts[key] = counts + self.counts.get(key, Counts())
         is_row = not source.is_redrawn and re.fullmatch(patterns.FULL_ROW_OF_MARKS, line)
         self._note(signs, line, bool(summary or is_row) or self._repeats.is_new(line, key))
         source.summary = summary

@@ -16,6 +16,7 @@ from ci_matrix.agent.guard.evidence import ContainerProcess, HangEvidence
 from ci_matrix.agent.guard.progress import shorten
 from ci_matrix.agent.guard.ranks import group_stacks, name_group
 from ci_matrix.agent.guard.stacks import CURRENT_TEST, MAIN_THREAD, TASK, Stack, Thread
+from ci_matrix.agent.test_reports.safe_ids import SHORTEST_VALUE, without_values, words_of
 from ci_matrix.core.escape import log_line, markdown_block, markdown_code, markdown_text
 from ci_matrix.core.findings import Finding, Verdict
 
@@ -31,11 +32,8 @@ _LASTING_SECONDS = 1.5
 _STATES = {"R": "running", "S": "sleeping", "D": "uninterruptible", "T": "stopped", "t": "traced", "Z": "zombie"}
 _GROUPS_SHOWN, _THREADS_SHOWN, _FRAMES_SHOWN, _LINES_SAVED = 4, 2, 12, 500
 
-_SHORTEST_VALUE = 6  # `cuda` or `true` in a test's parameter is no sign that a variable put it there
-_MOST_UNKNOWN = 11  # letters and digits of its parameters that a test's own file lacks, as in `fp16-4096`
 _SHORTEST_IN_A_NAME = 12  # a shorter value, such as the repository's, may well be part of a test's name
 _TESTS_NAMED = 3
-_WORD = r"[A-Za-z0-9]+"
 
 
 # What may leave the machine
@@ -71,22 +69,24 @@ def redacted(evidence: HangEvidence, redact: Callable[[str], str]) -> HangEviden
 def name_tests(evidence: HangEvidence, has_summary: bool) -> str | None:
     """Returns the names of the tests that were running. Only where nothing else tells is one taken from the output."""
     variables = [value for each in evidence.environments for name, value in each.items() if name != CURRENT_TEST]
-    values = {value for value in (*variables, *_arguments(evidence)) if len(value) >= _SHORTEST_VALUE}
+    values = {value for value in (*variables, *_arguments(evidence)) if len(value) >= SHORTEST_VALUE}
     tests = evidence.running_tests[:_TESTS_NAMED]
     if tests:
-        return ", ".join(_without_values(test, values, evidence.test_sources.get(test, "")) for test in tests)
+        return ", ".join(without_values(test, values, words_of(evidence.test_sources.get(test, ""))) for test in tests)
     printed = None if has_summary else evidence.last_named_test
     is_filled = printed and any(len(value) >= _SHORTEST_IN_A_NAME and value in printed for value in variables)
     return None if is_filled else printed
 
 
-def _without_values(test: str, values: set[str], source: str) -> str:
-    """Hides a test's parameters unless they come from its own file, since a test can be given a secret in any form."""
-    name, _, parameters = test.partition("[")
-    known = set(re.findall(_WORD, source))
-    unknown = [word for word in re.findall(_WORD, parameters) if known.isdisjoint((word, word.rstrip("0123456789")))]
-    is_filled = sum(map(len, unknown)) > _MOST_UNKNOWN or any(value in parameters for value in values)
-    return f"{name}[...]" if is_filled else test
+def name_place(evidence: HangEvidence, workspace: str) -> str | None:
+    """Returns where the likeliest culprit stands in the user's own code, in words that stay from night to night."""
+    culprits = [members[0] for members in group_stacks(evidence.stacks)[:1]]
+    frames = (thread.own_frame for stack in culprits for thread in (stack.thread, *stack.threads))
+    frame = next((frame for frame in frames if frame and not frame.file.startswith("<")), None)
+    if not frame:
+        return None
+    inside = frame.file.partition(f"{workspace}/")[2]
+    return f"{inside or frame.file.rpartition('/')[2]} in {frame.name}"
 
 
 def _arguments(evidence: HangEvidence) -> Iterator[str]:

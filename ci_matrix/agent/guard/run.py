@@ -13,6 +13,7 @@ import os
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Collection, Mapping, Sequence
 
 from ci_matrix.agent.guard import FLAGS
@@ -35,7 +36,8 @@ from ci_matrix.agent.guard.relay import Output
 from ci_matrix.agent.guard.supervisor import Supervisor
 from ci_matrix.agent.job import CLEAN_UP_SECONDS, JobState, current_job, is_in_a_job
 from ci_matrix.agent.record import Step, now
-from ci_matrix.agent.steps import after_step, name_step
+from ci_matrix.agent.steps import after_step, name_step, script_of
+from ci_matrix.agent.test_reports.search import find_written
 from ci_matrix.core.durations import OFF
 from ci_matrix.core.errors import CiMatrixError
 from ci_matrix.core.escape import log_line
@@ -55,6 +57,8 @@ _log = logging.getLogger(__name__)
 STOPPED = 124  # as timeout(1)
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # as a shell
 _READ_EVERY = 0.2  # seconds, so that a flood from the background is not held up
+# Seconds for finding JUnit files, to which a twentieth of the step's own time is added.
+_LEAST_SEARCH, _SEARCH_AFTER_TESTS, _LONGEST_SEARCH = 0.1, 3, 30
 _SHORT_STEP = 1.0  # seconds, within which a step does not pay for the code that reports a hang
 
 
@@ -264,6 +268,8 @@ class GuardedRun:
                 self._job.add_masks(self._output.masks)
             if self._training:
                 self._training.finish(self._reported(step), self._redactor())
+        with self._errors.caught("recording the step's tests"):
+            step = self._with_tests(step)
         if self._errors.text():
             with contextlib.suppress(Exception):  # there is nowhere left to report it
                 self._reporter.own_errors()
@@ -274,6 +280,32 @@ class GuardedRun:
             except Exception as error:
                 self._say(f"guard-error: the guard failed after the step: {type(error).__name__}")
         return step.exit_code or 0
+
+    def _with_tests(self, step: Step) -> Step:
+        """Records the tests that the command has reported, and returns the step with their counts.
+
+        The hook uploads no record, and a step may have removed ci-matrix's files.
+        """
+        job = self._job
+        if not job or job.kept_by_hook or step.seconds is None or not step.started_at or not Path(__file__).exists():
+            return step
+        sessions = [journal.session for journal in self._sessions.journals] if self._sessions else []
+        if HEARTBEAT_VARIABLE in os.environ and not sessions:  # the step's own guard will find the same
+            return step
+        self._supervisor.read_screen(time.monotonic())
+        printed = self._supervisor.printed_counts
+        script = script_of(self._argv)
+        tops = [".", *(os.environ.get(name) for name in ("GITHUB_WORKSPACE", "RUNNER_TEMP"))]
+        named = f"{script} {os.environ.get('PYTEST_ADDOPTS', '')} {os.environ.get('GTEST_OUTPUT', '')}"
+        seconds = min(_LEAST_SEARCH + step.seconds / 20 + (_SEARCH_AFTER_TESTS if printed else 0), _LONGEST_SEARCH)
+        written = find_written(filter(None, tops), named, step.started_at.timestamp(), seconds)
+        if not (sessions or written.files or printed):
+            return step
+        from ci_matrix.agent.test_reports.collect import record_tests
+
+        counts = record_tests(job, self._reported(step), sessions, written, printed, script, self._redactor().known)
+        self._record(replace(step, tests=counts))
+        return replace(step, tests=counts)
 
     def _environment(self) -> tuple[dict[str, str], Shim | None]:
         """Returns the command's variables, and the shim. Without one, an engine's client counts as a remote one."""

@@ -23,6 +23,7 @@ from ci_matrix.core.durations import format_duration
 from ci_matrix.core.escape import log_line
 from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.limits import HANG_LIMITS, Limits
+from ci_matrix.core.test_summaries import Counts
 
 if TYPE_CHECKING:
     from ci_matrix.agent.guard.container_watch import ContainerWatch
@@ -189,6 +190,13 @@ class Supervisor:
         if not self._task and now >= self._sample_at:
             self._start("sampling the processes", self._sample, self._saw_sample)
         self._look_closer(now)
+
+    @property
+    def printed_counts(self) -> Counts | None:
+        """Returns the counts of tests in all the summaries on the screen. One in a file may be there as well."""
+        by_source = self._reader.progress.counts
+        counts = [by_source[stream] for stream in self.output.streams if stream in by_source]
+        return sum(counts, Counts()) if counts else None
 
     def read_screen(self, now: float) -> None:
         """Judges the output that has come since the last call."""

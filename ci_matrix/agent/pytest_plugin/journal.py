@@ -115,6 +115,7 @@ class Session:
     lost: dict[int, RunningTest] = field(default_factory=dict)  # likewise, those that the guard has answered on
     exit_codes: dict[int, int] = field(default_factory=dict)  # of the processes that the keeper saw die in a test
     results: dict[str, Result] = field(default_factory=dict)
+    run_again: set[str] = field(default_factory=set)  # the tests that a plug-in has retried
     losses: list[TestLoss] = field(default_factory=list)
     hangs_in_a_row: int = 0
     start_up_seconds: float = 0.0  # until the first test
@@ -161,6 +162,7 @@ class Session:
             self.hangs_in_a_row = 0
         if outcome not in ("passed", "failed", "skipped"):  # as `rerun`, after which the test starts again
             self.results.pop(test, None)
+            self.run_again.add(test)
         elif outcome == "failed" and not (earlier and earlier.is_failed):
             self.results[test] = Result("failure" if when == "call" else "error", seconds, message, text)
         elif not earlier and (when == "call" or outcome == "skipped"):

@@ -146,8 +146,7 @@ class _Reader:
         yield b"uploaded", _UPLOADED, self._on_uploaded
         yield b"=", _PYTEST_SECTION, self._on_pytest_section
         for form, pattern in _SUMMARIES.items():
-            if form.read_counts:
-                yield form.word.encode(), pattern, partial(self._on_summary, form.read_counts)
+            yield form.word.encode(), pattern, partial(self._on_summary, form.read_counts)
         for word, pattern in error_lines.FAILED_TEST_MARKERS.items():
             yield word, pattern, self._on_failed_test
         for word, pattern in error_lines.EXCEPTION_MARKERS.items():
