@@ -252,6 +252,9 @@ Jobs and schedules:
   exception:
     means: a program ended with an exception
     fix: read the traceback
+  no-test-ran:
+    means: the job ended well, but all of its tests were skipped
+    fix: see why they were skipped; tests often skip when they find no device
   device-unused:
     means: the job passed, but its log shows that the device never started
     fix: make the job fail without its device, as the action's preflight does
@@ -295,6 +298,9 @@ What could not be done:
   too-many-logs:
     means: only samples of a large run's logs were read
     fix: use `ci-matrix explain JOB` for one job
+  tests-wait:
+    means: a sweep had no requests to spare for a workflow's tests, or had opened all the issues that it may
+    fix: none; the next sweep goes on
   too-many-issues:
     means: a sweep found more causes than it may open issues, so the rest share one
     fix: read that issue

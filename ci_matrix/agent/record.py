@@ -222,8 +222,9 @@ def read_record(data: bytes, name: str = RECORD_FILE) -> Record:
     def refuse(cause: str, fix: str = f"give the {RECORD_FILE} of a ci-matrix artifact") -> BadInputError:
         return BadInputError(Problem(cause, fix, name))
 
-    if len(data) > RECORD_LIMIT:
-        raise refuse(f"it is larger than a run record's limit of {RECORD_LIMIT:,} bytes")
+    limit = RECORD_LIMIT if b'"tests"' in data else _LIMIT_BESIDES_TESTS
+    if len(data) > limit:
+        raise refuse(f"it is larger than a run record's limit of {limit:,} bytes")
     try:
         plain = json.loads(data)
     except RecursionError:

@@ -26,11 +26,20 @@ _GROUPS_SHOWN, _TESTS_SHOWN = 12, 10  # of alike tests, and of each such group
 @click.command("explain")
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
 @click.option("--log", metavar="FILE", help="A job's log or GitHub's zip of logs; - is stdin. Needs no network.")
+@click.option(
+    "--exit-code",
+    "ended_with",
+    metavar="N",
+    type=click.IntRange(0, 255),
+    help="How the job ended, where its log does not say.",
+)
 @repo_option
 @directory_option
 @format_option
 @strict_option
-def command(runs: tuple[str, ...], log: str | None, repo: str | None, output_format: str, strict: bool) -> None:
+def command(
+    runs: tuple[str, ...], log: str | None, ended_with: int | None, repo: str | None, output_format: str, strict: bool
+) -> None:
     """Say why a run ended as it did, and what changed since the last good one.
 
     RUN is a run's id or URL, a job's URL, or downloaded records: files, zips or folders. The latest
@@ -38,9 +47,11 @@ def command(runs: tuple[str, ...], log: str | None, repo: str | None, output_for
     """
     if bool(runs) == bool(log):
         raise click.UsageError("give a RUN, or --log FILE")
+    if ended_with is not None and not log:
+        raise click.UsageError("--exit-code goes with --log FILE; a run tells how its jobs ended")
     failures: list[Finding] = []
     if log:
-        histories = [JobHistory.of_log(log, job, cause) for job, cause in judge_log_file(log)]
+        histories = [JobHistory.of_log(log, job, cause) for job, cause in judge_log_file(log, ended_with)]
     elif len(runs) == 1 and not os.path.exists(runs[0]) and (runs[0].isdecimal() or "://" in runs[0]):  # noqa: PTH110
         from ci_matrix.diagnosis.explain import explain_run  # it loads PyGithub
 
@@ -94,7 +105,7 @@ def _lines(each: JobHistory) -> Iterator[str]:
     result, cause, good = each.result, each.result.cause, each.last_good
     line_number = f":{each.line}" if each.line else ""
     place = f" on {result.runner}" if result.runner else line_number
-    yield f"{result.name}{place}: {cause.verdict}: {cause.reason}{f', in {cause.hung_in}' * (cause.hung_in not in cause.reason)}"
+    yield f"{result.name}{place}: {cause.verdict}: {cause.heading}"
     yield from (f"  moved: {shift}" for shift in each.shifts)
     # Each broken test has its own last pass, which says more than the job's.
     has_suspects = any(test.suspects for test in each.tests)

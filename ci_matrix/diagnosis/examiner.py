@@ -102,6 +102,11 @@ class Examiner:
         evidence = Evidence(job, record=_named_preflight(records), served_at=self.now)
         return JobResult.of_job(run, job, self._judge(evidence), self.now, records)
 
+    def judge_log_of(self, job: Job) -> Cause:
+        """Reads the log of a job that has ended. GitHub lists a step that was allowed to fail as having passed."""
+        failed_at = next((step.completed_at for step in job.steps if step.conclusion == "failure"), None)
+        return judge_log(self.reader.github.log(job), job.conclusion != "success", failed_at)
+
     def _judge(self, evidence: Evidence) -> Cause:
         cause = judge_job(evidence, self.now)
         if not cause.drift or not self._puts_drift_first:
@@ -132,7 +137,7 @@ class Examiner:
             return evidence
         may_yet_come = job.completed_at is not None and self.now - _LOG_DELAY < job.completed_at <= self.now
         with self._failures.attempt(f"read the log of {job.name}", optional=True, may_yet_come=may_yet_come):
-            evidence = replace(evidence, log=judge_log(github.log(job), failed=job.conclusion != "success"))
+            evidence = replace(evidence, log=self.judge_log_of(job))
         if evidence.log and evidence.log.unsettled:
             return replace(evidence, record=self.reader.first_readable(records, job.name) or evidence.record)
         return evidence

@@ -76,6 +76,11 @@ class Cause:
         return self.detail.partition(":")[2] if self.detail.startswith((HUNG_TEST, HUNG_PLACE)) else ""
 
     @property
+    def heading(self) -> str:
+        """Returns its reason, after the test or the place of a hang."""
+        return self.reason if self.hung_in in self.reason else f"{self.hung_in}: {self.reason}"
+
+    @property
     def key(self) -> str:
         """Returns a name for the cause that is the same across jobs, runners and nights."""
         # The subject is left out, since one version can be told as the driver's or as the firmware's.

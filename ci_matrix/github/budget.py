@@ -13,6 +13,7 @@ QUIET_NIGHT = 24  # for runs that look well, and workflows whose file may be gon
 LATER_SWEEP = 50  # for going on with an earlier sweep's work: its marked runs, and the rows that it did not reach
 BAD_NIGHT = 240  # for what is new: more rows, older runs, and comparisons with the last good run
 STATUSES = 290  # for more than ten statuses, of jobs that an issue lists anyway
+FIRST_SWEEP_TARGET, LATER_SWEEP_TARGET = 300, 60  # failing tests come last, and get what is left of these
 SWEEP_LIMIT = 450  # for anything: two sweeps an hour leave some of the quota to the repository's other workflows
 
 # Some reading that pauses after each step, so that other reading can have a turn.

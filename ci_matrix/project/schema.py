@@ -244,6 +244,7 @@ class WatchdogKeys(Keys):
     exclude: _Texts = Field((), description="Globs of workflow files not to watch; they win over include.")
     retry: bool = Field(False, description="Run a job that was lost to a runner's fault again, once.")
     quarantine: bool = Field(False, description="Take a runner with a sure fault out of service, by its labels.")
+    tests: bool = Field(False, description="Keep an issue for each workflow's failing tests, and tell of new ones.")
 
     def includes(self, path: str) -> bool:
         return _matches_workflow(self.include, path) and not self.excludes(path)

@@ -21,7 +21,11 @@ _SETTINGS_STUB = """\
 # images:
 #   stable: nvidia/cuda:12.4.1-devel-ubuntu22.04
 #   ours: {image: "ghcr.io/acme/ci:main", software: cuda 12.4}
-# watchdog: {cron: "17,47 * * * *", cancel: false}
+
+watchdog:
+  tests: true # keep an issue of each workflow's failing tests
+  # cron: "17,47 * * * *"
+  # cancel: false
 """
 _RUNNER_STUB = """\
 # Name this file after the runner's name on GitHub, with a copy for each machine, or one with `match:` for a pool.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from enum import Enum, auto
 from itertools import pairwise
@@ -15,7 +15,17 @@ from ci_matrix.agent.record import METRIC_TITLES
 from ci_matrix.core.durations import format_duration
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.differences import headline, version_changes
-from ci_matrix.diagnosis.model import JobResult
+from ci_matrix.diagnosis.metric_shifts import not_finite
+from ci_matrix.diagnosis.model import NO_TEST_RAN, JobResult
+from ci_matrix.diagnosis.test_history.comparing import (
+    TestHistory,
+    alike,
+    compare_tests,
+    too_few_tests,
+    with_tests_in_order,
+)
+from ci_matrix.diagnosis.test_history.states import State
+from ci_matrix.diagnosis.test_history.suspects import CommitReader
 from ci_matrix.github.model import LATEST_START, Run
 from ci_matrix.report.nights import NIGHTS, Nightlies, nights_until
 
@@ -24,6 +34,8 @@ WIDTH, HEIGHT = 360, 130
 LEFT, RIGHT, TOP, BOTTOM = 52, 352, 18, 110
 
 _NEAR_LIMIT = 0.7
+_GROUPS_SHOWN, _TESTS_SHOWN = 10, 20  # of a cell's alike tests, and of each such group
+_OWN_METRICS_PLOTTED = 20
 _WEEK = timedelta(days=7)
 _ENOUGH_PAUSES = 10  # among so many, a weekend shows twice, so the longest can be taken for an outage
 
@@ -62,6 +74,14 @@ class Plot(NamedTuple):
     high: str
 
 
+class AlikeTests(NamedTuple):
+    """Tests of one cell of which all the same is to be said."""
+
+    first: TestHistory
+    ids: list[str]  # those that are shown
+    total: int
+
+
 @dataclass(frozen=True)
 class CellView:
     """All that the page shows of one job, or one row of a matrix."""
@@ -76,13 +96,15 @@ class CellView:
     changes: list[tuple[float, date, str]]  # of versions: where on the plots, when and what
     doubts: list[str]  # about its deciding night
     suggestions: list[str]  # of longer limits
+    tests: list[AlikeTests]  # on its deciding night, the most pressing first
+    states: Counter[State]  # of all its tests of interest
 
     @property
     def bad_nights(self) -> list[Night]:
         return [night for night in reversed(self.nights) if night.result and night.result.verdict is not Verdict.PASSED]
 
 
-def cell_views(nightlies: Nightlies, results: Sequence[JobResult]) -> list[CellView]:
+def cell_views(nightlies: Nightlies, results: Sequence[JobResult], read_commits: CommitReader) -> list[CellView]:
     """Returns a view of each cell, by title. `results` are those of the nights that are shown, oldest first."""
     by_cell: dict[str, list[JobResult]] = defaultdict(list)
     unread: dict[str, list[Run]] = defaultdict(list)
@@ -90,17 +112,28 @@ def cell_views(nightlies: Nightlies, results: Sequence[JobResult]) -> list[CellV
         by_cell[result.cell].append(result)
     for run in sorted(nightlies.unread, key=lambda run: run.began):
         unread[run.workflow].append(run)
-    views = (_cell_view(own, unread[own[-1].workflow], nightlies.until) for own in by_cell.values())
+    judged = [(_deciding(own) or own[-1], own) for own in by_cell.values()]
+    tests = compare_tests({result: own[: own.index(result)] for result, own in judged}, results, read_commits)
+    views = (
+        _cell_view(own, own_tests, unread[own[-1].workflow], nightlies.until)
+        for (_, own), own_tests in zip(judged, tests, strict=True)
+    )
     return sorted(views, key=lambda view: view.title)
 
 
-def _cell_view(results: Sequence[JobResult], unread: Sequence[Run], until: datetime) -> CellView:
+def _cell_view(
+    results: Sequence[JobResult], tests: Sequence[TestHistory], unread: Sequence[Run], until: datetime
+) -> CellView:
+    judged = _deciding(results)
+    results = [
+        replace(each, cause=with_tests_in_order(each.cause, tests)) if each is judged else each for each in results
+    ]
     own = dict(zip(results, _nights_of(results), strict=True))
     by_day = {run.began.date(): Night(run.began.date(), unread=run) for run in unread}
     by_day |= {night.day: night for night in own.values()}
     nights = [by_day.get(day) or Night(day) for day in nights_until(until)]
     last, deciding = results[-1], _deciding(results)
-    doubts, suggestions = list(_doubts_about(deciding)) if deciding else [], list(_suggestions(results))
+    doubts, suggestions = list(_doubts_about(deciding, results, tests)) if deciding else [], list(_suggestions(results))
     standing = standing_of(results, unread, until)
     if standing is Standing.PASSING and (doubts or suggestions):
         standing = Standing.WARNED
@@ -115,6 +148,11 @@ def _cell_view(results: Sequence[JobResult], unread: Sequence[Run], until: datet
         changes=list(_version_changes(nights)),
         doubts=doubts,
         suggestions=suggestions,
+        tests=[
+            AlikeTests(each[0], [test.id for test in each[:_TESTS_SHOWN]], len(each))
+            for each in alike(tests)[:_GROUPS_SHOWN]
+        ],
+        states=Counter(test.state for test in tests),
     )
 
 
@@ -128,11 +166,15 @@ def standing_of(results: Sequence[JobResult], unread: Sequence[Run], now: dateti
     if deciding and deciding.went_wrong:  # a later run that was cancelled has mended nothing
         return Standing.BROKEN
     ended = [result for result in results if result.verdict is not Verdict.RUNNING]
-    return Standing.PASSING if ended and ended[-1].passed and maybe[-1] == starts[-1] else Standing.UNSETTLED
+    return Standing.PASSING if ended and _is_green(ended[-1]) and maybe[-1] == starts[-1] else Standing.UNSETTLED
 
 
 def _deciding(results: Sequence[JobResult]) -> JobResult | None:
-    return next((result for result in reversed(results) if result.passed or result.went_wrong), None)
+    return next((result for result in reversed(results) if _is_green(result) or result.went_wrong), None)
+
+
+def _is_green(result: JobResult) -> bool:
+    return result.passed or result.cause.rule == NO_TEST_RAN
 
 
 def _usual_pause(starts: Sequence[datetime]) -> timedelta:
@@ -164,12 +206,17 @@ def _version_changes(nights: Sequence[Night]) -> Iterator[tuple[float, date, str
             before = record
 
 
-def _doubts_about(result: JobResult) -> Iterator[str]:
-    """Names what a green job must not hide."""
-    if loss := result.record.non_finite_metrics.get("loss"):
-        yield f"The loss ended as {loss}."
-    if result.passed and result.verdict is Verdict.DRIFT:
-        yield f"The host has drifted: {result.cause.reason}."
+def _doubts_about(result: JobResult, results: Sequence[JobResult], tests: Sequence[TestHistory]) -> Iterator[str]:
+    """Names what a result must not hide. `results` are all of its cell's, and `tests` its own."""
+    for name, value in not_finite(result.record).items():
+        yield f"The {name} ended as {value}."
+    if drift := result.cause if result.passed and result.verdict is Verdict.DRIFT else result.cause.drift:
+        yield f"The host has drifted: {drift.reason}."
+    passes = [each for each in results[: results.index(result)] if each.passed]
+    if few := result.cause.reason if result.cause.rule == NO_TEST_RAN else too_few_tests(result, passes):
+        yield f"{few[0].upper()}{few[1:]}."
+    if result.passed and any(test.has_failed for test in tests):
+        yield "The job passed, though tests of it failed."
 
 
 def _suggestions(results: Sequence[JobResult]) -> Iterator[str]:
@@ -197,7 +244,11 @@ def _plots(nights: Sequence[Night]) -> list[Plot]:
     plots = []
     if durations := {number: each.seconds for number, each in results.items() if each.seconds is not None}:
         plots.append(_plot("Duration", nights, durations, format_duration, low=0))
-    for name, title in METRIC_TITLES.items():
+    if counts := {number: each.test_counts.ran for number, each in results.items() if each.test_counts}:
+        plots.append(_plot("Tests that ran", nights, counts, _format_metric, low=0))
+    own = (name for each in reversed(results.values()) for name in each.record.metrics if name not in METRIC_TITLES)
+    titles = METRIC_TITLES | {name: name for name in list(dict.fromkeys(own))[:_OWN_METRICS_PLOTTED]}
+    for name, title in titles.items():
         values = {number: each.record.metrics[name] for number, each in results.items() if name in each.record.metrics}
         if values and name != "step":
             plots.append(_plot(title, nights, values, _format_metric, low=min(values.values())))
@@ -205,7 +256,7 @@ def _plots(nights: Sequence[Night]) -> list[Plot]:
 
 
 def _plot(
-    title: str, nights: Sequence[Night], values: dict[int, float], show: Callable[[float], str], low: float
+    title: str, nights: Sequence[Night], values: Mapping[int, float], show: Callable[[float], str], low: float
 ) -> Plot:
     """Returns the plot of values by their nights' numbers."""
     high, points = max(values.values()), []

@@ -17,10 +17,12 @@ from ci_matrix.core.labels import is_github_hosted
 from ci_matrix.core.words import name_some
 from ci_matrix.diagnosis.grouping import group_by_cause
 from ci_matrix.diagnosis.model import JobResult
+from ci_matrix.diagnosis.test_history.states import State
+from ci_matrix.diagnosis.test_history.suspects import CommitReader, no_commits
 from ci_matrix.fleet.cells import cells_of
 from ci_matrix.project.model import Project
 from ci_matrix.report import cells as frame
-from ci_matrix.report.cells import CellView, Standing, cell_views
+from ci_matrix.report.cells import AlikeTests, CellView, Standing, cell_views
 from ci_matrix.report.nights import Nightlies, nights_until
 from ci_matrix.vendors.fit import judge_software
 from ci_matrix.vendors.model import Host, Software
@@ -41,16 +43,23 @@ _LOOKS = {
     Verdict.CANCELLED: ("/", "neutral"),
     Verdict.UNKNOWN: ("?", "neutral"),
 }
+_STATE_LOOKS = {
+    State.NEW: "bad",
+    State.FAILING: "failed",
+    State.FLAKY: "warn",
+    State.SKIPPED: "neutral",
+    State.FIXED: "good",
+}
 _NOT_OF_NIGHTS = (Verdict.OK, Verdict.WARN)
 _LISTED_APART = 12  # runners; past this, like ones share a row
 _MOST_COLUMNS = 8
 
 
-def fleet_page(nightlies: Nightlies, project: Project, now: datetime) -> str:
+def fleet_page(nightlies: Nightlies, project: Project, now: datetime, read_commits: CommitReader = no_commits) -> str:
     """Returns the page's HTML."""
     results, days = sorted(nightlies.jobs, key=lambda result: result.order), nights_until(nightlies.until)
     recent = [result for result in results if result.started and result.started.date() >= days[0]]
-    cells, machines = cell_views(nightlies, recent), _machines_of(results, project)
+    cells, machines = cell_views(nightlies, recent, read_commits), _machines_of(results, project)
     sections = _sections(cells)
     wanted = [(image.software, image.reference) for image in project.images.by_alias.values()]
     wanted += [(cell.needs.software, cell.image.reference if cell.image else None) for cell in cells_of(project)]
@@ -63,7 +72,9 @@ def fleet_page(nightlies: Nightlies, project: Project, now: datetime) -> str:
         finalize=lambda value: one_line(value) if type(value) is str else value,
     )
     environment.filters.update(name_some=name_some, web_address=web_address)
-    environment.globals.update(days=days, frame=frame, look=lambda v: _LOOKS.get(v, _LOOKS[Verdict.UNKNOWN]))
+    environment.globals.update(
+        days=days, frame=frame, state_looks=_STATE_LOOKS, look=lambda v: _LOOKS.get(v, _LOOKS[Verdict.UNKNOWN])
+    )
     return environment.get_template("index.html").render(
         nightlies=nightlies,
         now=now,
@@ -90,6 +101,7 @@ class CauseView:
     workflows: list[str]
     runners: list[str]
     last_passed: date | None  # the last day on which any of them did
+    tests: list[AlikeTests]  # the example's
 
 
 @dataclass(frozen=True)
@@ -143,10 +155,14 @@ def _cause_view(cells: dict[JobResult, CellView]) -> CauseView:
     commonest = statistics.mode(result.cause.key for result in cells)
     recorded = (cell.deciding for result, cell in cells.items() if result.record.host or result.record.software)
     changes = {night.changed for night in recorded if night and night.changed}
+    example = next(result for result in cells if result.cause.key == commonest)
+    tests = cells[example].tests
     return CauseView(
         cells=list(cells.values()),
-        example=next(result for result in cells if result.cause.key == commonest),
-        changed=changes.pop() if len(changes) == 1 else None,
+        example=example,
+        # Each broken test has its own last pass, which says more than the job's.
+        changed=changes.pop() if len(changes) == 1 and not any(each.first.suspects for each in tests) else None,
+        tests=tests,
         workflows=sorted({result.workflow for result in cells if result.workflow}),
         runners=sorted({result.place for result in cells if result.runner}),
         last_passed=max((cell.last_passed for cell in cells.values() if cell.last_passed), default=None),

@@ -15,6 +15,7 @@ from ci_matrix.diagnosis.grouping import CauseGroup, group_by_cause
 from ci_matrix.github.client import GitHub
 from ci_matrix.github.model import Issue
 from ci_matrix.watchdog import wording
+from ci_matrix.watchdog.failing_tests.stored import WorkflowTests
 from ci_matrix.watchdog.occurrences import MARKER, OVERFLOW, Marker, Occurrence, Outcome, read_marker
 from ci_matrix.watchdog.older_releases import converted
 from ci_matrix.watchdog.recovery import awaits_runner, is_over
@@ -22,7 +23,7 @@ from ci_matrix.watchdog.writer import Writer
 
 LABEL = "ci-matrix"
 
-_NEW_ISSUES = 20  # in one sweep; when a whole lab is down, more would help nobody
+NEW_ISSUES = 20  # in one sweep; when a whole lab is down, more would help nobody
 _NIGHTS_KEPT, _OCCURRENCES_WITH_EVIDENCE = 60, 3
 _WORKFLOW_BOT = "github-actions[bot]"
 # The news that Slack has yet to be told. It counts only right behind the marker, where no job's text can stand.
@@ -94,6 +95,7 @@ class Issues:
     def __init__(self, github: GitHub, writer: Writer) -> None:
         self._github, self._writer = github, writer
         self.tracked: list[TrackedIssue] = []  # the oldest first
+        self.own: list[Issue] = []  # every one that the watchdog opened, those of failing tests too
         self.is_readable = False
         self.is_unanswered = False  # they are there, and a later sweep may read them
         self.events: list[IssueEvent] = []
@@ -107,7 +109,8 @@ class Issues:
                 # By label for an app, whose name is not known here; by author where the label was removed.
                 listed = [*github.issues(pages=10, labels=LABEL), *github.issues(pages=3, creator=me)]
                 ours = {issue.number: issue for issue in listed if _is_ours(issue, me)}
-                for number in sorted(ours):
+                self.own = [ours[number] for number in sorted(ours)]
+                for number in (issue.number for issue in self.own if not WorkflowTests.read(issue.body)):
                     issue = converted(ours[number], partial(self._save_masked, number))
                     if marker := read_marker(issue.body):
                         self.tracked.append(TrackedIssue(issue, marker))
@@ -182,7 +185,7 @@ class Issues:
 
     def _save(self, tracked: TrackedIssue | None, marker: Marker, closes: bool, now: datetime) -> Issue | None:
         if marker.key == OVERFLOW.key and not closes:
-            cause, fix = f"a sweep opens only {_NEW_ISSUES}", "the rest are listed together in one issue"
+            cause, fix = f"a sweep opens only {NEW_ISSUES}", "the rest are listed together in one issue"
             self._writer.failures.add("too-many-issues", "give every cause an issue", cause, fix)
         fields = {"body": wording.issue_body(marker, now, self._github.name)}
         if not tracked:
@@ -197,6 +200,12 @@ class Issues:
         return self._write("update" if tracked.is_open else "reopen", tracked.issue, marker, state="open", **fields)
 
     def _write(self, verb: str, issue: Issue | None, marker: Marker, **fields: Any) -> Issue | None:
+        saved = self.save(verb, issue, **fields)
+        if saved and verb != "update":
+            self.events.append(IssueEvent(verb, saved, marker))
+        return saved
+
+    def save(self, verb: str, issue: Issue | None, **fields: Any) -> Issue | None:
         """Returns the issue as it was saved, or None where that failed. In a dry run a new one has the number 0."""
         saved = issue or Issue(number=0, title=fields["title"])
 
@@ -208,8 +217,6 @@ class Issues:
         if not self._writer.write(what, save):
             return None
         self._latest[saved.number] = saved
-        if verb != "update":
-            self.events.append(IssueEvent(verb, saved, marker))
         return saved
 
     def _cannot_open(self, marker: Marker) -> None:
@@ -341,7 +348,7 @@ def _overflow(groups: _Groups, homes: dict[str, TrackedIssue], tracked: Sequence
     held = issue.marker if issue and issue.is_open else Marker(key=OVERFLOW.key)
     homeless = sorted((key for key in groups if key not in homes), key=lambda key: -len(groups[key]))
     new = [key for key in homeless if not all(map(held.holds, groups[key]))]
-    own = new if len(new) <= _NEW_ISSUES else new[: _NEW_ISSUES - 1]
+    own = new if len(new) <= NEW_ISSUES else new[: NEW_ISSUES - 1]
     rest = [occurrence for key in homeless if key not in own for occurrence in groups.pop(key)]
     if rest:
         groups[OVERFLOW.key] = rest

@@ -22,17 +22,19 @@ from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.grouping import RUNNER_WENT_AWAY, CauseGroup
 from ci_matrix.diagnosis.model import Cause, JobResult
 
-MARKER = re.compile(r"<!-- ci-matrix 2 ([A-Za-z0-9+/=]+) -->")
+_COMMENT = "<!-- ci-matrix {kind} {packed} -->"
+_OF_A_CAUSE, _PACKED = "2", "([A-Za-z0-9+/=]+)"
+MARKER = re.compile(_COMMENT.format(kind=_OF_A_CAUSE, packed=_PACKED))
 VERSION = 3  # of what is packed in it
 OVERFLOW = CauseGroup("overflow", "more went wrong than can have an issue each")
 
 _LONG_AGO = timedelta(days=30)  # what went wrong before that is listed, but gets no issue
 _LINES_KEPT = 15
-_LONGEST_MARKER = 36_000  # characters, of the 65,536 that an issue may have
+LONGEST_MARKER = 36_000  # characters, of the 65,536 that an issue may have
 _UNPACKED_LIMIT = 4 << 20
 
 _redact = Redactor({})
-_Self = TypeVar("_Self", bound="_Stored")
+_Self = TypeVar("_Self", bound="Stored")
 
 
 class Action(str, Enum):
@@ -58,14 +60,16 @@ class Outcome(str, Enum):
     WITHDRAWN = "withdrawn"  # it was only suspected, and that very job has passed or left the queue
 
 
-class _Stored(BaseModel):
+class Stored(BaseModel):
+    """Something that a marker holds."""
+
     model_config = ConfigDict(frozen=True, populate_by_name=True)
 
     def changed(self: _Self, **fields: Any) -> _Self:
         return self.model_copy(update=fields)
 
 
-class Occurrence(_Stored):
+class Occurrence(Stored):
     """The stored form of a `JobResult` with a marked verdict, with what was done about it and what became of it."""
 
     execution: str  # names it among all occurrences
@@ -99,6 +103,7 @@ class Occurrence(_Stored):
     lines: tuple[str, ...] = ()
     sure: bool = False
     suspected: bool = False
+    ending: tuple[Verdict, str] | None = None  # of a drift: the job's own failure or cancel, with its reason
 
     # Its history. Each action has any detail that the issue should tell.
     actions: dict[Action, str] = Field(default={}, validation_alias="deeds", serialization_alias="deeds")
@@ -117,6 +122,9 @@ class Occurrence(_Stored):
             "job_key": result.name and short_hash(result.name),
             "reason": quoted(cause.reason),
             "fix": quoted(cause.fix),
+            "ending": next(
+                ((each.verdict, quoted(each.reason)) for each in cause.also if cause.verdict is Verdict.DRIFT), None
+            ),
             "lines": [quoted(line) for line in cause.lines[:_LINES_KEPT]],
         }
         return cls.model_validate(vars(result) | vars(cause) | own)
@@ -124,8 +132,15 @@ class Occurrence(_Stored):
     @property
     def cause(self) -> Cause:
         words = (self.rule, self.reason, self.fix, self.lines)
+        ending = (Cause(self.ending[0], self.ending[0].value, self.ending[1]),) if self.ending else ()
         return Cause(
-            self.verdict, *words, detail=self.detail, facts=self.facts, sure=self.sure, suspected=self.suspected
+            self.verdict,
+            *words,
+            detail=self.detail,
+            facts=self.facts,
+            sure=self.sure,
+            suspected=self.suspected,
+            also=ending,
         )
 
     @property
@@ -197,7 +212,7 @@ class Occurrence(_Stored):
         return (self.ended or self.at) < moment
 
 
-class Marker(_Stored):
+class Marker(Stored):
     """All that an issue stores of its cause. As text it is the comment on the issue's first line."""
 
     key: str  # that of its cause's group
@@ -231,7 +246,7 @@ class Marker(_Stored):
     def shortened(self) -> Marker:
         """Returns it with as many of its first occurrences as fit into an issue."""
         marker = self
-        while len(str(marker)) > _LONGEST_MARKER and len(marker.occurrences) > 1:
+        while len(str(marker)) > LONGEST_MARKER and len(marker.occurrences) > 1:
             marker = marker.changed(occurrences=marker.occurrences[: len(marker.occurrences) * 3 // 4])
         return marker
 
@@ -243,15 +258,15 @@ def read_marker(body: str) -> Marker | None:
     return None
 
 
-def pack_marker(fields: dict[str, Any]) -> str:
+def pack_marker(fields: dict[str, Any], kind: str = _OF_A_CAUSE) -> str:
     """Returns the comment. It is compressed to fit a full matrix, and so that no job's name can end it."""
     packed = zlib.compress(json.dumps(fields, separators=(",", ":")).encode(), 9)
-    return f"<!-- ci-matrix 2 {base64.b64encode(packed).decode()} -->"
+    return _COMMENT.format(kind=kind, packed=base64.b64encode(packed).decode())
 
 
-def unpack_marker(body: str) -> Any:
+def unpack_marker(body: str, kind: str = _OF_A_CAUSE) -> Any:
     """Returns the plain data in an issue's comment, or None."""
-    if found := MARKER.search(body):
+    if found := re.search(_COMMENT.format(kind=kind, packed=_PACKED), body):
         with contextlib.suppress(ValueError, RecursionError, zlib.error):
             return json.loads(zlib.decompressobj().decompress(base64.b64decode(found[1]), _UNPACKED_LIMIT))
     return None

@@ -143,13 +143,13 @@ def _is_removed(old: Occurrence, watched: Watched) -> bool:
     latest = max(whole, key=lambda run: run.created_at, default=None)
     if not latest or latest.created_at <= old.at:
         return False
-    return not any(short_hash(job.name) == old.job_key or _may_stand_for(job, old) for job in watched.listed[latest])
+    return not any(short_hash(job.name) == old.job_key or may_stand_for(job, old.job) for job in watched.listed[latest])
 
 
-def _may_stand_for(job: Job, old: Occurrence) -> bool:
+def may_stand_for(job: Job, name: str) -> bool:
     """Says whether a job may be a matrix or a called workflow that never started. GitHub lists that as one job."""
     if job.began or job.conclusion == "success":
         return False
     literal = re.split(r"\$\{\{|matrix\.|inputs\.", job.name)[0]  # its expressions are not evaluated
     starts = (literal,) if literal != job.name else (f"{literal} (", f"{literal} / ")
-    return not old.job or old.job.startswith(starts)
+    return not name or name.startswith(starts)

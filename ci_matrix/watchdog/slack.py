@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import requests
 from urllib3.exceptions import MaxRetryError
@@ -26,29 +27,45 @@ _PAST = {"open": "Opened", "reopen": "Reopened", "close": "Closed"}
 def announce(address: str, repository: str, issues: Issues, writer: Writer) -> None:
     """Sends this sweep's news, with any that Slack refused before. What it refuses is kept for the next sweep."""
     events = [*issues.take_untold(), *issues.events]
+    if events:
+        send(address, message(repository, events), writer, partial(issues.keep_untold, events))
 
-    def send() -> None:
+
+def send(address: str, text: str, writer: Writer, keep: Callable[[], None]) -> None:
+    """Sends a message. Where it surely did not arrive, it calls `keep` to save the news for the next sweep."""
+
+    def post_or_keep() -> None:
         try:
-            post(address, message(repository, events))
+            post(address, text)
         except RefusedError as error:
             if not isinstance(error, UnconfirmedError):
-                issues.keep_untold(events)
+                keep()
             raise
 
-    if events:
-        writer.write("send a message to Slack", send, reread_on_failure=False)
+    writer.write("send a message to Slack", post_or_keep, reread_on_failure=False)
 
 
 def message(repository: str, events: Sequence[IssueEvent]) -> str:
-    lines = [f"ci-matrix watchdog in {repository}:"]
-    for each in events[:_ISSUES_LISTED]:
-        title, url = _as_text(heading(each.marker)), each.issue.html_url
-        link = f"<{url}|{title}>" if web_address(url) else title
+    lines = []
+    for each in events:
+        link = _link(heading(each.marker), each.issue.html_url)
         why = f": {_as_text(each.reason)}" if each.marker.is_suspected and each.action != "close" else ""
         lines.append(f"{'Withdrawn as a false alarm' if each.is_withdrawal else _PAST[each.action]}: {link}{why}")
-    if len(events) > _ISSUES_LISTED:
-        lines.append(f"and {len(events) - _ISSUES_LISTED} more")
-    return "\n".join(lines)
+    return _listing(repository, lines)
+
+
+def tests_message(repository: str, news: Sequence[tuple[str, str, str]]) -> str:
+    """Returns the message on new failing tests, from each issue's title, address and news."""
+    return _listing(repository, [f"{_link(title, url)}: {_as_text(words)}" for title, url, words in news])
+
+
+def _listing(repository: str, lines: Sequence[str]) -> str:
+    more = [f"and {len(lines) - _ISSUES_LISTED} more"] if len(lines) > _ISSUES_LISTED else []
+    return "\n".join([f"ci-matrix watchdog in {repository}:", *lines[:_ISSUES_LISTED], *more])
+
+
+def _link(title: str, url: str) -> str:
+    return f"<{url}|{_as_text(title)}>" if web_address(url) else _as_text(title)
 
 
 class UnconfirmedError(RefusedError):

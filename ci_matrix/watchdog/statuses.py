@@ -31,6 +31,7 @@ STATUSES_OF_A_RUN = 10  # each is a request; the issue lists all of a matrix's r
 LEDGER = "ci-matrix / watchdog"  # the context of its status
 
 _SUSPECTED = "suspected"
+_TESTS = "tests"  # a token's scope, where that is not whether it stands for earlier runs too
 _WORTH_A_STATUS = 20  # requests that each later sweep is spared
 _COMMITS_SEARCHED = 3
 _TOKEN_LENGTH, _MOST_TOKENS = 6, 250
@@ -189,13 +190,22 @@ class Ledger:
 
     def has_settled(self, run: Run, *, and_earlier: bool = False) -> bool:
         """Says whether a run has been dealt with, and with `and_earlier`, all that ended before it in its workflow."""
-        token, (_, stored) = self._token(run, and_earlier), self._stored
-        if token in stored:
-            self._settled[token] = 0
-        return token in self._settled
+        return self._holds(self._token(run, and_earlier))
 
     def settle(self, run: Run, requests: int, *, and_earlier: bool = False) -> None:
         self._settled.setdefault(self._token(run, and_earlier), requests)
+
+    def has_read_tests(self, run: Run) -> bool:
+        """Says whether an earlier sweep has found nothing to tell in a run's tests, and so left no issue to say so."""
+        return self._holds(self._token(run, _TESTS))
+
+    def note_tests_read(self, run: Run, requests: int) -> None:
+        self._settled.setdefault(self._token(run, _TESTS), requests)
+
+    def _holds(self, token: str) -> bool:
+        if token in self._stored[1]:
+            self._settled[token] = 0
+        return token in self._settled
 
     def save_runs(self) -> None:
         """Writes what is settled. It must be the sweep's last write, since it says that all the others were made."""
@@ -216,9 +226,9 @@ class Ledger:
                 return sha, frozenset(re.findall("." * _TOKEN_LENGTH, note))
         return None, frozenset()
 
-    def _token(self, run: Run, and_earlier: bool) -> str:
+    def _token(self, run: Run, scope: bool | str) -> str:
         state = (run.id, run.run_attempt, run.status, run.conclusion, str(run.updated_at))
-        return short_hash([self._settings, state, and_earlier])[:_TOKEN_LENGTH]
+        return short_hash([self._settings, state, scope])[:_TOKEN_LENGTH]
 
     # The rows of a large run
 

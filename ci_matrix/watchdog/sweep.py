@@ -26,6 +26,7 @@ from ci_matrix.project.model import Project
 from ci_matrix.project.schema import WatchdogKeys
 from ci_matrix.watchdog import slack, wording
 from ci_matrix.watchdog.actions import Actor
+from ci_matrix.watchdog.failing_tests.tracker import TestsEvent, TestTracker
 from ci_matrix.watchdog.issues import IssueEvent, Issues, plan
 from ci_matrix.watchdog.occurrences import Occurrence
 from ci_matrix.watchdog.reading import SweepReading
@@ -49,7 +50,7 @@ class SweepSummary:
     problems: list[Finding]
     failures: list[Finding]
     done: list[str]
-    issues: list[IssueEvent]
+    issues: list[IssueEvent | TestsEvent]
     is_complete: bool
 
 
@@ -73,6 +74,7 @@ class Sweep:
         self._may_cancel = settings is not None and (cancel or settings.cancel)
         self._may_retry = settings is not None and settings.retry
         self._may_quarantine = settings is not None and settings.quarantine
+        self._follows_tests = settings is not None and settings.tests
         self._reader = RunReader(github)
         self._failures = self._reader.failures
         self._files = WorkflowFiles(self._reader, project)
@@ -85,19 +87,21 @@ class Sweep:
         """Sweeps. Raises GitHubError if the repository cannot be read, or neither its workflows nor its runs can."""
         watchlist, writer, pace = self._watchlist, self._writer, self._github.transport.pace
         pace.allow_until(self._began + _SECONDS_FOR_READING)
-        ledger = self._read()
+        ledger, tests = self._read()
         pace.allow_until(self._began + _SECONDS_IN_ALL)
         recovery = Recovery(watchlist.workflows, knows_every_workflow=watchlist.knows_every_workflow)
         actor = Actor(self._reader, writer, self._runners, map(recovery.updated, self._occurrences()), self._now)
         self._act(actor, recovery)
         self._publish(actor.found, recovery)
+        if tests:
+            tests.run(_webhook())
         ledger.save_rows(are_marks_made=not writer.has_failed)
         if not writer.has_failed and not actor.has_put_off:
             ledger.save_runs()
-        return self._summary(actor.found)
+        return self._summary(actor.found, tests.events if tests else [])
 
-    def _read(self) -> Ledger:
-        """Gives each watched workflow its results. Returns the ledger, which knows what need not be read again."""
+    def _read(self) -> tuple[Ledger, TestTracker | None]:
+        """Gives each watched workflow its results. Returns the ledger of what has been read, and the tests' tracker."""
         reader, files, watchlist, now = self._reader, self._files, self._watchlist, self._now
         watchlist.list_workflows(now)
         self._issues.load()
@@ -115,15 +119,19 @@ class Sweep:
             recalled={execution: each.result for execution, each in self._issues.stored.items()},
             may_cancel=self._may_cancel,
             needs_enough_passes=self._may_cancel,
+            puts_drift_first=True,
         )
         reading = SweepReading(examiner, watchlist, ledger, cache(self._has_suspicion))
         reading.read(watched)
         if watchlist.knows_every_workflow:  # only their list says whether a schedule is turned off, and since when
             ScheduleCheck(reader, files, watchlist, now).check()
         reading.read([each for each in watched if not each.runs])
+        tests = TestTracker(examiner, watchlist, self._issues, ledger, self._writer) if self._follows_tests else None
+        if tests:
+            tests.keep_requests()
         reading.read_more(watched, lambda run: self._statuses.of_commit(run.head_sha))
         reading.finish()
-        return ledger
+        return ledger, tests
 
     def _has_suspicion(self, run: Run) -> bool:
         """Says whether a job of the run is suspected. Where no open issue says so, a commit status may."""
@@ -176,7 +184,7 @@ class Sweep:
         results = {result.execution: result for each in watched for result in each.results}
         changes = plan(issues.tracked, list(found.values()), recovery.updated, now)
         issues.apply(changes, partial(self._comparison, results), now)
-        if address := os.environ.get(slack.WEBHOOK, "").strip():
+        if address := _webhook():
             slack.announce(address, self._github.name, issues, self._writer)
         to_mark = {execution: each for execution, each in found.items() if each.is_current(now)}
         stored = list(map(recovery.updated, issues.stored.values()))
@@ -200,7 +208,7 @@ class Sweep:
                     return wording.comparison(*good, reader.download(result.stored_records[0]))
         return ""
 
-    def _summary(self, found: Mapping[str, Occurrence]) -> SweepSummary:
+    def _summary(self, found: Mapping[str, Occurrence], of_tests: list[TestsEvent]) -> SweepSummary:
         """Returns the summary. `found` are this sweep's occurrences; those of settled runs come from their issues."""
         failures, now = self._failures, self._now
         current: list[JobResult] = []
@@ -227,8 +235,14 @@ class Sweep:
         notes = failures.findings()
         verdict = worst([*(result.verdict for result in current), *(note.verdict for note in notes)])
         notes += idle_warnings(self._github.repository, now)
-        done, events = self._writer.done, self._issues.events
-        return SweepSummary(verdict, current + past, problems, notes, done, events, not failures.unanswered)
+        events: list[IssueEvent | TestsEvent] = [*self._issues.events, *of_tests]
+        return SweepSummary(
+            verdict, current + past, problems, notes, self._writer.done, events, not failures.unanswered
+        )
+
+
+def _webhook() -> str:
+    return os.environ.get(slack.WEBHOOK, "").strip()
 
 
 # The summary's rows
@@ -245,7 +259,11 @@ def _marked(watched: Watched, occurrence: Occurrence, now: datetime) -> JobResul
     reason = f"before it was run again, {occurrence.reason}" if occurrence.was_run_again else occurrence.reason
     if occurrence.is_long_ago(now):
         reason += "; that is long ago, so no issue is opened"
-    return occurrence.changed(job=occurrence.job or watched.name, workflow_name=watched.name, reason=reason).result
+    verdict = occurrence.verdict
+    if occurrence.ending:  # a drift has its issue, and hides no failure
+        verdict, reason = occurrence.ending[0], f"{occurrence.ending[1]}; also, the host has drifted: {reason}"
+    names = {"job": occurrence.job or watched.name, "workflow_name": watched.name}
+    return occurrence.changed(verdict=verdict, reason=reason, **names).result
 
 
 def _finding(watched: Watched, occurrence: Occurrence) -> Finding:

@@ -46,7 +46,8 @@ def test_init_writes_the_action_and_says_so(tmp_path, installed_from_github):
     said = ci_matrix(tmp_path, "init").out
     assert f"says `action: acme/ci-matrix@{COMMIT}`" in said
     assert "If acme/ci-matrix is private" in said and "runner 2.327.1 or later" in said
-    assert yaml.safe_load((tmp_path / "ci-matrix.yaml").read_text()) == {"action": f"acme/ci-matrix@{COMMIT}"}
+    settings = yaml.safe_load((tmp_path / "ci-matrix.yaml").read_text())
+    assert settings == {"action": f"acme/ci-matrix@{COMMIT}", "watchdog": {"tests": True}}
     assert "action:" not in ci_matrix(tmp_path, "init").out
 
 

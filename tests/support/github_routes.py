@@ -201,6 +201,21 @@ class Endpoints(Repository):
         date = self.changed_at.get(request.query.get("path"), ago(days=400))
         return self._page(request, "commit", [{"commit": {"committer": {"date": stamp(date)}}}])
 
+    @_route("GET", "/compare/{basehead}")
+    def _compare(self, request, ends):
+        places = {sha: place for place, sha in enumerate(self.commits)}
+        old, new = (places[sha] for sha in ends.split("..."))
+        between = [
+            self._reply("commit", {"sha": sha, "commit": {"message": message, "author": {"name": author}}})
+            for sha, (message, author) in list(self.commits.items())[old + 1 : new + 1]
+        ]
+        return 200, {}, self._reply("commit-comparison", {"total_commits": len(between), "commits": between[:100]})
+
+    @_route("POST", "/issues/{issue_number}/comments")
+    def _comment(self, request, number):
+        self.comments.append((int(number), request.body["body"]))
+        return 201, {}, self._reply("issue-comment", request.body)
+
     @_route("GET", "/commits/{ref}/statuses")
     def _statuses(self, request, sha):
         return self._page(request, "status", [status for status in self.statuses[::-1] if status["sha"] == sha])

@@ -42,7 +42,8 @@ class Repository:
         self.private, self.pushed_at = False, ago(days=1)
         self.user = BOT  # whose token it is
         self.workflows, self.runs, self.jobs, self.artifacts, self.runners = {}, {}, {}, {}, []
-        self.issues, self.statuses = [], []
+        self.issues, self.statuses, self.comments = [], [], []
+        self.commits = {}  # each one's message and author by its id, the oldest first
         self.groups, self._runner_ids = {}, {}  # by id; by name, whether it is registered or not
         self.files, self.files_at, self.changed_at = {}, {}, {}  # by path; by commit, then path; by path
         self.ids = itertools.count(1001)

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 from ci_matrix.agent.record import JobFacts, Record, Step, dump_record
 from ci_matrix.core.findings import Finding, Level, Verdict
+from ci_matrix.core.test_results import TestResults
 from ci_matrix.vendors.model import Host
 
 FIRST_NIGHT = datetime(2026, 3, 1, 0, 23, tzinfo=timezone.utc)
@@ -53,6 +54,13 @@ def night(number, verdict="passed", *, release="1.19.0", driver="1.18.0", minute
         steps=[Step("pytest", verdict, start, minutes * 60, int(verdict is not Verdict.PASSED), 60, 900, 3600)],
     )
     return dataclasses.replace(usual, **facts)
+
+
+def with_tests(number, outcomes, **more):
+    """The record of a night on a commit of its own. `outcomes` gives each test's, by its id."""
+    tests = TestResults.of((test, outcome, 0.5) for test, outcome in outcomes.items())
+    job = {"commit": f"{number + 1:07}".ljust(40, "c"), **more.pop("job", {})}
+    return night(number, more.pop("verdict", "failed" if tests.failed else "passed"), job=job, tests=tests, **more)
 
 
 def save(folder, *records):

@@ -45,7 +45,8 @@ def test_nor_do_they_on_a_host_that_has_drifted(hub):
     for row in range(1, 40):
         drifted(run.job(f"tests ({row})", "cancelled", minutes=61, log=job_logs.red("")), "final")
     report = hub.sweep()
-    assert len(asked_for(hub, "/logs")) == 1 and verdicts(report).count("drift") == 39
+    assert len(asked_for(hub, "/logs")) == 1 and verdicts(report).count("cancelled") == 39
+    assert [issue["title"].split(":")[1] for issue in hub.issues] == [" drift"]
 
 
 def test_the_records_of_running_rows_are_read_once(hub):

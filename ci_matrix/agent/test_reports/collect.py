@@ -15,7 +15,7 @@ from ci_matrix.agent.record import Step
 from ci_matrix.agent.test_reports import junit
 from ci_matrix.agent.test_reports.junit import ReportedTest
 from ci_matrix.agent.test_reports.safe_ids import safe_ids
-from ci_matrix.agent.test_reports.search import WrittenFiles, checked_out
+from ci_matrix.agent.test_reports.search import XmlSearch, checked_out
 from ci_matrix.agent.test_reports.sources import Sources
 from ci_matrix.agent.workflow_commands import add_summary
 from ci_matrix.core.escape import markdown_code
@@ -38,7 +38,7 @@ def record_tests(
     job: JobState,
     step: Step,
     sessions: Sequence[Session],
-    written: WrittenFiles,
+    written: XmlSearch,
     printed: Counts | None,
     script: str,
     redact: Callable[[str], str],

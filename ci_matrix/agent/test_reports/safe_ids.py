@@ -53,7 +53,7 @@ def safe_ids(
 
     variables = present(environ.values())
     assigned = ["".join(groups) for groups in re.findall(_ASSIGNED, script)]
-    pasted = present([*assigned, *re.findall(r"""[^\s"'=]+""", script)])
+    pasted = present([*assigned, *re.findall(r"""[^\s"'=]+""", script), *re.findall(r"[\w.+/-]+", script)])
     in_names = present([*assigned, *(text for name, text in environ.items() if not name.startswith(_OF_THE_RUNNER))])
     by_file: dict[str, tuple[list[str], list[str], set[str] | None]] = {}
     safe = {}

@@ -18,7 +18,7 @@ _GIT_SECONDS = 10
 _FILES_AT_ONCE = 500  # on one command line
 
 
-class WrittenFiles(NamedTuple):
+class XmlSearch(NamedTuple):
     """Holds what a search has found."""
 
     files: list[Path]  # in the order in which they were written
@@ -26,7 +26,7 @@ class WrittenFiles(NamedTuple):
     is_whole: bool  # False if the time ran out
 
 
-def find_written(tops: Iterable[str], script: str, since: float, seconds: float) -> WrittenFiles:
+def find_written(tops: Iterable[str], script: str, since: float, seconds: float) -> XmlSearch:
     """Returns the XML files that have changed `since` a time, below the folders or at a path that the script names."""
     deadline = time.monotonic() + seconds
     waiting = deque(map(os.path.realpath, tops))
@@ -48,7 +48,7 @@ def find_written(tops: Iterable[str], script: str, since: float, seconds: float)
         with contextlib.suppress(OSError, ValueError):
             if path.is_file() and path.stat().st_mtime >= since - _CLOCK_TICK:
                 times[path.resolve()] = path.stat().st_mtime_ns
-    return WrittenFiles(sorted(times, key=lambda path: (times[path], path)), list(folders), not waiting)
+    return XmlSearch(sorted(times, key=lambda path: (times[path], path)), list(folders), not waiting)
 
 
 def checked_out(files: Iterable[Path]) -> set[Path]:

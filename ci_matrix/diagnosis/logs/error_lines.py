@@ -7,7 +7,7 @@ it was raised or only logged. The same words in a script, in source code or in a
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import count, islice
 from typing import NamedTuple
@@ -15,8 +15,9 @@ from typing import NamedTuple
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.logs.messages import DeviceState, Message, Role, message_by_wording, vendor_patterns
 from ci_matrix.diagnosis.logs.windows import ECHO_COLOUR, MARGIN, Window, shown, unstamped
-from ci_matrix.diagnosis.model import Cause
+from ci_matrix.diagnosis.model import MARKED, UNEXPLAINED, Cause
 from ci_matrix.vendors.registry import VENDORS
+from ci_matrix.vendors.tool_output import known_faults
 
 EXCEPTION = "exception"  # the rule of an exception that holds no known message
 
@@ -74,7 +75,9 @@ _WARNING = re.compile(
     "|".join([_WARN, r"[Ww]arning: |\[[Ww]arning\]|(?:^|\[)W\d* |\bDEBUG\b", *vendor_patterns("informs")]).encode()
 )
 _PYTHON_WARNING = re.compile(rb"[a-z]Warning: ")
-_GOES_ON = re.compile(rb"(?i)\bretrying\b|\bwill retry\b|\btrying (?:again|port|the next)|\bfalling back\b")
+_GOES_ON = re.compile(
+    rb"(?i)\bretrying\b|\bwill retry\b|\btrying (?:again|port|the next|(?:a |the )?fallback)|\bfalling back\b"
+)
 _TOOL = re.compile("|".join(vendor.rules.tool for vendor in VENDORS.values() if vendor.rules.tool).encode(), re.I)
 _TOOL_REACH = 400  # bytes, from a vendor's tool in a script to its answer
 _DETAILS_REACH = 2000  # bytes, from an error to the end of the details below it
@@ -103,6 +106,7 @@ def error_of_message(
 ) -> LoggedError:
     """Returns the error for a known message that stands at this span."""
     start, end = span
+    message = _as_preflight_has_it(message, shown(window.line(start), _DETAILS_REACH))
     self_inflicted = _may_be_self_inflicted(message, window, start, end)
     role = Role.VAGUE if self_inflicted and severity.role is Role.PROOF else severity.role
     is_tools_answer = bool(_TOOL.search(window.text, max(start - _TOOL_REACH, 0), end))
@@ -125,11 +129,24 @@ def error_of_message(
     )
 
 
+def _as_preflight_has_it(message: Message, line: str) -> Message:
+    """Gives a message the verdict that preflight gives its line. The vendors' `faults` say who must act, for both."""
+    for _, fault in (found for vendor in VENDORS.values() for found in known_faults(vendor.rules, line)):
+        if fault.verdict in MARKED and fault.verdict is not message.verdict:
+            words = {"rule": fault.rule, "verdict": fault.verdict, "reason": fault.message, "fix": fault.fix}
+            return replace(message, unsettled=False, **words)  # type: ignore[arg-type]
+        break
+    return message
+
+
 def error_of_exception(window: Window, place: int) -> LoggedError | None:
     """Returns the error for an exception that holds no known message, if one has its marker at this place."""
     before, after = window.before(place), window.after(place)
     start = _EXCEPTION_START.search(before[-300:])
     if not start or _WARNING.search(before) or (not start[1] and after.startswith(b"Error")):
+        return None
+    traceback = window.text.rfind(b"Traceback (most", max(place - _DETAILS_REACH, 0), place)
+    if traceback > 0 and b"Exception ignored " in next(window.lines_before(traceback), b""):  # as Python exits
         return None
     whole = shown(start[1] + after)
     exception, _, text = whole.partition(":")
@@ -144,9 +161,16 @@ def is_python_warning(window: Window, start: int) -> bool:
 
 
 def _may_be_self_inflicted(message: Message, window: Window, start: int, end: int) -> bool:
-    if not message.unless:
-        return False
-    return bool(re.search(message.unless.encode(), window.text[max(start - MARGIN, 0) : end + _DETAILS_REACH]))
+    return bool(message.unless) and _is_nearby(message.unless, window, start, end)
+
+
+def lacks_second_sign(message: Message, window: Window, start: int, end: int) -> bool:
+    """Says whether the message at this span is a weak sign, and nothing nearby bears it out."""
+    return bool(message.second_sign) and not _is_nearby(message.second_sign, window, start, end)
+
+
+def _is_nearby(pattern: str, window: Window, start: int, end: int) -> bool:
+    return bool(re.compile(pattern.encode()).search(window.text, max(start - MARGIN, 0), end + _DETAILS_REACH))
 
 
 def _rank(before: bytes) -> int | None:
@@ -259,6 +283,14 @@ _INFORMATION = re.compile(rb"(?i:\b(?:info|note|notice|skip\w*|disabl\w+|ignor\w
 _NO_ERROR = (_MENTION, _CODE_OR_TEST, _WARNING, _GOES_ON, _INFORMATION)  # such a line only quotes, warns or informs
 _ERROR_LINE = re.compile(r"(?:#\d+ [\d.]+ |\S{1,60} )?(?:E|(?i:error|fatal)) *: \S|Error response from daemon: ")
 _EXIT_CODE = re.compile(r"(?i)exit(?:ed with)? (?:code|status)|subprocess-exited-with-error")
+_QUOTED_REACH = 40  # lines
+_ONLY_PASSES_ON = re.compile(
+    rf"{_EXIT_CODE.pattern}|^g?make(?:\[\d+\])?: |^##\[|^npm (?:ERR!|error) +(?:code|errno|A comp)"
+)
+_SPEAKS_OF_AN_ERROR = re.compile(
+    r"(?i)(?<!\b0 )(?<!\bno )(?<![\w/.-])(?:errors?|fail(?:ed|ures?)?|fatal|cannot|could not|unable to"
+    r"|not found|no such|denied|invalid)\b(?![/_-]|\.\w|[:=]? *0\b)"
+)
 
 
 def read_last_words(window: Window, place: int) -> Cause | None:
@@ -266,23 +298,42 @@ def read_last_words(window: Window, place: int) -> Cause | None:
 
     That is a known kind of sentence, or else a tool's own `error: ...` line, which has the rule `failed`.
     """
-    last_lines = _last_lines(window, place)
-    for number, line in last_lines:
+    lines = _last_lines(window, place, LAST_LINES)
+    for number, line in lines:
         # A container's error has its cause at the end of a line that is too long to show.
         if message := message_by_wording(line.removeprefix(b"##[error]").decode(errors="replace").strip()):
             self_inflicted = _may_be_self_inflicted(message, window, place, place)
             return message.as_cause(number, (shown(line),), self_inflicted=self_inflicted)
     # The first such line is the tool's own, and the rest are its callers'.
-    for number, line in last_lines:
+    for number, line in lines:
         text = shown(line)
         if _ERROR_LINE.match(text) and not _EXIT_CODE.search(text):
-            return Cause(Verdict.FAILED, "failed", text, "read the lines above this one", (text,), number)
+            return Cause(Verdict.FAILED, UNEXPLAINED, text, "read the lines above this one", (text,), number)
     return None
 
 
-def _last_lines(window: Window, place: int) -> list[tuple[int, bytes]]:
+def likeliest_error(window: Window, place: int) -> tuple[int, str, bool] | None:
+    """Returns the number and the text of the line to quote for a step that failed here, and whether it is an error.
+
+    That is the first of the last lines to speak of one, since the rest are its callers', or else the very last line.
+    """
+    lines = [each for each in last_lines(window, place, _QUOTED_REACH) if not _ONLY_PASSES_ON.search(each[1])]
+    if window.line(place).startswith(b"##[error]") and lines and lines[-1][0] == window.line_number(place):
+        return *lines[-1], True
+    for among in (lines[-LAST_LINES:], lines):
+        if error := next((each for each in among if _SPEAKS_OF_AN_ERROR.search(each[1])), None):
+            return *error, True
+    return (*lines[-1], False) if lines else None
+
+
+def last_lines(window: Window, place: int, most: int) -> list[tuple[int, str]]:
+    """Returns those of a step's last lines that may tell of an error, as they are shown and with their numbers."""
+    return [(number, shown(line)) for number, line in _last_lines(window, place, most) if shown(line)]
+
+
+def _last_lines(window: Window, place: int, most: int) -> list[tuple[int, bytes]]:
     """Returns those of a step's last lines that may tell of an error, with their numbers. A stack does not count."""
-    lines = [window.line(place), *map(unstamped, islice(window.step_lines_before(place), _STACK_REACH))]
+    lines = [window.line(place), *map(unstamped, islice(window.step_lines_before(place), most + _STACK_REACH))]
     numbered = zip(count(window.line_number(place), -1), lines)
-    nearest = [(number, line) for number, line in numbered if not _FRAME.search(line)][: LAST_LINES + 1]
+    nearest = [(number, line) for number, line in numbered if not _FRAME.search(line)][: most + 1]
     return [(number, line) for number, line in reversed(nearest) if not any(each.search(line) for each in _NO_ERROR)]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from datetime import datetime
 
 from ci_matrix.core.findings import Verdict, rank
 from ci_matrix.diagnosis.logs.error_lines import EXCEPTION, LoggedError, Phase
-from ci_matrix.diagnosis.logs.messages import DeviceState, Message, Role, message_by_wording
+from ci_matrix.diagnosis.logs.messages import DeviceState, Message, Role, message_by_wording, message_of_rule
 from ci_matrix.diagnosis.logs.reader import NEAR, LogFacts, read_log
-from ci_matrix.diagnosis.model import MARKED, Cause, is_open_to_record
+from ci_matrix.diagnosis.model import MARKED, UNEXPLAINED, Cause, failed_tests_cause, is_open_to_record, no_test_ran
 
 _DECISIVE = (Role.PROOF, Role.ERROR, Role.WAIT)  # an error in such a role is a cause by itself
 _CRASH = "crash"  # what was printed just before one says more than the crash does
@@ -24,34 +25,53 @@ _PASSES_ON = re.compile(
 )
 _WAITED_TOO = re.compile(r"(?i)time[ds]?[ _-]?out|time[ _-]limit|\bin time\b|\btimer\b|\bwait.{0,40}\btime\b")
 _MESSAGE_LINES = 3  # how far an exception's message goes below its first line
-_NOTICE_REACH = 5  # lines, from a notice to the end of a log that has no ending
-_TESTS_NAMED = 3
+_EXCEPTION_REACH = (
+    100  # lines, from an exception to the end of a log that has no ending, in which a script may still tidy up
+)
+_NOTICE_REACH = 5  # likewise, from a notice
+# The rules that exit codes name: timeout(1)'s, and a shell's for a signal.
+_ENDED_FROM_OUTSIDE: dict[int | None, str] = {124: "test-timeout", 130: "cancelled", 143: "cancelled"}
+_DIED: dict[int | None, str] = {134: _CRASH, 135: _CRASH, 137: "killed", 139: _CRASH}
 
 _NO_ENDING = Cause(
     Verdict.UNKNOWN,
     "no-ending",
     "the log holds no known message, and does not show how the job ended",
-    "give the whole log, once the job has ended",
+    "give the whole log once the job has ended, or say how it ended with --exit-code",
 )
 
 
-def judge_log(chunks: Iterable[bytes], failed: bool | None = None) -> Cause:
+def judge_log(
+    chunks: Iterable[bytes], failed: bool | None = None, failed_at: datetime | None = None, exit_code: int | None = None
+) -> Cause:
     """Returns how a job ended and why, with the other errors in its log.
 
-    `failed` is GitHub's word on the job. Where that is not known, the log's own ending is read.
+    `failed` is GitHub's word on the job. Where that is not known, the log's own ending is read, unless an
+    `exit_code` tells it. `failed_at` is when the step ended that GitHub lists as failed.
     """
-    log = read_log(chunks, failed)
+    log = read_log(chunks, failed if exit_code is None else exit_code != 0, failed_at)
+    if rule := _ENDED_FROM_OUTSIDE.get(exit_code):
+        log.endings.setdefault(rule, _of_exit_code(rule, log))
     seen = [error.cause for error in log.errors if error.is_worth_telling]
     seen += [*log.own_verdicts.values(), *log.endings.values()]
     if log.passed:
         cause = _cause_of_pass(log)
-        return replace(cause, survived=_others(cause, [*seen, *log.survived.values()]))
+        return replace(cause, counts=log.counts, survived=_others(cause, [*seen, *log.survived.values()]))
     cause = _cause_of_ending(log) if log.was_stopped else _cause_of_failure(log)
+    if (rule := _DIED.get(exit_code)) and cause.rule == UNEXPLAINED:
+        cause = _of_exit_code(rule, log)
     also = _others(cause, seen)
     told = {other.rule for other in also}
     survived = _others(cause, [each for each in log.survived.values() if each.rule not in told])
     tests = tuple(log.failed_tests)
-    return replace(cause, also=also, survived=survived, tests=tests, unsettled=is_open_to_record(cause))
+    is_whole = bool(log.counts and 0 < log.counts.failed <= len(tests)) and not (log.left_tests_out or log.was_stopped)
+    cause = replace(cause, tests=tests, counts=log.counts, names_every_failure=is_whole)
+    return replace(cause, also=also, survived=survived, unsettled=is_open_to_record(cause))
+
+
+def _of_exit_code(rule: str, log: LogFacts) -> Cause:
+    """Returns the cause that an exit code names, with the lines that the job ended on."""
+    return message_of_rule(rule).as_cause(log.last_line, log.failure.lines if log.failure else ())
 
 
 def _others(cause: Cause, seen: Iterable[Cause]) -> tuple[Cause, ...]:
@@ -81,6 +101,8 @@ def _cause_of_pass(log: LogFacts) -> Cause:
         reason = f"{'most tests were skipped' if log.mostly_skipped else 'the job passed'}, and no device was found"
         fix = "if this job is meant to use one, add the action's preflight, which asks the machine itself"
         return replace(unsure[0].cause, verdict=Verdict.UNKNOWN, rule="device-unused", reason=reason, fix=fix)
+    if log.counts and log.counts.skipped and not log.counts.ran and log.success:
+        return replace(no_test_ran(log.counts), lines=log.success.lines, line=log.success.line)
     return log.success or Cause(Verdict.PASSED, "passed", "the job ended without an error")
 
 
@@ -120,10 +142,22 @@ def _cause_of_failure(log: LogFacts) -> Cause:
             return log.last_words
         return _cause_of(error)
     if not log.failure:
-        return _known_last_words(log) or _NO_ENDING
+        return _known_last_words(log) or _without_ending(log)
     if log.has_failed_tests:
         return _cause_of_tests(log, log.failure)
     return log.last_words or log.failure
+
+
+def _without_ending(log: LogFacts) -> Cause:
+    """Returns the cause for a log that stops short. An exception at its end is a failure, and an earlier one a hint."""
+    errors = [error for error in log.errors if error.role is not Role.SYMPTOM and not error.is_warning]
+    if errors and errors[-1].exception and log.last_line - errors[-1].line <= _EXCEPTION_REACH:
+        return _cause_of(errors[-1])
+    likeliest = errors[-1].cause if errors else log.last_words
+    if not likeliest:
+        return _NO_ENDING
+    reason = f"the log does not show how the job ended; its likeliest error: {likeliest.reason}"
+    return replace(_NO_ENDING, reason=reason, lines=likeliest.lines, line=likeliest.line)
 
 
 def _decisive_error(log: LogFacts) -> LoggedError | None:
@@ -219,7 +253,7 @@ def _may_have_failed_the_step(notice: LoggedError, end: int) -> bool:
 
 def _known_last_words(log: LogFacts) -> Cause | None:
     """Returns the last words if they are a known kind of sentence, and not just some tool's `error:` line."""
-    return log.last_words if log.last_words and log.last_words.rule != "failed" else None
+    return log.last_words if log.last_words and log.last_words.rule != UNEXPLAINED else None
 
 
 def _explains(last_words: Cause, error: LoggedError) -> bool:
@@ -258,20 +292,13 @@ def _cause_of(error: LoggedError) -> Cause:
 
 def _cause_of_tests(log: LogFacts, failure: Cause) -> Cause:
     """Returns the cause for failed tests. If the errors in pytest's summary are all of one kind, it is that kind."""
-    tests = list(log.failed_tests)
-    count = max(log.test_counts.failed if log.test_counts else 0, len(tests))
-    reason = "1 test failed" if count == 1 else f"{count} tests failed"
-    if tests:
-        more = f" and {count - _TESTS_NAMED} more" if count > _TESTS_NAMED else ""
-        reason += f": {', '.join(tests[:_TESTS_NAMED])}{more}"
+    of_tests = failed_tests_cause(list(log.failed_tests), log.test_counts)
     listed = [line.partition(" - ")[2] for line in failure.lines if line.startswith(("FAILED", "ERROR"))]
     messages = [message_by_wording(error) for error in listed]
     if messages and messages[0] and all(message == messages[0] for message in messages):
         cause = _renamed(failure, messages[0])
-        return replace(cause, reason=f"{cause.reason}; {reason}")
-    fix = f"run {tests[0]} alone" if tests else "start with the first failure in the log"
-    key = f"tests-failed:{min(tests, default='')}"
-    return Cause(Verdict.FAILED, "tests-failed", reason, fix, failure.lines, failure.line, key)
+        return replace(cause, reason=f"{cause.reason}; {of_tests.reason}")
+    return replace(of_tests, lines=failure.lines, line=failure.line)
 
 
 def _by_wording(cause: Cause) -> Cause:

@@ -9,6 +9,9 @@ of a `Message`, and says in one of three ways how it is printed:
   is tried only on the lines that ended the job. In a pattern, `<name>` is one of the `words` of `messages.json`,
   `<device>` is also any vendor's `terms`, and `<code>` is the number of one of `codes` that is not the job's fault.
 
+A weak sign names a `second_sign`, without which it is passed over. Where a line is also among a vendor's `faults`,
+which preflight reads, that table gives the verdict.
+
 What an entry leaves out comes from the first entry of its rule in the same file, and then from the one in
 `messages.json`. A `lookup` is a table, or the path to one in the vendor's `compatibility`.
 
@@ -70,6 +73,7 @@ class Message:
     unsettled: bool = False  # either the code or the machine can cause it
     harmless: str = ""  # a pattern: on a line that holds it, the words mean nothing
     unless: str = ""  # a pattern: if it is nearby, the job may have done this to itself
+    second_sign: str = ""  # a pattern: the words are a weak sign, and count only if it is nearby
     code: str = ""  # which of its library's errors it is, such as "CUDA 909"
     code_text: str = ""  # the library's own text for that code
     lookup: Mapping[str, str] = field(default_factory=dict)  # the value for {0} here is {1}; no value, no match
@@ -107,6 +111,11 @@ def message_by_wording(line: str) -> Message | None:
         if not (message.harmless and re.search(message.harmless, line, re.IGNORECASE)):
             return message
     return None
+
+
+def message_of_rule(rule: str) -> Message:
+    """Returns the first message of a rule that belongs to no vendor."""
+    return _message(_first_of_each_rule([*COMMON_MESSAGES["tools"], *COMMON_MESSAGES["endings"]])[rule])
 
 
 def vendor_patterns(key: str) -> list[str]:
@@ -301,7 +310,8 @@ def _defaults_by_rule(entries: Sequence[_Entry]) -> dict[str, _Entry]:
 
 
 def _first_of_each_rule(entries: Sequence[_Entry]) -> dict[str, _Entry]:
-    return {entry["rule"]: entry for entry in reversed(entries) if "rule" in entry and "wording" not in entry}
+    plain = (entry for entry in reversed(entries) if entry.keys().isdisjoint(("wording", "second_sign")))
+    return {entry["rule"]: entry for entry in plain if "rule" in entry}
 
 
 def _message_of_code(entry: _Entry, number: str, defaults: Mapping[str, _Entry]) -> Message:

@@ -28,15 +28,19 @@ _NOT_TEXT = {
 _GET_IT_AGAIN = "download the run's logs again, or unpack it and give one job's log"
 
 
-def judge_log_file(name: str) -> list[tuple[str | None, Cause]]:
+def judge_log_file(name: str, exit_code: int | None = None) -> list[tuple[str | None, Cause]]:
     """Returns each job's name and cause. A lone log has no job's name, and `-` is standard input."""
     try:
         if name == "-":
-            return [(None, _judge_text(sys.stdin.buffer, name))]
+            return [(None, _judge_text(sys.stdin.buffer, name, exit_code))]
         with Path(name).open("rb") as file:
             if file.seekable() and file.peek(4).startswith((b"PK\x03\x04", b"PK\x05\x06")):
+                if exit_code is not None:
+                    raise BadInputError(
+                        Problem("a zip has many jobs, and each its own ending", "leave --exit-code out", name)
+                    )
                 return _judge_zip(Archive(file), name)
-            return [(None, _judge_text(file, name))]
+            return [(None, _judge_text(file, name, exit_code))]
     except BadArchiveError as error:
         raise BadInputError(Problem(f"cannot read the zip: {error}", _GET_IT_AGAIN, name)) from None
     except OSError as error:
@@ -44,12 +48,12 @@ def judge_log_file(name: str) -> list[tuple[str | None, Cause]]:
         raise BadInputError(Problem(f"cannot read it: {error.strerror}", fix, name)) from None
 
 
-def _judge_text(file: IO[bytes], name: str) -> Cause:
+def _judge_text(file: IO[bytes], name: str, exit_code: int | None) -> Cause:
     first = file.read(_CHUNK)
     for starts, (cause, fix) in _NOT_TEXT.items():
         if first.startswith(starts):
             raise BadInputError(Problem(cause, fix, name))
-    return judge_log(chain([first], iter(partial(file.read, _CHUNK), b"")))
+    return judge_log(chain([first], iter(partial(file.read, _CHUNK), b"")), exit_code=exit_code)
 
 
 def _judge_zip(archive: Archive, name: str) -> list[tuple[str | None, Cause]]:

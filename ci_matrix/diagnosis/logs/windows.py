@@ -44,6 +44,13 @@ class Window:
         self._counted = place
         return self._line
 
+    def place_of(self, line: int) -> int:
+        """Returns where the line with this number ends. It must be in this window."""
+        place = len(self.text)
+        for _ in range(self.line_number(place) - line):
+            place = max(self.text.rfind(b"\n", 0, place), 0)
+        return place
+
     def find(self, pattern: re.Pattern[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
         """Returns the matches that are this window's own, in its text or in a copy with another case."""
         return takewhile(lambda match: match.start() < self.end, pattern.finditer(text, self.start))

@@ -12,7 +12,7 @@ from typing import Any
 from ci_matrix.core.test_results import FAILED, LONGEST_ID
 from ci_matrix.diagnosis.model import NIGHTS, TESTS_FAILED, Cause, JobResult, failed_tests_cause
 from ci_matrix.diagnosis.test_history.matrix import Matrix, Pattern
-from ci_matrix.diagnosis.test_history.states import State, as_break, course_of, failed_tests, outcomes_in
+from ci_matrix.diagnosis.test_history.states import State, as_break, course_of, failed_tests, most_run, outcomes_in
 from ci_matrix.diagnosis.test_history.suspects import CommitReader, Suspect, no_commits, suspects
 
 BROKEN = (State.NEW, State.FAILING)
@@ -42,11 +42,12 @@ class TestHistory:
     @property
     def heading(self) -> str:
         """Returns its state in words, such as `failing since 2026-03-05, in 3 runs`."""
+        since = self.since.day if self.last_pass or self.state is not State.FAILING else f"{self.since.day} or before"
         return {
             State.NEW: "new" if self.last_pass else "new, with no earlier pass seen",
-            State.FAILING: f"failing since {self.since.day}{'' if self.last_pass else ' or before'}, in {self.failures} runs",
-            State.FLAKY: f"flaky, failed in {self.failures} of {self.runs} runs since {self.since.day}",
-            State.SKIPPED: f"skipped since {self.since.day}, and ran before",
+            State.FAILING: f"failing since {since}, in {self.failures} runs",
+            State.FLAKY: f"flaky, failed in {self.failures} of {self.runs} runs since {since}",
+            State.SKIPPED: f"skipped since {since}, and ran before",
             State.FIXED: "fixed",
         }[self.state]
 
@@ -82,7 +83,8 @@ def _tests_of_cell(nights: Sequence[JobResult], matrix: Matrix, read_commits: Co
     latest, wanted = nights[-1], _of_interest(nights)
     if not wanted:
         return
-    ids, by_night = sorted(wanted), [outcomes_in(night, wanted) for night in nights]
+    most = most_run(nights)
+    ids, by_night = sorted(wanted), [outcomes_in(night, wanted, most) for night in nights]
     # Tests that break together have the same outcomes, so each course and each list of suspects is worked out once.
     course_by_outcomes = cache(partial(course_of, conditions=[night.conditions for night in nights]))
     suspects_between = cache(partial(suspects, read_commits=read_commits))

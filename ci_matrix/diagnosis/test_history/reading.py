@@ -7,7 +7,6 @@ from dataclasses import replace
 from ci_matrix.core.findings import Verdict
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.judge import judge_record
-from ci_matrix.diagnosis.logs.first_cause import judge_log
 from ci_matrix.diagnosis.model import JobResult
 from ci_matrix.diagnosis.test_history.suspects import Commits
 from ci_matrix.github.model import Job, Run
@@ -50,7 +49,7 @@ class TestReader:
 
     def _with_log(self, result: JobResult, job: Job) -> JobResult:
         with self._failures.attempt(f"read the log of {job.name}", optional=True):
-            cause = judge_log(self._reader.github.log(job), failed=job.conclusion != "success")
+            cause = self._examiner.judge_log_of(job)
             return replace(result, cause=cause, passed=cause.verdict is Verdict.PASSED)
         return result
 

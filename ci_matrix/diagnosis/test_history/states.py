@@ -14,6 +14,7 @@ from ci_matrix.diagnosis.model import NIGHTS, JobResult
 PRESUMED = "presumed"  # to have passed: its job passed, or ran all its tests and did not name it among the failures
 
 _NO_CHANCE = 3  # so many failures in a row are a break, even of a flaky test
+_NEARLY_ALL = 0.9
 _PASSES = (PASSED, PRESUMED)
 
 
@@ -46,18 +47,28 @@ def failed_tests(result: JobResult) -> list[str]:
     return list(recorded.failed if recorded and recorded.failed else result.cause.tests) if _counts(result) else []
 
 
-def outcomes_in(result: JobResult, wanted: set[str]) -> dict[str, str]:
-    """Returns the outcome of each of these tests on one night, as far as that is known."""
+def outcomes_in(result: JobResult, wanted: set[str], most: int = 0) -> dict[str, str]:
+    """Returns the outcome of each of these tests on one night, as far as that is known.
+
+    `most` is the most tests that its cell runs. A failure among fewer may have kept later steps from running.
+    """
     if not _counts(result):
         return {}
     recorded = result.record.tests
     if recorded:
         found = recorded.outcomes_of(wanted)
     else:
-        found = dict.fromkeys(wanted if result.passed or result.cause.names_every_failure else (), PRESUMED)
+        counts = result.cause.counts
+        ran_all = result.cause.names_every_failure and counts and counts.ran >= _NEARLY_ALL * most
+        found = dict.fromkeys(wanted if result.passed or ran_all else (), PRESUMED)
     if not recorded or not recorded.failed:  # a step that wrote no report may have failed
         found |= dict.fromkeys(wanted.intersection(result.cause.tests), FAILED)
     return found
+
+
+def most_run(nights: Sequence[JobResult]) -> int:
+    """Returns the most tests that a cell has run of late."""
+    return max((night.test_counts.ran for night in nights[-NIGHTS:] if night.test_counts), default=0)
 
 
 def _counts(result: JobResult) -> bool:

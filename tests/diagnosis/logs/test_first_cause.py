@@ -244,7 +244,7 @@ def test_a_test_that_passes_when_run_again_is_not_named():
         (f"{NO_DEVICE}\n9 passed, 1 skipped in 1s", "passed"),
         (f"+ nvidia-smi\n{NO_DEVICE}\n9 passed in 1s", "passed"),
         (f"{WRONG_GPU}\n1 passed, 9 skipped in 1s", "passed"),
-        (f"{NOT_READY}\nDriver/library version mismatch\n9 passed in 1s", "mismatch"),
+        (f"{NOT_READY}\nDriver/library version mismatch\n9 passed in 1s", "runner-fault"),
         ("ci-matrix preflight: mismatch: cuda 13 does not fit driver 535", "mismatch"),
         ("ci-matrix preflight: drift: its driver is 570", "passed"),
     ],

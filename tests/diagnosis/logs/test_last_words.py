@@ -94,9 +94,9 @@ def test_failed_tests_are_named_by_their_errors_only_if_these_agree():
         assert judge_log([red(f"{listed}\n1 failed in 1s")]).rule == "tests-failed"
 
 
-def test_an_extension_for_another_torch_is_the_jobs_own_and_says_how_to_rebuild_it():
+def test_an_extension_for_another_torch_is_a_mismatch_and_says_how_to_rebuild_it():
     cause = judge_log([red("ImportError: /site/flash_cuda.so: undefined symbol: _ZN3c105ErrorC2Ev")])
-    assert cause.verdict == "failed" and "--no-build-isolation" in cause.fix
+    assert cause.verdict == "mismatch" and "--no-build-isolation" in cause.fix
 
 
 def test_a_tools_own_error_line_is_the_reason_where_nothing_else_is_known():

@@ -53,7 +53,11 @@ def test_every_code_is_known_by_its_number(table):
         ("RuntimeError: cuda runtime error (8) : invalid device function", "mismatch", "wrong-architecture"),
         ("pynvml.NVMLError_GpuIsLost", "runner-fault", "device-lost"),
         ("nvidia-container-cli: initialization error: nvml error: driver not loaded", "runner-fault", None),
-        ("nvidia-container-cli: initialization error: nvml error: driver/library version mismatch", "mismatch", None),
+        (
+            "nvidia-container-cli: initialization error: nvml error: driver/library version mismatch",
+            "runner-fault",
+            None,
+        ),
         ("NVRM: Xid (PCI:0000:1a:00): 119, pid=9, Timeout waiting for RPC", "runner-fault", "device-needs-reset"),
         ("NVRM: Xid (PCI:0000:1a:00): 145, RLW Fatal XC1", "runner-fault", "device-link-error"),
         ("NVRM: Xid (PCI:0000:1a:00): 145, RLW Nonfatal XC0", "failed", "failed"),
@@ -184,8 +188,9 @@ def test_the_next_step_is_specific(text, step):
     assert step in judge_log([red(text)]).fix
 
 
-def test_the_logs_with_known_causes(samples):
-    folder = samples.parent / "cases" / "logs"
+@pytest.mark.parametrize("kind", ["logs", "explain"])
+def test_the_logs_with_known_causes(samples, kind):
+    folder = samples.parent / "cases" / kind
     rows = read_table(folder / "INDEX.tsv")
     found = {row["file"]: judge_log([(folder / row["file"]).read_bytes()]).verdict for row in rows}
     assert rows and [row["file"] for row in rows if found[row["file"]] not in row["right"].split("|")] == []

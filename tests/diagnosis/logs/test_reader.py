@@ -27,7 +27,6 @@ MESSAGES = {
         TOO_OLD,
         "RuntimeError: CUDA error: CUDA driver version is insufficient for CUDA runtime version",
         "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=12.8, please update: unknown.",
-        "Failed to initialize NVML: Driver/library version mismatch",
         "fabric manager NVIDIA GPU driver interface version 570.1 don't match with driver version 570.2.",
         "RuntimeError: Error 803: system has unsupported display driver / cuda driver combination",
         "RuntimeError: Error 804: forward compatibility was attempted on non supported HW",
@@ -48,6 +47,7 @@ MESSAGES = {
         "RuntimeError: [Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM No progress error",
     ],
     "runner-fault": [
+        "Failed to initialize NVML: Driver/library version mismatch",
         "[ 9021.4] NVRM: Xid (PCI:0000:1a:00): 79, GPU has fallen off the bus.",
         LOST,
         "E       RuntimeError: CUDA error: uncorrectable ECC error encountered",
@@ -113,7 +113,7 @@ def test_no_break_spaces_change_nothing(verdict, text):
 def test_a_no_break_space_may_lie_across_two_blocks():
     before, after = (part.encode() for part in ["Failed to initialize NVML: Driver/library", "version mismatch"])
     log = b"\n" * (BLOCK - len(before) - 1) + before + "\xa0".encode() + after + b"\n" + FAILURE.encode()
-    assert judge_log([log]).verdict == "mismatch"
+    assert judge_log([log]).verdict == "runner-fault"
 
 
 def test_an_action_that_the_job_may_not_use_is_named():
@@ -130,7 +130,7 @@ def test_the_sign_has_the_line_without_stamp_or_colours():
 def test_a_look_alike_changes_nothing(text):
     assert judge(red(text)).verdict == "failed"
     assert judge(green(text)).verdict == "passed"
-    assert judge(text).verdict == "unknown"
+    assert judge(text).verdict == ("failed" if text.startswith("ImportError") else "unknown")
 
 
 @pytest.mark.parametrize("words", ["No devices were found", "Driver/library version mismatch", "***Timeout"])
