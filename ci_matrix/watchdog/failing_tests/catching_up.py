@@ -15,7 +15,7 @@ from ci_matrix.diagnosis.test_history.reading import TestReader, commits_on_gith
 from ci_matrix.diagnosis.test_history.states import failed_tests
 from ci_matrix.diagnosis.test_history.suspects import Commits
 from ci_matrix.github.model import Job, Run
-from ci_matrix.watchdog.failing_tests.stored import StoredJob, WorkflowTests
+from ci_matrix.watchdog.failing_tests.stored import StoredJob, WorkflowTests, in_order
 from ci_matrix.watchdog.recovery import may_stand_for
 from ci_matrix.watchdog.watchlist import Watched
 
@@ -46,7 +46,8 @@ class CatchUp:
         for key, nights in fresh.items():
             job = self._stored.setdefault(key, StoredJob(key=key))
             ids = {*(test.id for test in job.tests), *(test for night in nights for test in failed_tests(night))}
-            cells[nights[-1]] = [*(night.result(nights[-1], ids) for night in job.earlier_than(nights)), *nights[:-1]]
+            recalled = [night.result(nights[-1], ids) for night in job.apart_from(nights)]
+            cells[nights[-1]] = sorted([*recalled, *nights[:-1]], key=in_order)
         has_failures = any(map(failed_tests, cells))
         for key, tests in zip(
             fresh, compare_tests(cells, self._passes() if has_failures else (), self._commits), strict=True
@@ -86,29 +87,31 @@ class CatchUp:
         if not stored and not any(map(failed_tests, nights)):
             return [] if all(night.is_complete for night in nights) else None
         for run in self._earlier_runs():
-            is_known = run.id <= (self._old.judged or (0, 0))[0] or bool(
-                stored and stored.has_read(run.id, run.run_attempt)
-            )
-            # The night before a failure is the one to compare with, so its record is wanted.
-            is_wanted = bool(failed_tests(nights[0]) and nights[0].stored_records and self._may_go_on())
-            is_green = run.conclusion == "success" and run.run_attempt == 1
-            if (
-                is_known
-                and stored
-                and not (is_wanted and stored.nights[-1].passed and stored.nights[-1].run_id == run.id)
-            ):
+            if stored and stored.has_read(run.id, run.run_attempt):
                 break
-            if is_green and not is_wanted:
+            if run.conclusion == "success" and run.run_attempt == 1 and not self._is_to_compare(nights[0], stored):
                 nights.insert(0, JobResult.of_run(run, name, PASSED))
             elif self._may_go_on():
                 nights[:0] = self._read(run, name)
             else:
                 break
-            if is_known:
+            if run.id <= (self._old.judged or (0, 0))[0]:  # no test of this job had failed by then
                 break
-        return (
-            [replace(night, cell=nights[-1].cell) for night in nights] if all(n.is_complete for n in nights) else None
-        )
+        # The issue keeps no records, so the one from before a new failure is read again.
+        last = next((night for night in reversed(stored.nights) if night.ran_the_rest), None) if stored else None
+        if last and self._is_to_compare(nights[0], stored):
+            with self._reader.failures.attempt(f"read the last pass of {name}", optional=True):
+                run = next((run for run in self._watched.runs if run.id == last.run_id), None)
+                again = self._read(run or self._reader.run(last.run_id), name)
+                nights[:0] = [night for night in again if night.record.tests and night.order < nights[0].order]
+        if not all(night.is_complete for night in nights):
+            return None
+        return [replace(night, cell=nights[-1].cell) for night in nights]
+
+    def _is_to_compare(self, night: JobResult, stored: StoredJob | None) -> bool:
+        """Says whether a test has broken on a night with a record, so that the record before it is wanted too."""
+        broken = {test.id for test in stored.tests if test.is_broken} if stored else set()
+        return not broken.issuperset(failed_tests(night)) and bool(night.stored_records) and self._may_go_on()
 
     def _read(self, run: Run, name: str) -> list[JobResult]:
         jobs = (job for job in self._tests.ended_jobs(run) if job.name == name)

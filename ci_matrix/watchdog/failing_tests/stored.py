@@ -111,7 +111,7 @@ class StoredJob(Stored):
     def has_read(self, run_id: int, attempt: int) -> bool:
         return any((night.run_id, night.attempt) == (run_id, attempt) for night in self.nights)
 
-    def earlier_than(self, fresh: Sequence[JobResult]) -> list[StoredNight]:
+    def apart_from(self, fresh: Sequence[JobResult]) -> list[StoredNight]:
         """Returns its nights but for those that have been read again."""
         again = {(result.run_id, result.attempt) for result in fresh}
         return [night for night in self.nights if (night.run_id, night.attempt) not in again]
@@ -124,7 +124,7 @@ class StoredJob(Stored):
         known, unlisted = ids[:_MOST_TESTS], sum(told[test].has_failed for test in ids[_MOST_TESTS:])
         most = most_run(fresh)
         nights = [StoredNight.of(each, set(known), most, knows_every_failure=not unlisted) for each in fresh]
-        nights = [*self.earlier_than(fresh), *nights][-NIGHTS:]
+        nights = sorted([*self.apart_from(fresh), *nights], key=in_order)[-NIGHTS:]
         remembered = {key for night in nights for key in (*night.failed, *night.flaky)}
         kept = []
         for test in (test for test in known if short_hash(test) in remembered):
@@ -180,6 +180,11 @@ class WorkflowTests(Stored):
                 return marker.changed(jobs=marker.jobs[: len(marker.jobs) * 3 // 4]).shortened()
             marker = marker.changed(jobs=tuple(_cut(job, nights, tests) for job in marker.jobs))
         return marker
+
+
+def in_order(night: StoredNight | JobResult) -> tuple[int, int]:
+    """Returns a value that is greater for a later night."""
+    return night.run_id or 0, night.attempt
 
 
 def _cut(job: StoredJob, nights: int, tests: int) -> StoredJob:

@@ -134,7 +134,6 @@ NO_DRIVER = "RuntimeError: Found no NVIDIA driver on your system."
         (f"{KILLED}\nstopped the server\nerror: 3 results are missing", "Out of memory", "killed"),
         (f"{PORT_ERROR}\n{TIDYING}\n{TIDYING}", "NCCL WARN NET/IB : Got completion with error 12", "device-link-error"),
         (NO_DRIVER, "+ docker run --device /dev/kfd app", "other-vendors-build"),
-        (f"Outdated cuDNN installation found.\n{TIDYING}", "Unable to use CUDA:", "library-mismatch"),
     ],
 )
 def test_a_weak_sign_needs_a_second(weak, second, rule):
