@@ -15,7 +15,7 @@ from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.findings import Finding, exit_code, rank
 from ci_matrix.diagnosis.history import JobHistory, compare_latest
 from ci_matrix.diagnosis.logs.saved import judge_log_file
-from ci_matrix.diagnosis.test_history.comparing import TestHistory, alike
+from ci_matrix.diagnosis.test_history.comparing import TestHistory, alike, tell_what_changed
 from ci_matrix.diagnosis.test_history.suspects import commits_in_checkout
 from ci_matrix.github.errors import UNANSWERED_RULES
 
@@ -107,10 +107,7 @@ def _lines(each: JobHistory) -> Iterator[str]:
     place = f" on {result.runner}" if result.runner else line_number
     yield f"{result.name}{place}: {cause.verdict}: {cause.heading}"
     yield from (f"  moved: {shift}" for shift in each.shifts)
-    # Each broken test has its own last pass, which says more than the job's.
-    has_suspects = any(test.suspects for test in each.tests)
-    changed = None if has_suspects else each.changed
-    labelled = [("since the last good run", changed), ("next", cause.fix), ("pattern", each.machine)]
+    labelled = [("since the last good run", each.changed), ("next", cause.fix), ("pattern", each.machine)]
     yield from (f"  {label}: {text}" for label, text in labelled if text)
     groups = alike(each.tests)
     yield from (line for group in groups[:_GROUPS_SHOWN] for line in _test_lines(group))
@@ -118,7 +115,7 @@ def _lines(each: JobHistory) -> Iterator[str]:
         yield f"  and {count(sum(map(len, groups[_GROUPS_SHOWN:])), 'more test')}, which --format json lists"
     yield from (f"  | {line}" for line in cause.lines)
     yield from (f"  note: {note}" for note in each.notes)
-    if has_suspects:
+    if tell_what_changed(result, each.tests):
         return
     if good and (each.differences or each.shifts or not result.passed):
         yield f"  last good run: {good.day} {good.link or ''}".rstrip()

@@ -13,7 +13,13 @@ from ci_matrix.core.words import name_some
 from ci_matrix.diagnosis.differences import Difference, differences, headline
 from ci_matrix.diagnosis.metric_shifts import Shift, is_usual, metric_notes, shifts
 from ci_matrix.diagnosis.model import Cause, JobResult
-from ci_matrix.diagnosis.test_history.comparing import TestHistory, compare_tests, too_few_tests, with_tests_in_order
+from ci_matrix.diagnosis.test_history.comparing import (
+    TestHistory,
+    compare_tests,
+    tell_what_changed,
+    too_few_tests,
+    with_tests_in_order,
+)
 from ci_matrix.diagnosis.test_history.states import failed_tests
 from ci_matrix.diagnosis.test_history.suspects import CommitReader, no_commits
 
@@ -117,6 +123,7 @@ def compare(
     usual = (old for old in reversed(passes) if not result.passed or is_usual(old.record, shifted))
     last_good = next(usual, passes[-1] if passes else None)
     found = differences(last_good.record, result.record) if last_good else []
+    has_news = found and not tell_what_changed(result, tests)
     return JobHistory(
         replace(result, cause=with_tests_in_order(result.cause, tests)),
         notes=[
@@ -126,7 +133,7 @@ def compare(
         ],
         tests=tests,
         last_good=last_good,
-        changed=headline(last_good.record, result.record) if last_good and found else None,
+        changed=headline(last_good.record, result.record) if last_good and has_news else None,
         differences=found,
         machine=_failures_follow(result, others),
         shifts=shifted,

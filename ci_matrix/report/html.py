@@ -16,7 +16,8 @@ from ci_matrix.core.findings import Finding, Verdict
 from ci_matrix.core.labels import is_github_hosted
 from ci_matrix.core.words import name_some
 from ci_matrix.diagnosis.grouping import group_by_cause
-from ci_matrix.diagnosis.model import JobResult
+from ci_matrix.diagnosis.model import TESTS_FAILED, JobResult
+from ci_matrix.diagnosis.test_history.comparing import tell_what_changed
 from ci_matrix.diagnosis.test_history.states import State
 from ci_matrix.diagnosis.test_history.suspects import CommitReader, no_commits
 from ci_matrix.fleet.cells import cells_of
@@ -73,7 +74,11 @@ def fleet_page(nightlies: Nightlies, project: Project, now: datetime, read_commi
     )
     environment.filters.update(name_some=name_some, web_address=web_address)
     environment.globals.update(
-        days=days, frame=frame, state_looks=_STATE_LOOKS, look=lambda v: _LOOKS.get(v, _LOOKS[Verdict.UNKNOWN])
+        days=days,
+        frame=frame,
+        tests_failed=TESTS_FAILED,
+        state_looks=_STATE_LOOKS,
+        look=lambda v: _LOOKS.get(v, _LOOKS[Verdict.UNKNOWN]),
     )
     return environment.get_template("index.html").render(
         nightlies=nightlies,
@@ -102,6 +107,7 @@ class CauseView:
     runners: list[str]
     last_passed: date | None  # the last day on which any of them did
     tests: list[AlikeTests]  # the example's
+    state: State  # the most pressing of those
 
 
 @dataclass(frozen=True)
@@ -141,13 +147,18 @@ def _devices(result: JobResult) -> int:
 
 
 def _causes(broken: Sequence[CellView]) -> list[CauseView]:
-    """Puts the fleet's faults before ordinary test failures, and within each the cause that hits most cells."""
+    """Puts the fleet's faults before ordinary failures, and among equals the cause that hits most cells."""
     cells = {cell.deciding.result: cell for cell in broken if cell.deciding and cell.deciding.result}
     groups: dict[str, dict[JobResult, CellView]] = defaultdict(dict)
     for (result, cell), group in zip(cells.items(), group_by_cause(list(cells)), strict=True):
         groups[group.key][result] = cell
     views = map(_cause_view, groups.values())
-    return sorted(views, key=lambda view: (view.example.verdict is Verdict.FAILED, -len(view.cells)))
+    return sorted(views, key=lambda view: (_urgency(view), -len(view.cells)))
+
+
+def _urgency(view: CauseView) -> int:
+    """Returns a number that is lowest for the fleet's faults, then for new failures, and highest for flaky tests."""
+    return list(State).index(view.state) if view.example.verdict is Verdict.FAILED else -1
 
 
 def _cause_view(cells: dict[JobResult, CellView]) -> CauseView:
@@ -156,13 +167,13 @@ def _cause_view(cells: dict[JobResult, CellView]) -> CauseView:
     recorded = (cell.deciding for result, cell in cells.items() if result.record.host or result.record.software)
     changes = {night.changed for night in recorded if night and night.changed}
     example = next(result for result in cells if result.cause.key == commonest)
-    tests = cells[example].tests
+    firsts = [each.first for each in cells[example].tests]
     return CauseView(
         cells=list(cells.values()),
         example=example,
-        # Each broken test has its own last pass, which says more than the job's.
-        changed=changes.pop() if len(changes) == 1 and not any(each.first.suspects for each in tests) else None,
-        tests=tests,
+        changed=changes.pop() if len(changes) == 1 and not tell_what_changed(example, firsts) else None,
+        tests=cells[example].tests,
+        state=next((test.state for test in firsts if test.has_failed), State.FAILING),
         workflows=sorted({result.workflow for result in cells if result.workflow}),
         runners=sorted({result.place for result in cells if result.runner}),
         last_passed=max((cell.last_passed for cell in cells.values() if cell.last_passed), default=None),

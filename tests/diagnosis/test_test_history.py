@@ -81,6 +81,11 @@ def test_both_outcomes_on_one_commit_are_flaky(tmp_path, letters, state):
     assert ("only flaky tests failed" in job["fix"]) == (letters == "pF")
 
 
+def test_no_commit_is_set_beside_a_flaky_failure(tmp_path):
+    page = page_of(tmp_path, *nights_of("pFpF"))
+    assert "the commit went" not in page + ci_matrix(tmp_path, "explain", "records").out and " alone" not in page
+
+
 def test_but_not_where_a_package_has_changed(tmp_path):
     old, new = {"torch": "2.5.1", "attrs": "1"}, {"torch": "2.6.0", "attrs": "2"}
     nights = [with_tests(n, {TEST: ("passed", "failed")[n]}, job=SAME, packages=(old, new)[n]) for n in (0, 1)]

@@ -142,7 +142,8 @@ def _cause_of_failure(log: LogFacts) -> Cause:
             return log.last_words
         return _cause_of(error)
     if not log.failure:
-        return _known_last_words(log) or _without_ending(log)
+        of_tests = failed_tests_cause(list(log.failed_tests)) if log.failed_tests else None
+        return _known_last_words(log) or of_tests or _without_ending(log)
     if log.has_failed_tests:
         return _cause_of_tests(log, log.failure)
     return log.last_words or log.failure

@@ -1,13 +1,14 @@
-"""Judges a saved log, or each job in GitHub's zip of a run's logs."""
+"""Judges a saved log, or each job in a run's logs: GitHub's zip, or what `gh run view --log` prints."""
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import IO
 from zipfile import ZipInfo
@@ -20,6 +21,7 @@ from ci_matrix.diagnosis.model import Cause
 _CHUNK = 1 << 20
 # `0_JOB.txt` is a whole job, and `JOB/3_STEP.txt` one of its steps. A zip has either kind, or both.
 _NUMBERED = re.compile(r"(-?[0-9]{1,20})_(.*)\.txt", re.DOTALL)
+_OF_A_JOB = re.compile(rb"([^\t\n]{1,200})\t[^\t\n]{0,200}\t(?:\xef\xbb\xbf)?\d{4}-\d\d-\d\dT")
 _NOT_TEXT = {
     (b"\x1f\x8b",): ("it is packed with gzip", "unpack it, or pipe `zcat FILE` to `--log -`"),
     (b"\xff\xfe", b"\xfe\xff"): ("this is UTF-16, not UTF-8 text", "save the file as UTF-8"),
@@ -32,7 +34,7 @@ def judge_log_file(name: str, exit_code: int | None = None) -> list[tuple[str | 
     """Returns each job's name and cause. A lone log has no job's name, and `-` is standard input."""
     try:
         if name == "-":
-            return [(None, _judge_text(sys.stdin.buffer, name, exit_code))]
+            return _judge_text(sys.stdin.buffer, name, exit_code)
         with Path(name).open("rb") as file:
             if file.seekable() and file.peek(4).startswith((b"PK\x03\x04", b"PK\x05\x06")):
                 if exit_code is not None:
@@ -40,7 +42,7 @@ def judge_log_file(name: str, exit_code: int | None = None) -> list[tuple[str | 
                         Problem("a zip has many jobs, and each its own ending", "leave --exit-code out", name)
                     )
                 return _judge_zip(Archive(file), name)
-            return [(None, _judge_text(file, name, exit_code))]
+            return _judge_text(file, name, exit_code)
     except BadArchiveError as error:
         raise BadInputError(Problem(f"cannot read the zip: {error}", _GET_IT_AGAIN, name)) from None
     except OSError as error:
@@ -48,12 +50,28 @@ def judge_log_file(name: str, exit_code: int | None = None) -> list[tuple[str | 
         raise BadInputError(Problem(f"cannot read it: {error.strerror}", fix, name)) from None
 
 
-def _judge_text(file: IO[bytes], name: str, exit_code: int | None) -> Cause:
+def _judge_text(file: IO[bytes], name: str, exit_code: int | None) -> list[tuple[str | None, Cause]]:
     first = file.read(_CHUNK)
     for starts, (cause, fix) in _NOT_TEXT.items():
         if first.startswith(starts):
             raise BadInputError(Problem(cause, fix, name))
-    return judge_log(chain([first], iter(partial(file.read, _CHUNK), b"")), exit_code=exit_code)
+    if exit_code is None and _OF_A_JOB.match(first):
+        jobs = [(job, judge_log(lines)) for job, lines in _lines_by_job(first, file)]
+        return jobs if jobs[1:] else [(None, jobs[0][1])]
+    return [(None, judge_log(chain([first], iter(partial(file.read, _CHUNK), b"")), exit_code=exit_code))]
+
+
+def _lines_by_job(first: bytes, file: IO[bytes]) -> Iterator[tuple[str | None, Iterator[bytes]]]:
+    """Splits what `gh run view --log` prints, in which each line starts with its job's name."""
+    job = b""
+
+    def job_of(line: bytes) -> str:
+        nonlocal job
+        job = named[1] if (named := _OF_A_JOB.match(line)) else job
+        return job.decode("utf-8-sig", "replace")
+
+    rest = iter(partial(file.readline, _CHUNK), b"")
+    return groupby(chain(io.BytesIO(first + next(rest, b"")), rest), job_of)
 
 
 def _judge_zip(archive: Archive, name: str) -> list[tuple[str | None, Cause]]:

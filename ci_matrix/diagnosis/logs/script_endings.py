@@ -10,11 +10,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _EXIT_CODE = re.compile(r"(?i)\bexit(?:ed with|ing with)?[ _](?:code|status)\W{0,3}(\d{1,3})\b")
-_ALL_PASSED = re.compile(r"(?i:\ball (?:\d+ )?(?:\w+ )?(?:tests|checks) (?:have )?passed)|\b[Tt]ests? PASSED\b")
+_ALL_PASSED = re.compile(
+    r"(?i:\ball (?:\d+ )?(?:\w+ )?(?:tests|checks) (?:have )?passed|\b([1-9]\d*)(?:/| of )\1 (?:\w+ )?passed)"
+    r"|\b[Tt]ests? PASSED\b"
+)
 _SAYS_FAILED = re.compile(r"(?<!\b0 )\bFAIL(?:ED|URE)?\b(?![:=]? *0\b)(?![_/=])|^\W*[\w -]{0,40}\bfailed[.!]?$")
-_SAYS_ERROR = re.compile(r"\b(?:ERROR|FATAL)\b[:\]]|^\W*(?:Error|error|fatal): ")
+_SAYS_ERROR = re.compile(
+    r"\b(?:ERROR|FATAL)\b[:\]]|^\W*(?:Error|error|fatal): "
+    r"|^\S*sh: .*: (?:No such file or directory|(?:command )?not found|Permission denied)$"  # the shell's own
+)
 _MENTIONS_FAILURE = re.compile(r"(?i)(?<!\b0 )(?<!\bno )\bfail(?:ed|ure)\b(?![:=]? *0\b)|\bgiving up\b")
-_AT_THE_END, _NEAR_THE_END = 5, 20  # lines
+_AT_THE_END, _NEAR_THE_END = 5, 40  # lines
 
 
 class ScriptEnding(NamedTuple):

@@ -9,6 +9,7 @@ from functools import cache, partial
 from statistics import median
 from typing import Any
 
+from ci_matrix.core.findings import Verdict
 from ci_matrix.core.test_results import FAILED, LONGEST_ID
 from ci_matrix.diagnosis.model import NIGHTS, TESTS_FAILED, Cause, JobResult, failed_tests_cause
 from ci_matrix.diagnosis.test_history.matrix import Matrix, Pattern
@@ -124,6 +125,12 @@ def alike(tests: Iterable[TestHistory]) -> list[list[TestHistory]]:
     for test in tests:
         groups[test.heading, test.has_failed, test.pattern, tuple(test.suspects)].append(test)
     return list(groups.values())
+
+
+def tell_what_changed(result: JobResult, tests: Iterable[TestHistory]) -> bool:
+    """Says whether a job's tests tell more than its own last pass would: each has its suspects, or is flaky."""
+    told = (test.suspects or test.state is State.FLAKY for test in tests if test.has_failed)
+    return result.verdict is Verdict.FAILED and any(told)
 
 
 def with_tests_in_order(cause: Cause, tests: Sequence[TestHistory]) -> Cause:

@@ -89,7 +89,9 @@ class CatchUp:
         for run in self._earlier_runs():
             if stored and stored.has_read(run.id, run.run_attempt):
                 break
-            if run.conclusion == "success" and run.run_attempt == 1 and not self._is_to_compare(nights[0], stored):
+            # A green run may have left the job out, so it is not taken to have mended a test.
+            is_green = run.conclusion == "success" and run.run_attempt == 1 and not (stored and stored.has_failures)
+            if is_green and not self._is_to_compare(nights[0], stored):
                 nights.insert(0, JobResult.of_run(run, name, PASSED))
             elif self._may_go_on():
                 nights[:0] = self._read(run, name)
@@ -101,8 +103,8 @@ class CatchUp:
         last = next((night for night in reversed(stored.nights) if night.ran_the_rest), None) if stored else None
         if last and self._is_to_compare(nights[0], stored):
             with self._reader.failures.attempt(f"read the last pass of {name}", optional=True):
-                run = next((run for run in self._watched.runs if run.id == last.run_id), None)
-                again = self._read(run or self._reader.run(last.run_id), name)
+                listed = next((run for run in self._watched.runs if run.id == last.run_id), None)
+                again = self._read(listed or self._reader.run(last.run_id), name)
                 nights[:0] = [night for night in again if night.record.tests and night.order < nights[0].order]
         if not all(night.is_complete for night in nights):
             return None

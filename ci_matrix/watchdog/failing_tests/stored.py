@@ -108,6 +108,10 @@ class StoredJob(Stored):
     tests: tuple[StoredTest, ...] = ()
     unlisted: int = 0  # failed tests for which there is no room
 
+    @property
+    def has_failures(self) -> bool:
+        return bool(self.unlisted) or any(test.has_failed for test in self.tests)
+
     def has_read(self, run_id: int, attempt: int) -> bool:
         return any((night.run_id, night.attempt) == (run_id, attempt) for night in self.nights)
 
@@ -159,7 +163,7 @@ class WorkflowTests(Stored):
 
     @property
     def has_failures(self) -> bool:
-        return any(job.unlisted or any(test.has_failed for test in job.tests) for job in self.jobs)
+        return any(job.has_failures for job in self.jobs)
 
     def new_since(self, old: WorkflowTests) -> list[str]:
         """Returns the tests that have broken since, and were not broken in any job. Those are worth a notification."""

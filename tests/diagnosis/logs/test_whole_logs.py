@@ -86,6 +86,9 @@ TIDYING = "\n".join(f"sending notice {number}" for number in range(30))
         (f"FAIL: 0\n0 FAILED\n{TIDYING}", "unknown", ""),
         ("attempt 1 FAILED with exit code 1\nAll tests passed\nbye", "passed", ""),
         (f"{KILLED}\nresults written", "unknown", ""),
+        ("trial 1: FAIL\ntrial 2: FAIL\nOverall: 5/5 models passed\nbye", "passed", ""),
+        ("bash: nightly.sh: No such file or directory", "failed", "nightly.sh"),
+        (f"FAILED tests/test_a.py::test_b - assert 1 == 2\n{TIDYING}", "failed", "test_b"),
         (
             "step 9\nslurmstepd: error: *** JOB 7 ON a CANCELLED AT 2026-03-02T03:00:00 DUE TO TIME LIMIT ***",
             "failed",
@@ -122,6 +125,15 @@ def test_an_exit_code_is_of_one_log(tmp_path):
     write_files(tmp_path, {"logs.zip": b"PK\x05\x06" + bytes(18)})
     assert "leave --exit-code out" in ci_matrix(tmp_path, "explain", "--log", "logs.zip", "--exit-code", 1).err
     assert "goes with --log" in ci_matrix(tmp_path, "explain", "7", "--exit-code", 1).err
+
+
+def test_what_gh_prints_of_a_run_is_split_into_its_jobs(tmp_path):
+    jobs = {"tests (3.11)": stamped(step("pytest"), CANCEL), "tests (3.12)": red(TESTS), "lint": green("")}
+    text = b"".join(f"{job}\tStep\t".encode() + line for job, log in jobs.items() for line in log.splitlines(True))
+    told = ci_matrix(tmp_path, "explain", "--log", "-", "--format", "json", stdin=text).json["jobs"]
+    assert {job["name"]: job["verdict"] for job in told} == dict(
+        zip(jobs, ["cancelled", "failed", "passed"], strict=True)
+    )
 
 
 PORT_ERROR = "a:1:2 [0] transport/net_ib.cc:93 NCCL WARN NET/IB : Got async event : port error"
