@@ -142,8 +142,7 @@ def _cause_of_failure(log: LogFacts) -> Cause:
             return log.last_words
         return _cause_of(error)
     if not log.failure:
-        of_tests = failed_tests_cause(list(log.failed_tests)) if log.failed_tests else None
-        return _known_last_words(log) or of_tests or _without_ending(log)
+        return _known_last_words(log) or _without_ending(log)
     if log.has_failed_tests:
         return _cause_of_tests(log, log.failure)
     return log.last_words or log.failure
@@ -151,10 +150,13 @@ def _cause_of_failure(log: LogFacts) -> Cause:
 
 def _without_ending(log: LogFacts) -> Cause:
     """Returns the cause for a log that stops short. An exception at its end is a failure, and an earlier one a hint."""
+    of_tests = failed_tests_cause(list(log.failed_tests)) if log.failed_tests else None
+    if of_tests and log.has_listed_failures:
+        return of_tests
     errors = [error for error in log.errors if error.role is not Role.SYMPTOM and not error.is_warning]
     if errors and errors[-1].exception and log.last_line - errors[-1].line <= _EXCEPTION_REACH:
         return _cause_of(errors[-1])
-    likeliest = errors[-1].cause if errors else log.last_words
+    likeliest = of_tests or (errors[-1].cause if errors else log.last_words)
     if not likeliest:
         return _NO_ENDING
     reason = f"the log does not show how the job ended; its likeliest error: {likeliest.reason}"

@@ -73,6 +73,7 @@ class LogFacts:
     success: Cause | None = None  # the last test run that passed
     mostly_skipped: bool = False  # the last test run skipped more tests than it passed
     counts: Counts | None = None  # of all the test runs
+    has_listed_failures: bool = False  # as a test run does once it has ended
     left_tests_out: bool = False  # a test run was stopped early
     failed_step: LoggedStep | None = None  # the first
     last_line: int = 0
@@ -311,6 +312,7 @@ class _Reader:
             return
         if test := error_lines.failed_test(window.line(match.start())):
             self.facts.failed_tests[test] = None
+            self.facts.has_listed_failures |= not window.before(match.start())
 
     def on_summary(self, window: Window, match: re.Match[bytes], read_counts: Callable[[str], Counts | None]) -> None:
         facts, start = self.facts, match.start()
