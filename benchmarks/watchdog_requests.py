@@ -1,9 +1,11 @@
 """Requests in sweeps of 50 scheduled workflows with ten good nights behind them. One is a matrix of 250 rows.
 
 It counts what GitHub's quota counts: every request to the API, and no download from storage. Each figure is the
-worse of two cases: in a checkout with every run on a commit of its own, and with no checkout and one commit.
+worst of four cases: in a checkout with every run on a commit of its own, or with no checkout and one commit; and with
+`watchdog.tests` on or off.
 """
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -37,7 +39,7 @@ def failed_fast(run, name, runner):
     run.job(name, "cancelled" if run.jobs else "failure", runner=runner, log=TEST_FAILURE)
 
 
-def sweeps(jobs, row, with_checkout):
+def sweeps(jobs, row, with_checkout, with_tests):
     """`jobs` take turns among the small workflows. Gives the first sweep's requests, the most of any later one, the
     issues, and the sweeps that it takes to read every row.
     """
@@ -53,6 +55,7 @@ def sweeps(jobs, row, with_checkout):
             for each in range(0 if number else ROWS):
                 row(run, f"tests ({each})", f"runner-{each % 40}")
         project, counts = write_files(Path(folder), hub.files if with_checkout else {}), []
+        write_files(project, {"ci-matrix.yaml": f"watchdog: {{tests: {str(with_tests).lower()}}}"})
         has_rows_left, sweeps_to_read = True, 1
         while len(counts) < 2 or (has_rows_left and len(counts) < MOST_SWEEPS):
             hub.requests.clear()
@@ -61,9 +64,9 @@ def sweeps(jobs, row, with_checkout):
             assert result.code == 0, result.out + result.err
             assert len({job["workflow"] for job in result.json["jobs"]}) == WORKFLOWS
             counts.append(len(hub.requests))
-            has_rows_left = any(finding["rule"] == "too-many-logs" for finding in result.json["findings"])
+            has_rows_left = any(finding["rule"] in ("too-many-logs", "tests-wait") for finding in result.json["findings"])
             sweeps_to_read += has_rows_left
-            if len(counts) == 2:
+            if len(counts) == 2 and not with_tests:
                 assert not [write for write in hub.writes if "/issues" in write.path]
         return counts[0], max(counts[1:]), len(hub.issues), sweeps_to_read
 
@@ -80,7 +83,8 @@ NIGHTS = {
     "a pool's outage": ([QUEUED], QUEUED, 300),
 }
 for what, (jobs, row, target) in NIGHTS.items():
-    first, later, issues, to_read = map(max, *(sweeps(jobs, row, with_checkout) for with_checkout in (True, False)))
+    cases = itertools.product((True, False), repeat=2)
+    first, later, issues, to_read = map(max, *(sweeps(jobs, row, *case) for case in cases))
     figure(f"{what}: the first sweep", first, target)
     figure(f"{what}: each later one", later, 60)
     figure(f"{what}: sweeps to read every row", to_read, MOST_SWEEPS)
