@@ -64,7 +64,9 @@ def sweeps(jobs, row, with_checkout, with_tests):
             assert result.code == 0, result.out + result.err
             assert len({job["workflow"] for job in result.json["jobs"]}) == WORKFLOWS
             counts.append(len(hub.requests))
-            has_rows_left = any(finding["rule"] in ("too-many-logs", "tests-wait") for finding in result.json["findings"])
+            has_rows_left = any(
+                finding["rule"] in ("too-many-logs", "tests-wait") for finding in result.json["findings"]
+            )
             sweeps_to_read += has_rows_left
             if len(counts) == 2 and not with_tests:
                 assert not [write for write in hub.writes if "/issues" in write.path]

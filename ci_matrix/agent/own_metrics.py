@@ -13,6 +13,7 @@ from ci_matrix.core.files import read_text
 METRICS_VARIABLE = "CI_MATRIX_METRICS_FILE"
 
 _LARGEST_FILE, _MOST_METRICS, _DEEPEST = 1_000_000, 100, 4
+_MOST_PROBLEMS = 5
 _NAME = r"\w[\w ./%@()=,:+\[\]-]{0,79}"
 _LARGEST = 2.0**63  # a record holds no more
 
@@ -25,8 +26,11 @@ def read_own_metrics(path: Path, redact: Callable[[str], str]) -> tuple[dict[str
     values: dict[str, Any] = {}
     problems: list[Problem] = []
     try:
-        for document in _documents(read_text(path, _LARGEST_FILE, METRICS_VARIABLE) if path.exists() else ""):
-            values.update(_flattened(document, "", _DEEPEST))
+        for found in _documents(read_text(path, _LARGEST_FILE, METRICS_VARIABLE) if path.exists() else ""):
+            if isinstance(found, Problem):
+                problems.append(found)
+            else:
+                values.update(_flattened(found, "", _DEEPEST))
     except BadInputError as error:
         problems += error.problems
     numbers = {
@@ -43,22 +47,22 @@ def read_own_metrics(path: Path, redact: Callable[[str], str]) -> tuple[dict[str
     return dict(list(numbers.items())[:_MOST_METRICS]), problems
 
 
-def _documents(text: str) -> Iterator[dict[str, Any]]:
-    """Yields the JSON objects that stand one after another in a text."""
-    decoder, visible = json.JSONDecoder(parse_int=float), re.compile(r"\S")
-    fix, start = 'write a JSON object, such as {"latency_ms": 41.5}', visible.search(text)
-    while start:
+def _documents(text: str) -> Iterator[dict[str, Any] | Problem]:
+    """Yields the JSON objects that stand one after another in a text. After a bad one, it goes on at a line's `{`."""
+    decoder, start, bad = json.JSONDecoder(parse_int=float), re.compile(r"\S").search(text), 0
+    while start and bad < _MOST_PROBLEMS:
+        document, cause = None, "it is not a JSON object of numbers"
         try:
             document, end = decoder.raw_decode(text, start.start())
-        except json.JSONDecodeError as error:
-            raise BadInputError(Problem(f"it is not JSON ({error.msg})", fix, METRICS_VARIABLE, error.lineno)) from None
-        except RecursionError:
-            document = None
-        if not isinstance(document, dict):
-            line = text.count("\n", 0, start.start()) + 1
-            raise BadInputError(Problem("it is not a JSON object of numbers", fix, METRICS_VARIABLE, line))
-        yield document
-        start = visible.search(text, end)
+        except (ValueError, RecursionError):
+            cause = "it is not JSON"
+        if isinstance(document, dict):
+            yield document
+            start = re.compile(r"\S").search(text, end)
+        else:
+            line, bad = text.count("\n", 0, start.start()) + 1, bad + 1
+            yield Problem(cause, 'write a JSON object, such as {"latency_ms": 41.5}', METRICS_VARIABLE, line)
+            start = re.compile(r"(?m)^{").search(text, start.end())
 
 
 def _flattened(document: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

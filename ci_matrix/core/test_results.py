@@ -65,13 +65,14 @@ class TestResults:
 def combined(runs: Sequence[TestResults], has_passed: bool) -> TestResults:
     """Joins the runs of tests of one step or job, given in their order. `has_passed` says how that ended.
 
-    A test that fails and then passes is flaky if the later run was a retry: it ran only what had failed, or all ended
-    well. Otherwise the two runs may have had different settings, and the failure stands.
+    A test that fails and then passes is flaky if the later run was a retry: it left out what had passed, or all
+    ended well. Otherwise the two runs may have had different settings, and the failure stands.
     """
     tests: List[Tuple[str, str, Optional[float]]] = []
     failed: Dict[str, Optional[float]] = {}
     for run in runs:
-        is_retry = has_passed or all(test in failed for test in (*run.passed, *run.failed))
+        has_only_failed_tests = all(test in failed for test in (*run.passed, *run.failed))
+        is_retry = has_passed or (has_only_failed_tests and any(outcome == PASSED for _, outcome, _ in tests))
         for test in failed.keys() & run.passed.keys() if is_retry else ():
             tests.append((test, FLAKY, failed.pop(test)))
         failed.update(run.failed)

@@ -102,6 +102,45 @@ def test_any_frameworks_report_is_read(job):
     assert "PRIVATE" not in job.uploaded()
 
 
+@pytest.mark.parametrize(
+    ("name", "secret"),
+    [
+        ("TestG/ghp_" + "a1B2" * 9, "a1B2a1B2"),
+        ("TestG/tok_en/AbCdEf123456", "AbCdEf"),
+        ("TestG/hunter2hunter2", "hunter2"),
+        ("TestG/argSecret98765", "argSecret"),
+        ("test[Zq81mmTr]", "Zq81mmTr"),
+    ],
+)
+def test_a_secret_is_hidden_as_a_runner_respells_it(job, name, secret):
+    (job.folder / "cases").write_text(junit(case(name, "<failure/>")))
+    variables = {"A": "tok en/AbCdEf123456", "B": "Hunter2Hunter2", "API_TOKEN": "bob:Zq81mmTr"}
+    job.plain_step(": --token argSecret98765\ncp cases junit.xml", **variables)
+    assert job.finish().tests.failed and secret not in job.uploaded() + job.read("GITHUB_STEP_SUMMARY")
+
+
+def test_parameters_from_committed_data_are_kept_and_those_from_a_steps_file_are_not(job):
+    folder = job.folder / "suite/v1.2"
+    folder.mkdir(parents=True)
+    (folder / "models.txt").write_text("meta-llama/Llama-3.1-8B")
+    (folder / "test_a.py").write_text(
+        "import glob, pytest\n@pytest.mark.parametrize('x', [open(f).read() for f in glob.glob('*/*.txt')])\n"
+        "def test_a(x, tmp_path): (tmp_path / 'in.xml').write_text(open('../cases').read())"
+    )
+    (job.folder / "cases").write_text(junit(case("of_an_inner_run", "<failure/>")))
+    commit = "git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a"
+    subprocess.run(commit, shell=True, cwd=folder.parent, check=True)
+    (folder / "key.txt").write_text("correct-horse-battery")
+    job.plain_step(f"cd suite; {PYTEST} --junitxml=j.xml --junit-prefix=gpu --basetemp=$RUNNER_TEMP/t")
+    assert set(outcomes(job.finish())) == {f"v1.2/test_a.py::test_a[{x}]" for x in ("meta-llama/Llama-3.1-8B", "...")}
+
+
+def test_a_report_that_a_later_command_replaced_hides_no_failure(job):
+    (job.folder / "test_a.py").write_text("def test_a(): assert 0\ndef test_b(): pass")
+    job.plain_step(f"{PYTEST} -k test_a.py --junitxml=j.xml || {PYTEST} -k test_b --junitxml=j.xml; exit 1")
+    assert job.finish("failure").steps[0].tests.failed == 1 and "no JUnit file lists" in job.read("GITHUB_STEP_SUMMARY")
+
+
 def test_only_reports_that_the_job_has_made_count_and_each_once(job, tmp_path_factory):
     other, outside = tmp_path_factory.mktemp("other"), tmp_path_factory.mktemp("outside")
     for folder in (job.folder, other):
@@ -162,6 +201,10 @@ def test_a_failure_is_flaky_only_if_a_retry_passed(later, has_passed, outcome):
     assert combined([run(a="failed", b="passed"), later], has_passed).outcomes_of({"a"}) == {"a": outcome}
 
 
+def test_a_suite_that_fails_whole_and_passes_with_other_settings_has_failed():
+    assert list(combined([run(a="failed"), run(a="passed")], has_passed=False).failed) == ["a"]
+
+
 def test_a_jobs_own_numbers_are_recorded_from_every_step(job):
     job.plain_step("""echo '{"latency_ms": 40, "gsm8k": {"accuracy": 0.9}}' > "$CI_MATRIX_METRICS_FILE" """)
     job.plain_step("""echo '{"latency_ms": 41.5, "ppl": NaN}' >> "$CI_MATRIX_METRICS_FILE" """)
@@ -175,7 +218,7 @@ def test_a_jobs_own_numbers_are_recorded_from_every_step(job):
     [
         ('{"a": 1, "note": "PRIVATE", "ok": true}', "2 of its values are not numbers"),
         ('{"a": 1, "ghp_PRIVATE0123456789abcdef": 2}', "their names are not plain"),
-        ('{"a": 1}\n{"PRIVATE": 2,', "CI_MATRIX_METRICS_FILE:2: it is not JSON"),
+        ('\n{"PRIVATE": 2,\n{"a": 1}', "CI_MATRIX_METRICS_FILE:2: it is not JSON"),
         ('{"a": 1}\n["PRIVATE"]', "not a JSON object"),
     ],
 )

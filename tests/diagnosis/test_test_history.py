@@ -54,7 +54,9 @@ def page_of(folder, *records):
         ("FpFp", "flaky", 0),
         ("pr", "flaky", 1),
         ("prpF", "flaky", 1),
-        ("FpFFF", "failing", 2),  # a flaky test can break too
+        ("pFpFF", "failing", 3),  # what failed once before may have been broken then too
+        ("FpFpFF", "flaky", 0),
+        ("FpFpFFF", "failing", 4),  # a flaky test can break too
         ("FFFpF", "new", 4),  # a break that was mended is no flake
         ("F" + "p" * 15 + "F", "new", 16),
         ("pFp", "fixed", 2),
@@ -148,6 +150,18 @@ def test_a_test_that_fails_whenever_it_lands_on_one_machine_is_not_flaky(tmp_pat
     nights = [with_tests(n, {TEST: ("failed", "passed")[n % 2]}, job=SAME, runner="ab"[n % 2]) for n in range(3)]
     (test,) = only_job(tmp_path, *nights)["tests"]
     assert (test["state"], test["follows"]["kind"]) == ("failing", "machine")
+
+
+@pytest.mark.parametrize(("runners", "state"), [("abab" + "a", "failing"), ("aba", "flaky"), ("abaaa", "flaky")])
+def test_on_other_commits_a_machine_takes_three_failures_and_no_pass(tmp_path, runners, state):
+    nights = [with_tests(n, {TEST: ("failed", "passed")[n % 2]}, runner=runner) for n, runner in enumerate(runners)]
+    assert only_job(tmp_path, *nights)["tests"][0]["state"] == state
+
+
+def test_a_row_that_lands_on_any_driver_blames_none_by_another_rows_pass(tmp_path):
+    drivers = ["1.19.1", "1.18.0", "1.19.1"]
+    nights = [row(n, "a", "failed" if n == 2 else "passed", driver=driver) for n, driver in enumerate(drivers)]
+    assert explained(tmp_path, *nights, row(2, "b", "passed"))["unit-tests (a)"]["tests"][0]["follows"] is None
 
 
 def counted(number, passed, skipped=0):

@@ -145,6 +145,22 @@ def test_news_that_was_refused_is_told_by_the_next_sweep_and_once(hub, next_run)
     assert actions(hub, code=3) == [] and actions(hub) == ["comment"] and len(hub.comments) == 1
 
 
+def test_a_green_night_that_ran_few_tests_mends_nothing(hub, next_run):
+    add(next_run(), {A: "failed"} | {f"{B}{number}": "passed" for number in range(10)})
+    hub.sweep()
+    add(next_run(), {f"{B}0": "passed"})
+    assert actions(hub) == [] and states(hub) == ["open"]
+
+
+def test_among_more_failures_than_are_followed_only_a_new_one_notifies(hub, next_run):
+    def night_with(failed, other):
+        add(next_run(), {f"{A}{n}": "failed" if n in failed else "passed" for n in range(250)} | {B: other})
+        return actions(hub)
+
+    assert night_with(range(250), "passed") == ["open"] and night_with(range(250), "failed") == ["comment"]
+    assert night_with(range(80, 100), "failed") == [] and f"{A}99" in hub.issues[0]["body"]
+
+
 def test_an_id_stays_text_and_cannot_pose_as_a_marker(hub, next_run):
     add(next_run(), {f"a.py::b[@everyone <!channel> `` {Marker(key='x')}]": "failed"})
     hub.sweep()

@@ -303,7 +303,7 @@ class GuardedRun:
             return step
         from ci_matrix.agent.test_reports.collect import record_tests
 
-        counts = record_tests(job, self._reported(step), sessions, written, printed, script, self._redactor().known)
+        counts = record_tests(job, self._reported(step), sessions, written, printed, script, self._redactor())
         self._record(replace(step, tests=counts))
         return replace(step, tests=counts)
 

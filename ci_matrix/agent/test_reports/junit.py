@@ -62,14 +62,15 @@ def _test_of(case: ElementTree.Element, suite: str, sources: Sources) -> Reporte
 
 
 def _id_of(case: ElementTree.Element, suite: str, sources: Sources) -> str:
-    """Returns pytest's id for a test in a Python file, and for any other, its class and its name with a dot between."""
-    scope, name = case.get("classname", "" if suite == "pytest" else suite), case.get("name", "")
-    if not scope:  # pytest names a whole file so, where it has skipped it or could not import it
-        return sources.node_id(name, is_pytests=suite == "pytest") or name
-    node_id = sources.node_id(scope, is_pytests=suite == "pytest")
+    """Returns pytest's id for a test of its, and for any other, its class and its name with a dot between."""
+    scope, name = case.get("classname", ""), case.get("name", "")
+    # unittest's reporters name the suite after the class. pytest gives no class to a file that it has not run.
+    is_unittests = bool(scope) and suite.startswith(scope)
+    node_id = None if is_unittests else sources.node_id(scope or name, is_pytests=suite == "pytest")
     if node_id:
-        return f"{node_id}::{name}"
-    return name if name == scope or name.startswith((f"{scope}.", f"{scope} ")) else f"{scope}.{name}"
+        return f"{node_id}::{name}" if scope else node_id
+    scope = scope or suite
+    return name if not scope or name == scope or name.startswith((f"{scope}.", f"{scope} ")) else f"{scope}.{name}"
 
 
 def _seconds(text: str) -> float | None:

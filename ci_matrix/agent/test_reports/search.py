@@ -40,7 +40,7 @@ def find_written(tops: Iterable[str], script: str, since: float, seconds: float)
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
-                    waiting += [] if entry.name in _NOT_SEARCHED else [entry.path]
+                    waiting += [] if entry.name in _NOT_SEARCHED or _is_a_tests_own(entry.path) else [entry.path]
                 elif entry.name.endswith(".xml"):
                     paths.append(entry.path)
     times = {}
@@ -49,6 +49,11 @@ def find_written(tops: Iterable[str], script: str, since: float, seconds: float)
             if path.is_file() and path.stat().st_mtime >= since - _CLOCK_TICK:
                 times[path.resolve()] = path.stat().st_mtime_ns
     return XmlSearch(sorted(times, key=lambda path: (times[path], path)), list(folders), not waiting)
+
+
+def _is_a_tests_own(folder: str) -> bool:
+    """Says whether pytest made the folder for a test's files. It numbers those, and links the last as `current`."""
+    return folder[-1].isdigit() and os.path.islink(f"{folder.rstrip('0123456789')}current")  # noqa: PTH114
 
 
 def checked_out(files: Iterable[Path]) -> set[Path]:

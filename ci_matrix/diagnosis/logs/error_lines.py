@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from typing import NamedTuple
 
 from ci_matrix.core.findings import Verdict
@@ -67,6 +67,9 @@ EXCEPTION_MARKERS = {
     b"what": re.compile(rb"what\(\): "),
 }
 _EXCEPTION_START = re.compile(rb"(?:^ {0,2}|[\])|]:? +|^#\d+ [\d.]+ )((?:[a-z_]\w{0,60}\.){0,9}(?:[A-Z]\w{0,60})?)$")
+TRACEBACK = re.compile(rb"Traceback \(most recent call last\):")
+_UNMARKED_EXCEPTION = re.compile(rb"(?!.*(?:Error|Exception): |KeyboardInterrupt|SystemExit)(?:\w+\.)*[A-Z]\w+(?:: |$)")
+_LINE = re.compile(rb"[^\n]+")
 _RAISED = re.compile(rb"\w(?:Error|Exception): |\bwhat\(\): |Check failed|panicked at|terminate called")
 # As PyTorch, torchrun, Open MPI and vLLM mark a rank's lines.
 _RANK = re.compile(rb"\[(?:rank|default|\d+,)[ :=]?(\d{1,6})\]|\(Worker_TP(\d{1,6})|\(VllmWorker rank=(\d{1,6})", re.I)
@@ -78,6 +81,7 @@ _PYTHON_WARNING = re.compile(rb"[a-z]Warning: ")
 _GOES_ON = re.compile(
     rb"(?i)\bretrying\b|\bwill retry\b|\btrying (?:again|port|the next|(?:a |the )?fallback)|\bfalling back\b"
 )
+_RETRIES = re.compile(rb"(?i)\W*(?:retrying|trying again)\b")
 _TOOL = re.compile("|".join(vendor.rules.tool for vendor in VENDORS.values() if vendor.rules.tool).encode(), re.I)
 _TOOL_REACH = 400  # bytes, from a vendor's tool in a script to its answer
 _DETAILS_REACH = 2000  # bytes, from an error to the end of the details below it
@@ -148,11 +152,28 @@ def error_of_exception(window: Window, place: int) -> LoggedError | None:
     traceback = window.text.rfind(b"Traceback (most", max(place - _DETAILS_REACH, 0), place)
     if traceback > 0 and b"Exception ignored " in next(window.lines_before(traceback), b""):  # as Python exits
         return None
-    whole = shown(start[1] + after)
+    return _raised(shown(start[1] + after), window, place)
+
+
+def error_of_traceback(window: Window, place: int) -> LoggedError | None:
+    """Returns the error for the traceback that starts here, if its exception has no marker, as a bare assertion's."""
+    indent, end = len(window.before(place)), window.text.find(b"\n", place)
+    for line in islice(_LINE.finditer(window.text, end + 1), _STACK_REACH) if end > 0 else ():
+        text = unstamped(line[0])[indent:].rstrip()
+        if not text.startswith(b" "):
+            is_ignored = b"Exception ignored " in next(window.lines_before(place), b"")
+            is_new = _UNMARKED_EXCEPTION.match(text) and not is_ignored and not _WARNING.search(window.before(place))
+            return _raised(shown(text), window, line.end() - len(text) - line[0].endswith(b"\r")) if is_new else None
+    return None
+
+
+def _raised(whole: str, window: Window, place: int) -> LoggedError:
     exception, _, text = whole.partition(":")
     fix, lines = "read the traceback above this line", window.quote(place, place)
     cause = Cause(Verdict.FAILED, EXCEPTION, whole, fix, lines, window.line_number(place), f"{EXCEPTION}:{exception}")
-    return LoggedError(cause, Role.VAGUE, Phase.WORK, _rank(before), raised=True, exception=exception, text=text)
+    return LoggedError(
+        cause, Role.VAGUE, Phase.WORK, _rank(window.before(place)), raised=True, exception=exception, text=text
+    )
 
 
 def is_python_warning(window: Window, start: int) -> bool:
@@ -225,7 +246,14 @@ def is_mention(window: Window, start: int, end: int) -> bool:
 
 
 def is_harmless(message: Message, window: Window, start: int) -> bool:
-    """Says whether the line at this place holds what the message lists as `harmless`."""
+    """Says whether the line at this place holds what the message lists as `harmless`, or is tried again below."""
+    below = window.text[start : start + _DETAILS_REACH].split(b"\n", 2)[1:2]
+    if (
+        message.role is Role.NOTICE
+        and message.verdict is Verdict.FAILED
+        and any(map(_RETRIES.match, map(unstamped, below)))
+    ):
+        return True
     return bool(message.harmless and re.search(message.harmless.encode(), window.line(start)))
 
 
@@ -334,6 +362,8 @@ def last_lines(window: Window, place: int, most: int) -> list[tuple[int, str]]:
 def _last_lines(window: Window, place: int, most: int) -> list[tuple[int, bytes]]:
     """Returns those of a step's last lines that may tell of an error, with their numbers. A stack does not count."""
     lines = [window.line(place), *map(unstamped, islice(window.step_lines_before(place), most + _STACK_REACH))]
+    # A line that is followed by a retry has not ended anything.
+    lines[1:] = [b"" if _RETRIES.match(below) else line for below, line in pairwise(lines)]
     numbered = zip(count(window.line_number(place), -1), lines)
     nearest = [(number, line) for number, line in numbered if not _FRAME.search(line)][: most + 1]
     return [(number, line) for number, line in reversed(nearest) if not any(each.search(line) for each in _NO_ERROR)]

@@ -29,8 +29,8 @@ _EXCEPTION_REACH = (
     100  # lines, from an exception to the end of a log that has no ending, in which a script may still tidy up
 )
 _NOTICE_REACH = 5  # likewise, from a notice
-# The rules that exit codes name: timeout(1)'s, and a shell's for a signal.
-_ENDED_FROM_OUTSIDE: dict[int | None, str] = {124: "test-timeout", 130: "cancelled", 143: "cancelled"}
+# Exit codes: timeout(1)'s, and a shell's for a signal.
+_TIMED_OUT, _INTERRUPTED = 124, (130, 143)
 _DIED: dict[int | None, str] = {134: _CRASH, 135: _CRASH, 137: "killed", 139: _CRASH}
 
 _NO_ENDING = Cause(
@@ -50,12 +50,17 @@ def judge_log(
     `exit_code` tells it. `failed_at` is when the step ended that GitHub lists as failed.
     """
     log = read_log(chunks, failed if exit_code is None else exit_code != 0, failed_at)
-    if rule := _ENDED_FROM_OUTSIDE.get(exit_code):
-        log.endings.setdefault(rule, _of_exit_code(rule, log))
+    if exit_code == _TIMED_OUT:
+        reason = "a command ran into the time limit that the job gave it"
+        fix = "run it under `ci-matrix guard` to see where it waits; if it is only slow, raise its limit"
+        log.endings.setdefault("test-timeout", replace(_of_exit_code("test-timeout", log), reason=reason, fix=fix))
+    elif exit_code in _INTERRUPTED and not _decisive_error(log):
+        log.endings.setdefault("cancelled", _of_exit_code("cancelled", log))
     seen = [error.cause for error in log.errors if error.is_worth_telling]
     seen += [*log.own_verdicts.values(), *log.endings.values()]
     if log.passed:
         cause = _cause_of_pass(log)
+        seen += [_cause_of_tests(log, log.failure)] if log.failure and log.test_counts else []
         return replace(cause, counts=log.counts, survived=_others(cause, [*seen, *log.survived.values()]))
     cause = _cause_of_ending(log) if log.was_stopped else _cause_of_failure(log)
     if (rule := _DIED.get(exit_code)) and cause.rule == UNEXPLAINED:

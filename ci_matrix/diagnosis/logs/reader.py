@@ -196,6 +196,7 @@ def _searches() -> Iterator[tuple[bytes, re.Pattern[bytes], _Handler]]:
         yield form.word.encode(), pattern, partial(_Reader.on_summary, read_counts=form.read_counts)
     for word, pattern in error_lines.FAILED_TEST_MARKERS.items():
         yield word, pattern, _Reader.on_failed_test
+    yield b"traceback", error_lines.TRACEBACK, _Reader.on_exception
     for word, pattern in error_lines.EXCEPTION_MARKERS.items():
         yield word, pattern, _Reader.on_exception
 
@@ -272,7 +273,8 @@ class _Reader:
         """Keeps the first that ended a rank. Of the others it keeps the last before a wait: the rest were caught."""
         if self.phase is not Phase.WORK:
             return
-        error = error_lines.error_of_exception(window, match.start())
+        read = error_lines.error_of_traceback if match.re is error_lines.TRACEBACK else error_lines.error_of_exception
+        error = read(window, match.start())
         if not error or self._is_from_passing_test(window, match):
             return
         kind = _Kind(error.cause.rule, error.role, error.phase, error.rank is not None)

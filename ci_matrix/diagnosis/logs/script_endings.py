@@ -19,7 +19,9 @@ _SAYS_ERROR = re.compile(
     r"\b(?:ERROR|FATAL)\b[:\]]|^\W*(?:Error|error|fatal): "
     r"|^\S*sh: .*: (?:No such file or directory|(?:command )?not found|Permission denied)$"  # the shell's own
 )
-_MENTIONS_FAILURE = re.compile(r"(?i)(?<!\b0 )(?<!\bno )\bfail(?:ed|ure)\b(?![:=]? *0\b)|\bgiving up\b")
+_MENTIONS_FAILURE = re.compile(
+    r"(?i)(?<!\b0 )(?<!\bno )\bfail(?:ed|ure)\b(?![:=]? *0\b)|\bgiving up\b|\bunexpectedly\b"
+)
 _AT_THE_END, _NEAR_THE_END = 5, 40  # lines
 
 

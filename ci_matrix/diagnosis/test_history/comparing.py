@@ -84,7 +84,7 @@ def _tests_of_cell(nights: Sequence[JobResult], matrix: Matrix, read_commits: Co
     latest, wanted = nights[-1], _of_interest(nights)
     if not wanted:
         return
-    most = most_run(nights)
+    most, recent = most_run(nights), tuple(nights[-NIGHTS:])
     ids, by_night = sorted(wanted), [outcomes_in(night, wanted, most) for night in nights]
     # Tests that break together have the same outcomes, so each course and each list of suspects is worked out once.
     course_by_outcomes = cache(partial(course_of, conditions=[night.conditions for night in nights]))
@@ -93,8 +93,9 @@ def _tests_of_cell(nights: Sequence[JobResult], matrix: Matrix, read_commits: Co
         course, has_failed, pattern = course_by_outcomes(outcomes), outcomes[-1] == FAILED, None
         if not course:
             continue
-        if has_failed and matrix.has_passed(test, latest.commit):
-            pattern = matrix.pattern(test, *([nights[at] for at in own] for own in (course.failures, course.passes)))
+        if has_failed and (course.passes or matrix.has_passed(test, latest.commit)):
+            failures, passes = ([nights[at] for at in own] for own in (course.failures, course.passes))
+            pattern = matrix.pattern(test, failures, passes, recent)
         if pattern and course.state is State.FLAKY:
             course = as_break(outcomes, course.failures, course.passes)
         since, runs = nights[course.since], len(course.failures) + len(course.passes)

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import groupby
 from typing import NamedTuple
 
 from ci_matrix.core.labels import pool_labels
@@ -18,6 +19,8 @@ from ci_matrix.vendors.model import Host
 _NIGHTS_OF_A_CELL = 3  # on one commit
 _FAILURES_OF_A_MACHINE = 2  # that sends someone to the lab, so one is never enough
 _VERSIONS_NAMED = 2
+_OF_THE_HOST = ("driver", "firmware", "model")
+_FAILURES_AMONG_PASSES = 3  # on other commits, by which a machine shows too
 
 _Results = tuple[JobResult, ...]
 
@@ -48,20 +51,34 @@ class Matrix:
         self._versions, self._pattern = cache(_versions), cache(self._find_pattern)
 
     def has_passed(self, test: str, commit: str) -> bool:
-        """Says whether the test has passed anywhere on this commit. Only then can its failure follow anything."""
+        """Says whether the test has passed anywhere on this commit."""
         return (commit, test) in self._passed
 
-    def pattern(self, test: str, failures: Sequence[JobResult], passes: Sequence[JobResult]) -> Pattern | None:
-        """Returns what a test's failure follows. It takes one cell's `failures`, and its `passes` in between."""
+    def pattern(
+        self, test: str, failures: Sequence[JobResult], passes: Sequence[JobResult], recent: _Results
+    ) -> Pattern | None:
+        """Returns what a test's failure follows. It takes a cell's `failures`, `passes` between and `recent` nights."""
         own = failures[-1]
         key = own.commit, test
         # A job with no list of its tests may not have had this one, unless it is a row of the same job.
-        elsewhere = (each for each in self._passed[key] if each.record.tests or each.matrix_job == own.matrix_job)
-        return self._pattern(own, (*failures, *self._failed[key]), tuple(elsewhere), tuple(passes))
+        elsewhere = (
+            each for each in self._passed.get(key, ()) if each.record.tests or each.matrix_job == own.matrix_job
+        )
+        return self._pattern(own, (*failures, *self._failed.get(key, ())), tuple(elsewhere), tuple(passes), recent)
 
-    def _find_pattern(self, own: JobResult, failed: _Results, elsewhere: _Results, between: _Results) -> Pattern | None:
+    def _find_pattern(
+        self, own: JobResult, failed: _Results, elsewhere: _Results, between: _Results, recent: _Results
+    ) -> Pattern | None:
         passed, apart = (*elsewhere, *between), {}
+        is_one_row = {each.cell for each in failed} == {own.cell} and all(each.cell != own.cell for each in passed)
         for kind in self._versions(own):
+            # Where a row lands on any host of a pool, it is as likely that the row is broken on all of them.
+            if (
+                is_one_row
+                and kind in _OF_THE_HOST
+                and _has_gone_back(self._versions(each).get(kind) for each in recent)
+            ):
+                continue
             bad, good, told = (self._values(kind, results) for results in (failed, passed, elsewhere))
             if told and set(bad).isdisjoint(good):
                 apart[kind] = name_some(bad), name_some(told)
@@ -89,18 +106,28 @@ def _versions(result: JobResult) -> dict[str, str]:
     return {kind: label + value for kind, (label, value) in versions.items() if value}
 
 
+def _has_gone_back(values: Iterable[str | None]) -> bool:
+    """Says whether a value has come back after another, which an upgraded host's does not."""
+    changes = [value for value, _ in groupby(filter(None, values))]
+    return len(changes) > len(set(changes))
+
+
 def _of_machine(own: JobResult, failed: _Results, elsewhere: _Results, between: _Results) -> Pattern | None:
     """Names the machine on which all the failures were, if the test has not passed there since they began."""
     others = sorted({each.machine for each in elsewhere if each.machine})
     runs = {(each.cell, each.order) for each in failed}
     is_apart = all(each.machine != own.machine for each in (*elsewhere, *between))
-    if not own.machine or not others or not is_apart or {each.machine for each in failed} != {own.machine}:
+    if not own.machine or not is_apart or {each.machine for each in failed} != {own.machine}:
         return None
-    if len(runs) < _FAILURES_OF_A_MACHINE:
+    only_there = f"it fails only on the machine {own.machine}, {len(runs)} times so far"
+    meanwhile = [each.machine for each in between if each.machine]
+    if not others and len(runs) >= _FAILURES_AMONG_PASSES and len(meanwhile) >= len(runs) - 1:
+        return Pattern("machine", f"{only_there}; in between it passed on {name_some(sorted(set(meanwhile)))}")
+    if not others or len(runs) < _FAILURES_OF_A_MACHINE:
         return None
     passes = f"the same commit passes on {name_some(others)}"
     cells = {cell for cell, _ in runs}
     is_sent_there = any(name.lower() in own.name.lower() for name in (own.runner, *pool_labels(own.labels)) if name)
     if len(cells) > 1 or is_sent_there or any(each.cell == own.cell for each in elsewhere):
-        return Pattern("machine", f"it fails only on the machine {own.machine}, {len(runs)} times so far; {passes}")
+        return Pattern("machine", f"{only_there}; {passes}")
     return Pattern("job", f"it fails only in this job, which ran on {own.machine} each time; {passes}, in other jobs")

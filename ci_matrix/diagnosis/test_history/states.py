@@ -96,7 +96,9 @@ def course_of(outcomes: Sequence[str | None], conditions: Sequence[str]) -> Cour
     failures = sorted([*retried, *(night for streak in brief for night in streak)])
     passed_under = {conditions[night] for night in passes if night >= start}
     had_both = any(conditions[night] in passed_under for night in failures)
-    is_break = len(last) >= _NO_CHANCE and latest != FLAKY
+    # One earlier failure may have been a break too, so it does not excuse two in a row.
+    is_surely_flaky = retried or had_both or len(brief) > 2
+    is_break = len(last) >= (_NO_CHANCE if is_surely_flaky else 2) and latest != FLAKY
     if latest and not is_break and (retried or had_both or len(brief) > 1):
         since = failures[0]
         return Course(State.FLAKY, since, tuple(failures), tuple(night for night in passes if night > since))

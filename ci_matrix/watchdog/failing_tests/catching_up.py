@@ -52,7 +52,7 @@ class CatchUp:
         for key, tests in zip(
             fresh, compare_tests(cells, self._passes() if has_failures else (), self._commits), strict=True
         ):
-            self._stored[key] = self._stored[key].updated(fresh[key], tests)
+            self._stored[key] = self._stored[key].updated(fresh[key], cells[fresh[key][-1]], tests)
         jobs = tuple(job for job in self._stored.values() if job.tests and not self._is_removed(job))
         mark = run.id, run.run_attempt
         progress = {"judged": mark, "begun": None} if self._is_whole else {"begun": mark}
@@ -99,13 +99,20 @@ class CatchUp:
                 break
             if run.id <= (self._old.judged or (0, 0))[0]:  # no test of this job had failed by then
                 break
-        # The issue keeps no records, so the one from before a new failure is read again.
-        last = next((night for night in reversed(stored.nights) if night.ran_the_rest), None) if stored else None
-        if last and self._is_to_compare(nights[0], stored):
+        # The issue keeps no records, and only so many tests, so the night before a new failure is read again.
+        is_cut = bool(stored and stored.unlisted and self._may_go_on())
+        last = (
+            next((night for night in reversed(stored.nights) if night.ran_the_rest or is_cut), None) if stored else None
+        )
+        if last and (is_cut or self._is_to_compare(nights[0], stored)):
             with self._reader.failures.attempt(f"read the last pass of {name}", optional=True):
                 listed = next((run for run in self._watched.runs if run.id == last.run_id), None)
                 again = self._read(listed or self._reader.run(last.run_id), name)
-                nights[:0] = [night for night in again if night.record.tests and night.order < nights[0].order]
+                nights[:0] = [
+                    night
+                    for night in again
+                    if (night.record.tests or night.cause.tests) and night.order < nights[0].order
+                ]
         if not all(night.is_complete for night in nights):
             return None
         return [replace(night, cell=nights[-1].cell) for night in nights]

@@ -11,10 +11,12 @@ from dataclasses import replace
 
 from pydantic import AwareDatetime
 
-from ci_matrix.agent.record import JobFacts, Record, short_hash
+from ci_matrix.agent.record import JobFacts, Record, Step, short_hash
+from ci_matrix.core.findings import Verdict
 from ci_matrix.core.test_results import FAILED, FLAKY, SKIPPED, TestResults
+from ci_matrix.core.test_summaries import Counts
 from ci_matrix.diagnosis.model import NIGHTS, PASSED, JobResult
-from ci_matrix.diagnosis.test_history.comparing import BROKEN, TestHistory
+from ci_matrix.diagnosis.test_history.comparing import BROKEN, TestHistory, too_few_tests
 from ci_matrix.diagnosis.test_history.states import State, most_run, outcomes_in
 from ci_matrix.watchdog.occurrences import LONGEST_MARKER, Stored, pack_marker, quoted, unpack_marker
 
@@ -38,6 +40,7 @@ class StoredNight(Stored):
     flaky: tuple[str, ...] = ()
     not_run: tuple[str, ...] = ()  # of the job's known tests
     ran_the_rest: bool = False  # so any other test is taken to have passed
+    ran: int | None = None  # how many tests
 
     @classmethod
     def of(cls, result: JobResult, known: set[str], most: int, *, knows_every_failure: bool) -> StoredNight:
@@ -50,7 +53,15 @@ class StoredNight(Stored):
         is_listed = bool(result.record.tests and result.record.tests.passed and outcomes)
         own = {"failed": those(FAILED), "flaky": those(FLAKY), "not_run": those(None, SKIPPED)}
         rest = knows_every_failure and (is_listed or _ANY_OTHER in outcomes)
-        return cls.model_validate(vars(result) | own | {"conditions": result.conditions, "ran_the_rest": rest})
+        return cls.model_validate(
+            vars(result)
+            | own
+            | {
+                "conditions": result.conditions,
+                "ran_the_rest": rest,
+                "ran": result.test_counts and result.test_counts.ran,
+            }
+        )
 
     def result(self, like: JobResult, tests: Collection[str]) -> JobResult:
         """Returns it as a night of the same cell as `like`, with the outcomes of these tests."""
@@ -60,7 +71,8 @@ class StoredNight(Stored):
             key = short_hash(test)
             if key in failed or key in flaky or (self.ran_the_rest and key not in not_run):
                 outcomes["failed" if key in failed else "flaky" if key in flaky else "passed"][test] = None
-        record = Record(job=JobFacts(commit=self.commit), tests=TestResults(**outcomes))  # type: ignore[arg-type]
+        steps = [Step("", Verdict.UNKNOWN, tests=Counts(self.ran))] if self.ran is not None else []
+        record = Record(job=JobFacts(commit=self.commit), steps=steps, tests=TestResults(**outcomes))  # type: ignore[arg-type]
         own = self.model_dump(include={"run_id", "attempt", "started", "commit", "runner", "node", "passed"})
         url = f"{like.url.partition('/actions/runs/')[0]}/actions/runs/{self.run_id}"
         return replace(like, cause=PASSED, record=record, url=url, stored_conditions=self.conditions, **own)
@@ -120,13 +132,19 @@ class StoredJob(Stored):
         again = {(result.run_id, result.attempt) for result in fresh}
         return [night for night in self.nights if (night.run_id, night.attempt) not in again]
 
-    def updated(self, fresh: Sequence[JobResult], tests: Sequence[TestHistory]) -> StoredJob:
-        """Returns it with these later nights, and with how its `tests` stand on the last of them."""
+    def updated(
+        self, fresh: Sequence[JobResult], earlier: Sequence[JobResult], tests: Sequence[TestHistory]
+    ) -> StoredJob:
+        """Returns it with these later nights, and with how its `tests` stand on the last, after all the `earlier`."""
         latest, old = fresh[-1], {test.id: test for test in self.tests}
         told = {test.id: test for test in tests if test.state is not State.SKIPPED or test.id in old}
-        ids = [*old, *(test for test in told if test not in old)]
-        known, unlisted = ids[:_MOST_TESTS], sum(told[test].has_failed for test in ids[_MOST_TESTS:])
-        most = most_run(fresh)
+        # Where there is no room for all, what is new comes first, and then what is known to fail.
+        new = [test for test in told if told[test].state is State.NEW]
+        failing = [test for test in told if told[test].has_failed]
+        ids = list(dict.fromkeys([*new, *sorted(failing, key=lambda test: test not in old), *old, *told]))
+        known, unlisted = ids[:_MOST_TESTS], len(failing) - len(set(failing).intersection(ids[:_MOST_TESTS]))
+        most = most_run([*earlier, latest])
+        has_run_all = latest.passed and not too_few_tests(latest, [night for night in earlier if night.test_counts])
         nights = [StoredNight.of(each, set(known), most, knows_every_failure=not unlisted) for each in fresh]
         nights = sorted([*self.apart_from(fresh), *nights], key=in_order)[-NIGHTS:]
         remembered = {key for night in nights for key in (*night.failed, *night.flaky)}
@@ -134,7 +152,7 @@ class StoredJob(Stored):
         for test in (test for test in known if short_hash(test) in remembered):
             if test in told:
                 kept.append(StoredTest.of(told[test], old.get(test)))
-            elif old[test].has_failed and not latest.passed:  # it did not get to run, which mends nothing
+            elif old[test].has_failed and not has_run_all:  # it did not get to run, which mends nothing
                 kept.append(old[test].changed(state=State.FAILING) if old[test].is_broken else old[test])
             else:
                 kept.append(StoredTest(id=test))
@@ -168,8 +186,13 @@ class WorkflowTests(Stored):
     def new_since(self, old: WorkflowTests) -> list[str]:
         """Returns the tests that have broken since, and were not broken in any job. Those are worth a notification."""
         broken = {test.id for job in old.jobs for test in job.tests if test.is_broken}
-        was_cut = any(job.unlisted for job in old.jobs)  # then a test with no pass may have been among the rest
-        tests = (test for job in self.jobs for test in job.tests if test.is_broken and (test.last_pass or not was_cut))
+        was_cut = any(job.unlisted for job in old.jobs)  # then any other test may have been among the rest
+        tests = (
+            test
+            for job in self.jobs
+            for test in job.tests
+            if test.is_broken and (not was_cut or (test.last_pass and test.state is State.NEW))
+        )
         return [test for test in dict.fromkeys(test.id for test in tests) if test not in broken]
 
     def shortened(self) -> WorkflowTests:

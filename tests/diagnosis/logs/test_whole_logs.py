@@ -62,12 +62,21 @@ def test_githubs_list_of_steps_settles_which_one_failed():
     [
         (f"moving\n{NO_FILE}\nmake: *** [Makefile:4: all] Error 1", NO_FILE),
         ("checking 26 files\n6 files would be reformatted", "a step failed after: 6 files would be reformatted"),
+        ("Could not resolve host: a\nretrying\nok\naccuracy is 0.5", "a step failed after: accuracy is 0.5"),
         ("compiled errors.py, 0 errors\nbye", "a step failed after: bye"),
         ("", "a step failed, and printed nothing that shows why"),
     ],
 )
 def test_with_no_known_cause_the_error_is_quoted(output, reason):
     assert judge_log([red(output)]).reason == reason
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank0]: "])
+@pytest.mark.parametrize("exception", ["AssertionError", "torch._dynamo.exc.Unsupported: graph break"])
+def test_a_tracebacks_last_line_is_its_exception_whatever_its_name(prefix, exception):
+    traceback = "\n".join(prefix + line for line in BUG.replace("KeyError: 'lr'", exception).split("\n"))
+    cause = judge_log([red(traceback + "\nstatus: done" * 50)])
+    assert cause.reason.endswith(exception) and cause.line == 7
 
 
 TIDYING = "\n".join(f"sending notice {number}" for number in range(30))
@@ -111,6 +120,7 @@ def test_a_log_with_no_ending(text, verdict, words):
         (f"{BUG}\n" + TIDYING * 9, 1, "failed", "exception"),
         ("step 9", 1, "failed", "failed"),
         ("step 9", 124, "hung", "test-timeout"),
+        ("JOB 7 CANCELLED AT 03:00 DUE TO TIME LIMIT", 143, "failed", "scheduler-time-limit"),
         ("step 9", 130, "cancelled", "cancelled"),
         (f"{KILLED}\nbye", 137, "failed", "killed"),
         ("step 9", 139, "failed", "crash"),
