@@ -54,8 +54,10 @@ def _documents(text: str) -> Iterator[dict[str, Any] | Problem]:
         document, cause = None, "it is not a JSON object of numbers"
         try:
             document, end = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError):
-            cause = "it is not JSON"
+        except json.JSONDecodeError as error:
+            cause = f"it is not JSON ({error.msg}, in line {error.lineno})"
+        except RecursionError:
+            cause = "it is nested too deeply"
         if isinstance(document, dict):
             yield document
             start = re.compile(r"\S").search(text, end)

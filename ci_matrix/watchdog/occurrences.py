@@ -28,7 +28,7 @@ MARKER = re.compile(_COMMENT.format(kind=_OF_A_CAUSE, packed=_PACKED))
 VERSION = 3  # of what is packed in it
 OVERFLOW = CauseGroup("overflow", "more went wrong than can have an issue each")
 
-_LONG_AGO = timedelta(days=30)  # what went wrong before that is listed, but gets no issue
+LONG_AGO = timedelta(days=30)  # what went wrong before that is listed, but gets no issue
 _LINES_KEPT = 15
 LONGEST_MARKER = 36_000  # characters, of the 65,536 that an issue may have
 _UNPACKED_LIMIT = 4 << 20
@@ -206,7 +206,7 @@ class Occurrence(Stored):
         return not self.outcome and not self.is_long_ago(now)
 
     def is_long_ago(self, now: datetime) -> bool:
-        return self.is_older_than(now - _LONG_AGO)
+        return self.is_older_than(now - LONG_AGO)
 
     def is_older_than(self, moment: datetime) -> bool:
         return (self.ended or self.at) < moment

@@ -82,6 +82,7 @@ def test_a_night_on_which_the_test_did_not_run_mends_nothing(hub, next_run, nigh
         lambda hub, run: add(run, {B: "passed"}),
         lambda hub, run: run.job("renamed"),
         lambda hub, run: hub.settings("tests: true, exclude: ['*']"),
+        lambda hub, run: hub.workflows[run["workflow_id"]].update(state="disabled_manually") or add(run, {A: "failed"}),
     ],
 )
 def test_it_closes_when_the_test_its_job_or_its_workflow_is_gone(hub, next_run, ending):
@@ -89,6 +90,36 @@ def test_it_closes_when_the_test_its_job_or_its_workflow_is_gone(hub, next_run, 
     hub.sweep()
     ending(hub, next_run())
     assert actions(hub) == ["close"] and actions(hub) == []
+
+
+@pytest.mark.parametrize("unanswered", ["GET .*/actions/workflows$", "GET .*/issues$", "GET .*/zip$"])
+def test_what_was_not_read_closes_and_opens_nothing(hub, next_run, unanswered):
+    add(next_run(), {A: "failed"})
+    hub.sweep()
+    add(next_run(), {A: "passed" if "zip" in unanswered else "failed"})
+    if "workflows" in unanswered:  # then only the workflows of last night's runs are known
+        hub.runs.clear()
+    hub.fail(unanswered, 502)
+    hub.sweep(code=3)
+    assert states(hub) == ["open"]
+
+
+def test_it_does_not_close_before_every_job_has_been_read(hub, next_run):
+    add(next_run(), {A: "failed"})
+    hub.sweep()
+    run = next_run()
+    run.job("tests")
+    add(run, {B: "failed"}, "other")
+    hub.fail("GET .*/zip$", 502)
+    assert actions(hub, code=3) == [] and "have not been read yet" in hub.issues[0]["body"]
+    hub.heal()
+    assert actions(hub) == ["comment"]
+
+
+def test_a_run_that_is_going_on_or_long_ago_is_not_read(hub, next_run):
+    hub.workflow("busy").run(hours_ago=0.1).job(state="in_progress")
+    add(hub.workflow("old", cron="0 0 30 2 *").run(hours_ago=24 * 40), {A: "failed"})
+    assert actions(hub) == []
 
 
 def test_it_stays_open_while_any_job_fails_and_a_known_test_notifies_once(hub, next_run):
@@ -192,4 +223,5 @@ def test_many_red_workflows_keep_to_the_request_targets(hub):
         hub.quota = 1000
         report = hub.sweep()
         counts.append(len(hub.requests))
+        assert len(report["issues"]) <= 20 and ("tests-wait" in rules(report)) == (len(hub.issues) < 50)
     assert counts[0] <= 300 and max(counts[1:]) <= 60 and len(hub.issues) == 50 and "tests-wait" not in rules(report)

@@ -16,13 +16,14 @@ from ci_matrix.watchdog.failing_tests import text
 from ci_matrix.watchdog.failing_tests.catching_up import CatchUp, latest_ended
 from ci_matrix.watchdog.failing_tests.stored import WorkflowTests
 from ci_matrix.watchdog.issues import LABEL, NEW_ISSUES, Issues
+from ci_matrix.watchdog.occurrences import LONG_AGO
 from ci_matrix.watchdog.statuses import Ledger
 from ci_matrix.watchdog.watchlist import Watched, Watchlist
 from ci_matrix.watchdog.writer import Writer
 
 _FEW_WORKFLOWS = 10  # with news; for more, no request is spent on commits or on the jobs that passed
 _KEPT_FOR_TESTS = 12  # requests, which the rest of a sweep's reading leaves
-_LAST_STEP = 6  # requests that one more job, and the writes after it, may take
+_LAST_STEP = 8  # requests that one more job, and the writes after it, may take
 _MOST_UNTOLD = 20
 
 
@@ -86,14 +87,18 @@ class TestTracker:
 
     def _is_due(self, watched: Watched) -> bool:
         """Says whether the workflow's latest run may have news. A green one has, only while its issue has failures."""
-        if not any(run.finished for run in watched.runs):
+        if watched.is_meant_to_be_off or not any(run.finished for run in watched.runs):
             return False
         run, (_, marker) = latest_ended(watched), self._held.get(watched.workflow.id, (None, None))
         if marker and marker.judged == (run.id, run.run_attempt):
             return False
         if marker and marker.has_failures:
             return True
-        return run.conclusion != "success" and not self._ledger.has_read_tests(run)
+        return (
+            run.conclusion != "success"
+            and run.ended > self._examiner.now - LONG_AGO
+            and not self._ledger.has_read_tests(run)
+        )
 
     def _is_fresh(self, watched: Watched) -> bool:
         """Says whether this is the first sweep to read the latest run. Later ones may spend far less."""
@@ -105,7 +110,7 @@ class TestTracker:
         """Reads a workflow's news and writes its issue. Returns False if requests were lacking."""
         ceiling = budget.FIRST_SWEEP_TARGET if self._is_fresh(watched) else budget.LATER_SWEEP_TARGET
         issue, old = self._held.get(watched.workflow.id, (None, WorkflowTests(workflow=watched.workflow.id)))
-        may_go_on = partial(self._budget.allows, ceiling - _LAST_STEP - 2)
+        may_go_on = partial(self._budget.allows, ceiling - _LAST_STEP)
         opened = sum(event.action == "open" for event in (*self.events, *self._issues.events))  # type: ignore[attr-defined]
         if not may_go_on() or (not issue and opened >= NEW_ISSUES):
             return False
