@@ -160,7 +160,9 @@ def test_on_other_commits_a_machine_takes_three_failures_and_no_pass(tmp_path, r
 
 def test_a_row_that_lands_on_any_driver_blames_none_by_another_rows_pass(tmp_path):
     drivers = ["1.19.1", "1.18.0", "1.19.1"]
-    nights = [row(n, "a", "failed" if n == 2 else "passed", driver=driver) for n, driver in enumerate(drivers)]
+    nights = [
+        row(n, "a", "failed" if n == 2 else "passed", driver=driver, runner=driver) for n, driver in enumerate(drivers)
+    ]
     assert explained(tmp_path, *nights, row(2, "b", "passed"))["unit-tests (a)"]["tests"][0]["follows"] is None
 
 

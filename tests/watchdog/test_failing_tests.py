@@ -92,7 +92,7 @@ def test_it_closes_when_the_test_its_job_or_its_workflow_is_gone(hub, next_run, 
     assert actions(hub) == ["close"] and actions(hub) == []
 
 
-@pytest.mark.parametrize("unanswered", ["GET .*/actions/workflows$", "GET .*/issues$", "GET .*/zip$"])
+@pytest.mark.parametrize("unanswered", ["GET .*/actions/workflows\\?", "GET .*/issues", "GET .*/zip"])
 def test_what_was_not_read_closes_and_opens_nothing(hub, next_run, unanswered):
     add(next_run(), {A: "failed"})
     hub.sweep()
@@ -110,7 +110,7 @@ def test_it_does_not_close_before_every_job_has_been_read(hub, next_run):
     run = next_run()
     run.job("tests")
     add(run, {B: "failed"}, "other")
-    hub.fail("GET .*/zip$", 502)
+    hub.fail("GET .*/zip", 502)
     assert actions(hub, code=3) == [] and "have not been read yet" in hub.issues[0]["body"]
     hub.heal()
     assert actions(hub) == ["comment"]

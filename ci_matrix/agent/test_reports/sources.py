@@ -20,7 +20,7 @@ _LARGEST_SOURCE = 2_000_000
 _DATA_FILES, _MOST_DATA_FILES, _LARGEST_DATA = (".json", ".yaml", ".yml", ".toml", ".txt", ".csv"), 200, 20_000
 _MOST_MISSES = 3  # searches of every folder that found nothing; the tests are then taken to be of another language
 _FRAME_FILE = r'(?m)^(?:\s*File "|\s*)([^\s":]+\.py)(?:", line |:)\d'  # in Python's tracebacks and in pytest's
-_OF_THE_RUNNER = {"pytest", "_pytest", "pluggy"}  # which every failure passes through
+_OF_THE_RUNNER = {"pytest", "_pytest", "pluggy", "xdist", "execnet"}  # which every failure passes through
 
 
 class Sources:

@@ -6,7 +6,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from itertools import groupby
 from typing import NamedTuple
 
 from ci_matrix.core.labels import pool_labels
@@ -73,11 +72,8 @@ class Matrix:
         is_one_row = {each.cell for each in failed} == {own.cell} and all(each.cell != own.cell for each in passed)
         for kind in self._versions(own):
             # Where a row lands on any host of a pool, it is as likely that the row is broken on all of them.
-            if (
-                is_one_row
-                and kind in _OF_THE_HOST
-                and _has_gone_back(self._versions(each).get(kind) for each in recent)
-            ):
+            lands_anywhere = len({each.runner for each in recent}) > 1 and len(self._values(kind, recent)) > 1
+            if is_one_row and kind in _OF_THE_HOST and lands_anywhere:
                 continue
             bad, good, told = (self._values(kind, results) for results in (failed, passed, elsewhere))
             if told and set(bad).isdisjoint(good):
@@ -104,12 +100,6 @@ def _versions(result: JobResult) -> dict[str, str]:
         "python": ("Python ", record.python and ".".join(record.python.split(".")[:2])),
     }
     return {kind: label + value for kind, (label, value) in versions.items() if value}
-
-
-def _has_gone_back(values: Iterable[str | None]) -> bool:
-    """Says whether a value has come back after another, which an upgraded host's does not."""
-    changes = [value for value, _ in groupby(filter(None, values))]
-    return len(changes) > len(set(changes))
 
 
 def _of_machine(own: JobResult, failed: _Results, elsewhere: _Results, between: _Results) -> Pattern | None:
