@@ -59,7 +59,8 @@ class TestResults:
 
     def packed(self) -> "TestResults":
         """Returns it without the times, in about a fiftieth of the memory."""
-        return replace(self, **{outcome: _PackedIds(getattr(self, outcome)) for outcome in OUTCOMES})  # type: ignore[arg-type]
+        passed, failed, flaky, skipped = map(_PackedIds, (self.passed, self.failed, self.flaky, self.skipped))
+        return TestResults(passed, failed, flaky, skipped, self.packages)
 
 
 def combined(runs: Sequence[TestResults], has_passed: bool) -> TestResults:

@@ -71,7 +71,7 @@ def record_tests(
     if any(tests):
         safe = safe_ids([test for test, _, _ in tests], os.environ, script, sources.text_around, redact)
         packages = {safe[test]: names for test, names in tests.packages.items()}
-        tests = replace(TestResults.of((safe[test], *rest) for test, *rest in tests), packages=packages)  # type: ignore[misc]
+        tests = replace(TestResults.of((safe[test], outcome, took) for test, outcome, took in tests), packages=packages)
         job.add_tests(tests)
     elif printed:
         notes.append(_ONLY_COUNTED)

@@ -7,7 +7,7 @@ it was raised or only logged. The same words in a script, in source code or in a
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count, islice, pairwise
 from typing import NamedTuple
@@ -137,8 +137,7 @@ def _as_preflight_has_it(message: Message, line: str) -> Message:
     """Gives a message the verdict that preflight gives its line. The vendors' `faults` say who must act, for both."""
     for _, fault in (found for vendor in VENDORS.values() for found in known_faults(vendor.rules, line)):
         if fault.verdict in MARKED and fault.verdict is not message.verdict:
-            words = {"rule": fault.rule, "verdict": fault.verdict, "reason": fault.message, "fix": fault.fix}
-            return replace(message, unsettled=False, **words)  # type: ignore[arg-type]
+            return Message(fault.rule, fault.verdict, fault.message, fault.fix, message.role, message.device)
         break
     return message
 
@@ -150,7 +149,7 @@ def error_of_exception(window: Window, place: int) -> LoggedError | None:
     if not start or _WARNING.search(before) or (not start[1] and after.startswith(b"Error")):
         return None
     traceback = window.text.rfind(b"Traceback (most", max(place - _DETAILS_REACH, 0), place)
-    if traceback > 0 and b"Exception ignored " in next(window.lines_before(traceback), b""):  # as Python exits
+    if traceback > 0 and _is_ignored(window, traceback):
         return None
     return _raised(shown(start[1] + after), window, place)
 
@@ -161,10 +160,15 @@ def error_of_traceback(window: Window, place: int) -> LoggedError | None:
     for line in islice(_LINE.finditer(window.text, end + 1), _STACK_REACH) if end > 0 else ():
         text = unstamped(line[0])[indent:].rstrip()
         if not text.startswith(b" "):
-            is_ignored = b"Exception ignored " in next(window.lines_before(place), b"")
+            is_ignored = _is_ignored(window, place)
             is_new = _UNMARKED_EXCEPTION.match(text) and not is_ignored and not _WARNING.search(window.before(place))
             return _raised(shown(text), window, line.end() - len(text) - line[0].endswith(b"\r")) if is_new else None
     return None
+
+
+def _is_ignored(window: Window, traceback: int) -> bool:
+    """Says whether Python has passed over the exception whose traceback starts here, as it does while it exits."""
+    return b"Exception ignored " in next(window.lines_before(traceback), b"")
 
 
 def _raised(whole: str, window: Window, place: int) -> LoggedError:

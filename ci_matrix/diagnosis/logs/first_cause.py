@@ -30,7 +30,7 @@ _EXCEPTION_REACH = (
 )
 _NOTICE_REACH = 5  # likewise, from a notice
 # Exit codes: timeout(1)'s, and a shell's for a signal.
-_TIMED_OUT, _INTERRUPTED = 124, (130, 143)
+_TIMED_OUT, _TIMEOUT_RULE, _INTERRUPTED = 124, "test-timeout", (130, 143)
 _DIED: dict[int | None, str] = {134: _CRASH, 135: _CRASH, 137: "killed", 139: _CRASH}
 
 _NO_ENDING = Cause(
@@ -51,9 +51,7 @@ def judge_log(
     """
     log = read_log(chunks, failed if exit_code is None else exit_code != 0, failed_at)
     if exit_code == _TIMED_OUT:
-        reason = "a command ran into the time limit that the job gave it"
-        fix = "run it under `ci-matrix guard` to see where it waits; if it is only slow, raise its limit"
-        log.endings.setdefault("test-timeout", replace(_of_exit_code("test-timeout", log), reason=reason, fix=fix))
+        log.endings.setdefault(_TIMEOUT_RULE, _of_exit_code(_TIMEOUT_RULE, log))
     elif exit_code in _INTERRUPTED and not _decisive_error(log):
         log.endings.setdefault("cancelled", _of_exit_code("cancelled", log))
     seen = [error.cause for error in log.errors if error.is_worth_telling]

@@ -114,8 +114,10 @@ def message_by_wording(line: str) -> Message | None:
 
 
 def message_of_rule(rule: str) -> Message:
-    """Returns the first message of a rule that belongs to no vendor."""
-    return _message(_first_of_each_rule([*COMMON_MESSAGES["tools"], *COMMON_MESSAGES["endings"]])[rule])
+    """Returns the most general message of a rule that belongs to no vendor: its wording's, or else its first."""
+    general = (message for _, message in _wordings_of(COMMON_MESSAGES["wordings"]) if message.rule == rule)
+    exact = _first_of_each_rule([*COMMON_MESSAGES["tools"], *COMMON_MESSAGES["endings"]])
+    return next(general, None) or _message(exact[rule])
 
 
 def vendor_patterns(key: str) -> list[str]:

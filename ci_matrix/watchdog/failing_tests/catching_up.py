@@ -48,11 +48,9 @@ class CatchUp:
             ids = {*(test.id for test in job.tests), *(test for night in nights for test in failed_tests(night))}
             recalled = [night.result(nights[-1], ids) for night in job.apart_from(nights)]
             cells[nights[-1]] = sorted([*recalled, *nights[:-1]], key=in_order)
-        has_failures = any(map(failed_tests, cells))
-        for key, tests in zip(
-            fresh, compare_tests(cells, self._passes() if has_failures else (), self._commits), strict=True
-        ):
-            self._stored[key] = self._stored[key].updated(fresh[key], cells[fresh[key][-1]], tests)
+        others = self._passes() if any(map(failed_tests, cells)) else []
+        for (key, nights), tests in zip(fresh.items(), compare_tests(cells, others, self._commits), strict=True):
+            self._stored[key] = self._stored[key].updated(nights, cells[nights[-1]], tests)
         jobs = tuple(job for job in self._stored.values() if job.tests and not self._is_removed(job))
         mark = run.id, run.run_attempt
         progress = {"judged": mark, "begun": None} if self._is_whole else {"begun": mark}
@@ -60,23 +58,26 @@ class CatchUp:
 
     def _fresh_nights(self) -> Iterator[tuple[str, list[JobResult]]]:
         """Yields the key and the unread nights of each job that has failed, now or of late."""
-        without_tests: Counter[str | None] = Counter()  # by the step that failed
         jobs = self._tests.ended_jobs(self._run)
-        red = {
-            job.name for job in jobs if job.conclusion == "failure" and not job.is_hosted and not self._is_marked(job)
-        }
-        for job in sorted(
-            {job.name: job for job in jobs}.values(), key=lambda job: job.execution not in self._examined
-        ):
+        failed = (job for job in jobs if job.conclusion == "failure" and not job.is_hosted)
+        red, last_attempts = {job.name for job in failed if not self._is_marked(job)}, {job.name: job for job in jobs}
+        steps_with_tests: set[str | None] = set()
+        without_tests: Counter[str | None] = Counter()  # by the step that failed
+        for job in sorted(last_attempts.values(), key=lambda job: job.execution not in self._examined):
             stored, step = self._stored.get(short_hash(job.name)), _failed_step(job)
-            is_due = not stored.has_read(self._run.id, job.run_attempt) if stored else job.name in red
-            if not is_due or (not stored and job.execution not in self._examined and without_tests[step] >= _SAMPLES):
+            may_have_tests = (
+                job.execution in self._examined or step in steps_with_tests or without_tests[step] < _SAMPLES
+            )
+            is_due = (
+                not stored.has_read(self._run.id, job.run_attempt) if stored else job.name in red and may_have_tests
+            )
+            if not is_due:
                 continue
             nights = self._nights_of(job.name, stored) if self._may_go_on() else None
             if nights is None:
                 self._is_whole = False
             elif nights:
-                without_tests[step] = -len(jobs)
+                steps_with_tests.add(step)
                 yield short_hash(job.name), nights
             else:
                 without_tests[step] += 1
@@ -99,23 +100,21 @@ class CatchUp:
                 break
             if run.id <= (self._old.judged or (0, 0))[0]:  # no test of this job had failed by then
                 break
-        # The issue keeps no records, and only so many tests, so the night before a new failure is read again.
-        is_cut = bool(stored and stored.unlisted and self._may_go_on())
-        last = (
-            next((night for night in reversed(stored.nights) if night.ran_the_rest or is_cut), None) if stored else None
-        )
-        if last and (is_cut or self._is_to_compare(nights[0], stored)):
-            with self._reader.failures.attempt(f"read the last pass of {name}", optional=True):
-                listed = next((run for run in self._watched.runs if run.id == last.run_id), None)
-                again = self._read(listed or self._reader.run(last.run_id), name)
-                nights[:0] = [
-                    night
-                    for night in again
-                    if (night.record.tests or night.cause.tests) and night.order < nights[0].order
-                ]
+        nights[:0] = self._read_again(stored, nights[0]) if stored else []
         if not all(night.is_complete for night in nights):
             return None
         return [replace(night, cell=nights[-1].cell) for night in nights]
+
+    def _read_again(self, stored: StoredJob, first: JobResult) -> list[JobResult]:
+        """Returns the stored night before a new failure, whole. The issue keeps no records, and only so many tests."""
+        is_cut = bool(stored.unlisted) and self._may_go_on()
+        last = next((night for night in reversed(stored.nights) if night.ran_the_rest or is_cut), None)
+        if last and (is_cut or self._is_to_compare(first, stored)):
+            with self._reader.failures.attempt(f"read the last pass of {first.name}", optional=True):
+                listed = next((run for run in self._watched.runs if run.id == last.run_id), None)
+                again = self._read(listed or self._reader.run(last.run_id), first.name)
+                return [each for each in again if (each.record.tests or each.cause.tests) and each.order < first.order]
+        return []
 
     def _is_to_compare(self, night: JobResult, stored: StoredJob | None) -> bool:
         """Says whether a test has broken on a night with a record, so that the record before it is wanted too."""

@@ -13,15 +13,16 @@ from pydantic import AwareDatetime
 
 from ci_matrix.agent.record import JobFacts, Record, Step, short_hash
 from ci_matrix.core.findings import Verdict
-from ci_matrix.core.test_results import FAILED, FLAKY, SKIPPED, TestResults
+from ci_matrix.core.test_results import FAILED, FLAKY, PASSED, SKIPPED, TestResults
 from ci_matrix.core.test_summaries import Counts
-from ci_matrix.diagnosis.model import NIGHTS, PASSED, JobResult
+from ci_matrix.diagnosis.model import NIGHTS, Cause, JobResult
 from ci_matrix.diagnosis.test_history.comparing import BROKEN, TestHistory, too_few_tests
 from ci_matrix.diagnosis.test_history.states import State, most_run, outcomes_in
 from ci_matrix.watchdog.occurrences import LONGEST_MARKER, Stored, pack_marker, quoted, unpack_marker
 
 _KIND = "tests"  # of its marker
 _MOST_TESTS, _MOST_SUSPECTS = 200, 8  # of one job, and of one test
+_NOT_KEPT = Cause(Verdict.UNKNOWN, "no-ending", "the issue keeps only its tests")
 _ANY_OTHER = ""  # stands for the tests that have never failed
 
 
@@ -65,17 +66,16 @@ class StoredNight(Stored):
 
     def result(self, like: JobResult, tests: Collection[str]) -> JobResult:
         """Returns it as a night of the same cell as `like`, with the outcomes of these tests."""
-        failed, flaky, not_run = set(self.failed), set(self.flaky), set(self.not_run)
-        outcomes: dict[str, dict[str, None]] = {"failed": {}, "flaky": {}, "passed": {}}
-        for test in tests:
-            key = short_hash(test)
-            if key in failed or key in flaky or (self.ran_the_rest and key not in not_run):
-                outcomes["failed" if key in failed else "flaky" if key in flaky else "passed"][test] = None
+        listed = (
+            dict.fromkeys(self.not_run, SKIPPED) | dict.fromkeys(self.flaky, FLAKY) | dict.fromkeys(self.failed, FAILED)
+        )
+        outcomes = {test: listed.get(short_hash(test), PASSED if self.ran_the_rest else SKIPPED) for test in tests}
+        results = TestResults.of((test, outcome, None) for test, outcome in outcomes.items() if outcome != SKIPPED)
         steps = [Step("", Verdict.UNKNOWN, tests=Counts(self.ran))] if self.ran is not None else []
-        record = Record(job=JobFacts(commit=self.commit), steps=steps, tests=TestResults(**outcomes))  # type: ignore[arg-type]
+        record = Record(job=JobFacts(commit=self.commit), steps=steps, tests=results)
         own = self.model_dump(include={"run_id", "attempt", "started", "commit", "runner", "node", "passed"})
         url = f"{like.url.partition('/actions/runs/')[0]}/actions/runs/{self.run_id}"
-        return replace(like, cause=PASSED, record=record, url=url, stored_conditions=self.conditions, **own)
+        return replace(like, cause=_NOT_KEPT, record=record, url=url, stored_conditions=self.conditions, **own)
 
 
 class StoredTest(Stored):

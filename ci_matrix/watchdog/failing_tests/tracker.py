@@ -111,7 +111,9 @@ class TestTracker:
         ceiling = budget.FIRST_SWEEP_TARGET if self._is_fresh(watched) else budget.LATER_SWEEP_TARGET
         issue, old = self._held.get(watched.workflow.id, (None, WorkflowTests(workflow=watched.workflow.id)))
         may_go_on = partial(self._budget.allows, ceiling - _LAST_STEP)
-        opened = sum(event.action == "open" for event in (*self.events, *self._issues.events))  # type: ignore[attr-defined]
+        opened = [*(event.action for event in self.events), *(event.action for event in self._issues.events)].count(
+            "open"
+        )
         if not may_go_on() or (not issue and opened >= NEW_ISSUES):
             return False
         spent = self._budget.spent
