@@ -74,7 +74,8 @@ def judge_log(
 
 def _of_exit_code(rule: str, log: LogFacts) -> Cause:
     """Returns the cause that an exit code names, with the lines that the job ended on."""
-    return message_of_rule(rule).as_cause(log.last_line, log.failure.lines if log.failure else ())
+    line, lines = (log.failure.line, log.failure.lines) if log.failure else (None, ())
+    return message_of_rule(rule).as_cause(line, lines)
 
 
 def _others(cause: Cause, seen: Iterable[Cause]) -> tuple[Cause, ...]:

@@ -131,6 +131,10 @@ def test_an_exit_code_supplies_the_ending(tmp_path, text, code, verdict, rule):
     assert [(job["verdict"], job["rule"]) for job in result.json["jobs"]] == [(verdict, rule)]
 
 
+def test_an_exit_codes_cause_is_at_a_line_of_the_log():
+    assert judge_log([b"step 9\n"], exit_code=124).line == 1
+
+
 def test_an_exit_code_is_of_one_log(tmp_path):
     write_files(tmp_path, {"logs.zip": b"PK\x05\x06" + bytes(18)})
     assert "leave --exit-code out" in ci_matrix(tmp_path, "explain", "--log", "logs.zip", "--exit-code", 1).err
