@@ -177,7 +177,9 @@ def test_only_marked_processes_and_their_children_are_the_steps_and_their_files_
 
 def test_under_pid_host_the_machines_other_processes_are_neither_the_containers_nor_the_steps():
     script = ["sh", "-c", container_watch.LOOK, "sh", ""]
-    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'sleep 99 >&- 2>&- & "$@"; kill $!', "sh"]
+    # The child is named `sh` until it has started `sleep`.
+    start = 'sleep 99 >&- 2>&- & while read name </proc/$!/comm && [ "$name" != sleep ]; do :; done'
+    container = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{start}; "$@"; kill $!', "sh"]
     view = container_watch.read_view(
         subprocess.run([*container, *script], capture_output=True).stdout.decode(errors="replace")
     )
