@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 import re
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import Sequence
 from ci_matrix.agent import docker, recheck, steps, workflow_commands
 from ci_matrix.agent.job import JobState, current_job
 from ci_matrix.agent.own_metrics import METRICS_VARIABLE, read_own_metrics
+from ci_matrix.agent.profiling.metrics import Metrics
 from ci_matrix.agent.profiling.profile import METRICS_FILE, NO_COMPILE_LOG, NO_TRACE, save_metrics
 from ci_matrix.agent.profiling.settings import ADDITIONS_VARIABLE, read_settings
 from ci_matrix.agent.pythons import python_facts
@@ -139,11 +139,8 @@ def _with_own_metrics(record: Record, job: JobState) -> Record:
     for problem in problems:
         workflow_commands.warn(f"Some metrics were not recorded: {problem}")
     values = {**record.metrics, **{name: float(text) for name, text in record.non_finite_metrics.items()}, **own}
-    return replace(
-        record,
-        metrics={name: value for name, value in values.items() if math.isfinite(value)},
-        non_finite_metrics={name: str(value) for name, value in values.items() if not math.isfinite(value)},
-    )
+    metrics = Metrics(last=values)
+    return replace(record, metrics=metrics.finite, non_finite_metrics=metrics.non_finite)
 
 
 # --- The training ---

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 
 from ci_matrix.cli.options import directory_option, format_option, strict_option
-from ci_matrix.cli.output import count, error_findings, say, show_findings, with_progress
+from ci_matrix.cli.output import error_findings, say, show_findings, with_progress
 from ci_matrix.core.errors import BadInputError, CannotTellError, Problem
 from ci_matrix.core.findings import Finding, Level, exit_code
-from ci_matrix.core.words import name_some
+from ci_matrix.core.words import count, name_some
 from ci_matrix.fleet.audit import SAID_ONCE, Audit, audit
 from ci_matrix.fleet.registries import inspect_images
 from ci_matrix.project.load import load_project

@@ -10,12 +10,13 @@ from pathlib import Path
 import click
 
 from ci_matrix.cli.options import directory_option, format_option, repo_option, strict_option
-from ci_matrix.cli.output import count, say, show_findings
+from ci_matrix.cli.output import say, show_findings
 from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.findings import Finding, exit_code, rank
+from ci_matrix.core.words import count
 from ci_matrix.diagnosis.history import JobHistory, compare_latest
 from ci_matrix.diagnosis.logs.saved import judge_log_file
-from ci_matrix.diagnosis.test_history.comparing import TestHistory, alike, tell_what_changed
+from ci_matrix.diagnosis.test_history.comparing import TestHistory, alike, is_explained_by_tests
 from ci_matrix.diagnosis.test_history.suspects import commits_in_checkout
 from ci_matrix.github.errors import UNANSWERED_RULES
 
@@ -115,7 +116,7 @@ def _lines(each: JobHistory) -> Iterator[str]:
         yield f"  and {count(sum(map(len, groups[_GROUPS_SHOWN:])), 'more test')}, which --format json lists"
     yield from (f"  | {line}" for line in cause.lines)
     yield from (f"  note: {note}" for note in each.notes)
-    if tell_what_changed(result, each.tests):
+    if is_explained_by_tests(result, each.tests):
         return
     if good and (each.differences or each.shifts or not result.passed):
         yield f"  last good run: {good.day} {good.link or ''}".rstrip()

@@ -79,8 +79,3 @@ def error_findings(error: CiMatrixError) -> list[Finding]:
         Finding(error.rule, Level.ERROR, Verdict.UNKNOWN, p.cause, p.fix, file=p.file, line=p.line)
         for p in error.problems
     ]
-
-
-def count(number: int, noun: str) -> str:
-    """Returns a number with its noun: `1 job`, `2 jobs`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

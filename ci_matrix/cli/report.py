@@ -9,9 +9,10 @@ import click
 
 from ci_matrix.agent.record import now
 from ci_matrix.cli.options import directory_option, repo_option
-from ci_matrix.cli.output import count, say, show_findings, with_progress
+from ci_matrix.cli.output import say, show_findings, with_progress
 from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.files import write_all
+from ci_matrix.core.words import count
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.saved_records import read_folder, results_of, trusted
 from ci_matrix.diagnosis.test_history.reading import commits_on_github

@@ -13,10 +13,11 @@ import click
 from ci_matrix.agent.probe import run_bounded
 from ci_matrix.agent.record import now
 from ci_matrix.cli.options import directory_option, format_option, strict_option
-from ci_matrix.cli.output import count, say, show_findings
+from ci_matrix.cli.output import say, show_findings
 from ci_matrix.core.errors import CannotTellError, Problem
 from ci_matrix.core.files import write_all
 from ci_matrix.core.findings import Finding, Verdict, exit_code
+from ci_matrix.core.words import count
 from ci_matrix.github.client import connect
 from ci_matrix.github.reader import RunReader
 from ci_matrix.project.load import load_project

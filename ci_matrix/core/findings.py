@@ -33,6 +33,9 @@ class Verdict(str, Enum):
         return self.value
 
 
+UNFIT = frozenset({Verdict.MISMATCH, Verdict.RUNNER_FAULT})  # the machine is broken, or does not fit the job
+
+
 class Level(str, Enum):
     """What a finding does to the exit code: errors fail, warnings fail under `--strict`, notes never."""
 

@@ -30,6 +30,10 @@ class Counts:
     def ran(self) -> int:
         return self.passed + self.failed
 
+    @property
+    def all_skipped(self) -> bool:
+        return bool(self.skipped) and not self.ran
+
 
 class SummaryForm(NamedTuple):
     """How one test runner writes its summary. The line is `before`, `marker` and `after`, in that order.

@@ -1,4 +1,4 @@
-"""Puts lists into words. Pure."""
+"""Puts numbers and lists into words. Pure."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ class Named(Protocol):
 
     @property
     def name(self) -> str: ...
+
+
+def count(number: int, noun: str) -> str:
+    """Returns a number with its noun: `1 job`, `2 jobs`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def name_some(things: Sequence[Named | str], most: int = 3) -> str:

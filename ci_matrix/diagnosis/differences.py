@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ci_matrix.agent.record import FINAL, Record
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import UNFIT, Verdict
 from ci_matrix.core.labels import pool_pattern
 from ci_matrix.diagnosis.model import node_of
 from ci_matrix.vendors.model import Host
@@ -130,5 +130,5 @@ def _packages_that_differ(good: Record, bad: Record) -> Iterator[Difference]:
 
 
 def _got_past_preflight(record: Record) -> bool:
-    stopped = record.verdict is record.preflight and record.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT)
+    stopped = record.verdict is record.preflight and record.verdict in UNFIT
     return record.stage == FINAL and not stopped

@@ -103,8 +103,8 @@ class Examiner:
         return JobResult.of_job(run, job, self._judge(evidence), self.now, records)
 
     def judge_log_of(self, job: Job) -> Cause:
-        """Reads the log of a job that has ended. GitHub lists a step that was allowed to fail as having passed."""
-        failed_at = next((step.completed_at for step in job.steps if step.conclusion == "failure"), None)
+        """Reads the log of a job that has ended."""
+        failed_at = job.failed_step.completed_at if job.failed_step else None
         return judge_log(self.reader.github.log(job), job.conclusion != "success", failed_at)
 
     def _judge(self, evidence: Evidence) -> Cause:

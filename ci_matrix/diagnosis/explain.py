@@ -88,9 +88,8 @@ def _nights_of_tests(tests: TestReader, reader: RunReader, run: Run, result: Job
     nights: list[JobResult] = []
     cell = result.stored_records[0].name.cell if result.stored_records else None
     with reader.failures.attempt(f"read the earlier nights of {result.name}", optional=True):
-        for earlier in [run, *(each for each in _runs_before(reader, run) if each.conclusion != "skipped")][
-            : count + 1
-        ]:
+        before = [each for each in _runs_before(reader, run) if each.conclusion != "skipped"]
+        for earlier in [run, *before[:count]]:
             jobs = [job for job in tests.ended_jobs(earlier) if job.execution != result.execution]
             # A job's name can hold what changed, such as its image; a record's cell does not.
             same = [job for job in jobs if job.name == result.name] or [

@@ -16,7 +16,7 @@ from ci_matrix.diagnosis.model import Cause, JobResult
 from ci_matrix.diagnosis.test_history.comparing import (
     TestHistory,
     compare_tests,
-    tell_what_changed,
+    is_explained_by_tests,
     too_few_tests,
     with_tests_in_order,
 )
@@ -123,7 +123,7 @@ def compare(
     usual = (old for old in reversed(passes) if not result.passed or is_usual(old.record, shifted))
     last_good = next(usual, passes[-1] if passes else None)
     found = differences(last_good.record, result.record) if last_good else []
-    has_news = found and not tell_what_changed(result, tests)
+    has_news = found and not is_explained_by_tests(result, tests)
     return JobHistory(
         replace(result, cause=with_tests_in_order(result.cause, tests)),
         notes=[

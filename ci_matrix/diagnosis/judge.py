@@ -9,7 +9,7 @@ from statistics import median
 
 from ci_matrix.agent.record import FINAL, Record, Step
 from ci_matrix.core.durations import format_duration
-from ci_matrix.core.findings import Finding, Verdict, worst
+from ci_matrix.core.findings import UNFIT, Finding, Verdict, worst
 from ci_matrix.core.formats import read_annotation
 from ci_matrix.core.limits import HANG_LIMITS
 from ci_matrix.core.words import name_some
@@ -100,7 +100,7 @@ def _by_verdict(record: Record) -> Cause:
 def _gravest(recorded: Sequence[Cause], outside: Sequence[Cause] = (), also: Sequence[Cause] = ()) -> Cause:
     """Returns the cause that counts, with the others as further lines. What was measured outranks a guess."""
     found = [*recorded, *outside]
-    measured = [each for each in recorded if each.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT)]
+    measured = [each for each in recorded if each.verdict in UNFIT]
     verdict = worst(each.verdict for each in measured or found)
     cause = next(each for each in found if each.verdict is verdict)
     _, *others = dict.fromkeys(each.reason for each in (cause, *found, *also))  # no sentence is said twice
@@ -120,7 +120,7 @@ def _by_conclusion(evidence: Evidence, now: datetime) -> Cause:
         return next((told for told in _from_annotations(evidence) if told.verdict is Verdict.CANCELLED), _CANCELLED)
     if log and log.verdict is Verdict.FAILED:
         return log
-    return _failed(next((step.name for step in job.steps if step.conclusion == "failure"), None))
+    return _failed(job.failed_step.name if job.failed_step else None)
 
 
 def _of_failed_step(step: Step) -> Cause:

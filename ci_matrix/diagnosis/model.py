@@ -120,8 +120,8 @@ def failed_tests_cause(tests: Sequence[str], counts: Counts | None = None) -> Ca
 
 
 def no_test_ran(counts: Counts) -> Cause:
-    """Returns the cause for a job that ended well, and ran none of its tests."""
-    reason = f"no test ran: all {counts.skipped:,} were skipped" if counts.skipped else "no test ran: none was selected"
+    """Returns the cause for a job that ended well, and skipped all its tests."""
+    reason = f"no test ran: all {counts.skipped:,} were skipped"
     fix = "see why they were skipped, as with `pytest -rs`; tests often skip when they find no device"
     return Cause(Verdict.UNKNOWN, NO_TEST_RAN, reason, fix, counts=counts)
 
@@ -237,7 +237,7 @@ class JobResult:
         if cause.verdict is Verdict.FAILED and cause.rule in (UNEXPLAINED, TESTS_FAILED) and tests and tests.failed:
             told = failed_tests_cause(list(tests.failed))
             return replace(self, cause=replace(told, lines=cause.lines, drift=cause.drift))
-        if cause.verdict is Verdict.PASSED and counts and counts.skipped and not counts.ran:
+        if cause.verdict is Verdict.PASSED and counts and counts.all_skipped:
             return replace(self, cause=no_test_ran(counts), passed=False)
         return self
 

@@ -173,6 +173,11 @@ class Job(Reply):
             (step for step in self.steps if step.status == "in_progress" or step.conclusion == "cancelled"), None
         )
 
+    @property
+    def failed_step(self) -> JobStep | None:
+        """Returns the first step that failed. GitHub lists one that was allowed to fail as having passed."""
+        return next((step for step in self.steps if step.conclusion == "failure"), None)
+
     def step_at(self, moment: datetime) -> JobStep | None:
         """Returns the step that ran at that moment, unless several may have. GitHub's times are whole seconds."""
         second = moment.replace(microsecond=0)

@@ -17,7 +17,7 @@ from ci_matrix.core.labels import is_github_hosted
 from ci_matrix.core.words import name_some
 from ci_matrix.diagnosis.grouping import group_by_cause
 from ci_matrix.diagnosis.model import TESTS_FAILED, JobResult
-from ci_matrix.diagnosis.test_history.comparing import tell_what_changed
+from ci_matrix.diagnosis.test_history.comparing import is_explained_by_tests
 from ci_matrix.diagnosis.test_history.states import State
 from ci_matrix.diagnosis.test_history.suspects import CommitReader, no_commits
 from ci_matrix.fleet.cells import cells_of
@@ -171,7 +171,7 @@ def _cause_view(cells: dict[JobResult, CellView]) -> CauseView:
     return CauseView(
         cells=list(cells.values()),
         example=example,
-        changed=changes.pop() if len(changes) == 1 and not tell_what_changed(example, firsts) else None,
+        changed=changes.pop() if len(changes) == 1 and not is_explained_by_tests(example, firsts) else None,
         tests=cells[example].tests,
         state=next((test.state for test in firsts if test.has_failed), State.FAILING),
         workflows=sorted({result.workflow for result in cells if result.workflow}),

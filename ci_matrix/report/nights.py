@@ -10,7 +10,7 @@ from datetime import date, datetime, time, timedelta, timezone
 
 from ci_matrix.agent.record import Record
 from ci_matrix.core.findings import Finding, Level, Verdict
-from ci_matrix.core.words import name_some
+from ci_matrix.core.words import count, name_some
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.model import Cause, JobResult
 from ci_matrix.diagnosis.sampling import Examination
@@ -262,11 +262,11 @@ class _PageReading:
             parts.append(f"any job of {name_some(sorted(absent), 10)}")
         if unread:
             green, days = sum(run.conclusion == "success" for run in unread), _days([run.began for run in unread])
-            parts.append(f"the jobs of {_count(unread, 'run')}, of which {green:,} passed, {days}")
+            parts.append(f"the jobs of {count(len(unread), 'run')}, of which {green:,} passed, {days}")
         if unexplained:
-            parts.append(f"why {_count(unexplained, 'job')} did not pass, {_days(unexplained)}")
+            parts.append(f"why {count(len(unexplained), 'job')} did not pass, {_days(unexplained)}")
         if unrecorded:
-            parts.append(f"the versions and metrics of {_count(unrecorded, 'job')}, {_days(unrecorded)}")
+            parts.append(f"the versions and metrics of {count(len(unrecorded), 'job')}, {_days(unrecorded)}")
         if not parts:
             return self._failures.findings()
         rule, fix = "not-reached", "run `ci-matrix explain JOB` for one job's cause"
@@ -279,14 +279,10 @@ class _PageReading:
 
 def _back_to_one_ended(history: Sequence[tuple[Run, Job]]) -> Sequence[tuple[Run, Job]]:
     """Returns a cell's jobs that are going on, and its latest that has ended."""
-    for count, (_, job) in enumerate(history, 1):
+    for nights, (_, job) in enumerate(history, 1):
         if job.finished:
-            return history[:count]
+            return history[:nights]
     return history
-
-
-def _count(things: Sequence[object], noun: str) -> str:
-    return f"{len(things):,} {noun}{'s' if len(things) > 1 else ''}"
 
 
 def _days(starts: Sequence[datetime]) -> str:

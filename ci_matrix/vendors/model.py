@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Mapping, NamedTuple, Tuple
 
-from ci_matrix.core.findings import Finding, Verdict
+from ci_matrix.core.findings import UNFIT, Finding, Verdict
 from ci_matrix.core.versions import Bound
 
 # These are named, so that Python 3.8 can read them back from a file.
@@ -79,7 +79,7 @@ class Reading:
 
     @property
     def is_faulty(self) -> bool:
-        return any(problem.verdict in (Verdict.RUNNER_FAULT, Verdict.MISMATCH) for problem in self.problems)
+        return any(problem.verdict in UNFIT for problem in self.problems)
 
 
 class Usage(NamedTuple):

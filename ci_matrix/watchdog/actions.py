@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import UNFIT, Verdict
 from ci_matrix.diagnosis.judge import ENOUGH_PASSES
 from ci_matrix.diagnosis.model import JobResult
 from ci_matrix.diagnosis.sampling import ended_just_after
@@ -148,7 +148,7 @@ def _is_surely_hung(result: JobResult) -> bool:
     A guard sees progress that the clock cannot, so a job that is or may be guarded is otherwise left to it.
     """
     cause = result.cause
-    has_known_cause = cause.sure and cause.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT)
+    has_known_cause = cause.sure and cause.verdict in UNFIT
     is_far_past_usual = cause.stalled and len(result.earlier) >= ENOUGH_PASSES
     return result.is_complete and is_far_past_usual and (has_known_cause or result.is_guarded is False)
 

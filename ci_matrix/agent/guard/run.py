@@ -304,8 +304,9 @@ class GuardedRun:
         from ci_matrix.agent.test_reports.collect import record_tests
 
         counts = record_tests(job, self._reported(step), sessions, written, printed, script, self._redactor())
-        self._record(replace(step, tests=counts))
-        return replace(step, tests=counts)
+        step = replace(step, tests=counts)
+        self._record(step)
+        return step
 
     def _environment(self) -> tuple[dict[str, str], Shim | None]:
         """Returns the command's variables, and the shim. Without one, an engine's client counts as a remote one."""

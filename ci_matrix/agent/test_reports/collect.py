@@ -59,13 +59,8 @@ def record_tests(
         notes.append("Not every folder was searched for JUnit files. Name the file in the step's script.")
     tests = combined([run for _, run in sorted(runs, key=lambda run: run[0])], step.verdict is Verdict.PASSED)
     counts = tests.counts if any(tests) else printed
-    if (
-        counts
-        and printed
-        and printed.failed
-        and not (counts.failed or tests.flaky)
-        and step.verdict is not Verdict.PASSED
-    ):
+    lists_no_failure = counts and not (counts.failed or tests.flaky)
+    if lists_no_failure and printed and printed.failed and step.verdict is not Verdict.PASSED:
         counts = printed
         notes.append("Tests failed that no JUnit file lists. Give each test command a file of its own.")
     if any(tests):

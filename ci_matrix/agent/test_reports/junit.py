@@ -62,11 +62,11 @@ def _test_of(case: ElementTree.Element, suite: str, sources: Sources) -> Reporte
 
 
 def _id_of(case: ElementTree.Element, suite: str, sources: Sources) -> str:
-    """Returns pytest's id for a test of its, and for any other, its class and its name with a dot between."""
+    """Returns a test's id: its node id if pytest ran it, or else its class and its name with a dot between."""
     scope, name = case.get("classname", ""), case.get("name", "")
     # unittest's reporters name the suite after the class. pytest gives no class to a file that it has not run.
-    is_unittests = bool(scope) and suite.startswith(scope)
-    node_id = None if is_unittests else sources.node_id(scope or name, is_pytests=suite == "pytest")
+    by_unittest = bool(scope) and suite.startswith(scope)
+    node_id = None if by_unittest else sources.node_id(scope or name, by_pytest=suite == "pytest")
     if node_id:
         return f"{node_id}::{name}" if scope else node_id
     scope = scope or suite

@@ -30,22 +30,21 @@ class Sources:
         """Takes the folders that are likely to be pytest's root, and those that may be."""
         self._roots, self._folders, self._misses = list(dict.fromkeys(roots)), folders, 0
         self.node_id = functools.lru_cache(None)(self._node_id)
-        self.text_around = functools.lru_cache(None)(self._text_around)
         self._data = functools.lru_cache(None)(_committed_data)
         self._imports = functools.lru_cache(None)(self._read_imports)
 
-    def _node_id(self, dotted: str, *, is_pytests: bool) -> str | None:
+    def _node_id(self, dotted: str, *, by_pytest: bool) -> str | None:
         """Returns `tests/test_a.py::TestB` for `tests.test_a.TestB`, or None if that is of no Python file."""
         parts = dotted.split(".")
         # `--junit-prefix` puts one more part in front.
-        found = self._search(lambda root: _node_in(root, parts) or (_node_in(root, parts[1:]) if is_pytests else None))
-        if found or not is_pytests:
+        found = self._search(lambda root: _node_in(root, parts) or (_node_in(root, parts[1:]) if by_pytest else None))
+        if found or not by_pytest:
             return found and found[1]
         # It ran elsewhere, as in a container that is gone.
         modules = len(parts) - len(list(takewhile(lambda part: part[:1].isupper(), reversed(parts[1:]))))
         return "::".join([f"{'/'.join(parts[:modules])}.py", *parts[modules:]])
 
-    def _text_around(self, file: str) -> str:
+    def text_around(self, file: str) -> str:
         """Returns the text of a test's file, its conftests, the project's modules that it imports and its data."""
         found = self._find(file)
         if not found:
@@ -66,17 +65,12 @@ class Sources:
 
         A package counts if a frame is in it, or if the failure's text uses a name that the test imports from it.
         """
-        paths = reversed(re.findall(_FRAME_FILE, failure))
-        inside = (re.split(r"(?:site|dist)-packages/", path)[1:] for path in paths)
+        paths = re.findall(_FRAME_FILE, failure)
+        inside = (re.split(r"(?:site|dist)-packages/", path)[1:] for path in reversed(paths))
         names = [PurePosixPath(parts[-1].partition("/")[0]).stem for parts in inside if parts]
         words = set(re.findall(r"\w+", failure))
         names += [module.partition(".")[0] for name, module in self._imports(file).items() if name in words]
-        names += [
-            part
-            for path in re.findall(_FRAME_FILE, failure)
-            if "-packages/" not in path
-            for part in path[:-3].split("/")[-3:]
-        ]
+        names += [part for path in paths if "-packages/" not in path for part in path[:-3].split("/")[-3:]]
         return [name for name in dict.fromkeys(names) if name not in _OF_THE_RUNNER]
 
     def _read_imports(self, file: str) -> dict[str, str]:

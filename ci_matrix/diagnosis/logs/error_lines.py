@@ -53,6 +53,11 @@ class LoggedError:
         return self.cause.line or 0
 
     @property
+    def is_failure(self) -> bool:
+        """Says whether something failed here. A warning has not, and a symptom follows from another error."""
+        return self.role is not Role.SYMPTOM and not self.is_warning
+
+    @property
     def is_worth_telling(self) -> bool:
         """Says whether it deserves a note where it is not the cause."""
         return self.role is not Role.SYMPTOM and not self.exception
@@ -135,10 +140,9 @@ def error_of_message(
 
 def _as_preflight_has_it(message: Message, line: str) -> Message:
     """Gives a message the verdict that preflight gives its line. The vendors' `faults` say who must act, for both."""
-    for _, fault in (found for vendor in VENDORS.values() for found in known_faults(vendor.rules, line)):
-        if fault.verdict in MARKED and fault.verdict is not message.verdict:
-            return Message(fault.rule, fault.verdict, fault.message, fault.fix, message.role, message.device)
-        break
+    fault = next((fault for vendor in VENDORS.values() for _, fault in known_faults(vendor.rules, line)), None)
+    if fault and fault.verdict in MARKED and fault.verdict is not message.verdict:
+        return Message(fault.rule, fault.verdict, fault.message, fault.fix, message.role, message.device)
     return message
 
 

@@ -25,9 +25,8 @@ _PASSES_ON = re.compile(
 )
 _WAITED_TOO = re.compile(r"(?i)time[ds]?[ _-]?out|time[ _-]limit|\bin time\b|\btimer\b|\bwait.{0,40}\btime\b")
 _MESSAGE_LINES = 3  # how far an exception's message goes below its first line
-_EXCEPTION_REACH = (
-    100  # lines, from an exception to the end of a log that has no ending, in which a script may still tidy up
-)
+# Lines, from an exception to the end of a log that has no ending, in which a script may still tidy up.
+_EXCEPTION_REACH = 100
 _NOTICE_REACH = 5  # likewise, from a notice
 # Exit codes: timeout(1)'s, and a shell's for a signal.
 _TIMED_OUT, _TIMEOUT_RULE, _INTERRUPTED = 124, "test-timeout", (130, 143)
@@ -105,7 +104,7 @@ def _cause_of_pass(log: LogFacts) -> Cause:
         reason = f"{'most tests were skipped' if log.mostly_skipped else 'the job passed'}, and no device was found"
         fix = "if this job is meant to use one, add the action's preflight, which asks the machine itself"
         return replace(unsure[0].cause, verdict=Verdict.UNKNOWN, rule="device-unused", reason=reason, fix=fix)
-    if log.counts and log.counts.skipped and not log.counts.ran and log.success:
+    if log.counts and log.counts.all_skipped and log.success:
         return replace(no_test_ran(log.counts), lines=log.success.lines, line=log.success.line)
     return log.success or Cause(Verdict.PASSED, "passed", "the job ended without an error")
 
@@ -157,7 +156,7 @@ def _without_ending(log: LogFacts) -> Cause:
     of_tests = failed_tests_cause(list(log.failed_tests)) if log.failed_tests else None
     if of_tests and log.has_listed_failures:
         return of_tests
-    errors = [error for error in log.errors if error.role is not Role.SYMPTOM and not error.is_warning]
+    errors = [error for error in log.errors if error.is_failure]
     if errors and errors[-1].exception and log.last_line - errors[-1].line <= _EXCEPTION_REACH:
         return _cause_of(errors[-1])
     likeliest = of_tests or (errors[-1].cause if errors else log.last_words)

@@ -12,7 +12,6 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from ci_matrix.diagnosis.logs.error_lines import Phase
-from ci_matrix.diagnosis.logs.messages import Role
 from ci_matrix.diagnosis.model import MARKED
 
 if TYPE_CHECKING:
@@ -74,12 +73,12 @@ def got_past(first: LogFacts, rest: LogFacts) -> bool:
     if ran_tests:
         return True
     is_work = later.is_script and (later.seconds >= _REAL_WORK or not _TIDIES_UP.match(later.echo))
-    errors = [error for error in first.errors_in(Phase.WORK) if error.role is not Role.SYMPTOM and not error.is_warning]
+    errors = [error for error in first.errors_in(Phase.WORK) if error.is_failure]
     if not is_work or (any(error.cause.verdict in MARKED for error in errors) and not step.is_beside_the_work):
         return False
     if not step.is_beside_the_work and not all(error.cause.rule.startswith(_OF_THE_SET_UP) for error in errors):
         return later.seconds >= max(_REAL_WORK, step.seconds)
-    own = (error for error in rest.errors_in(Phase.WORK) if error.role is not Role.SYMPTOM and not error.is_warning)
+    own = (error for error in rest.errors_in(Phase.WORK) if error.is_failure)
     has_own_error = any(error.cause.rule not in _FOLLOWS and error.exception not in _FOLLOWS for error in own)
     has_worked = later.seconds >= max(_LONG_STEP, step.seconds) or rest.has_failed_tests
     return step.is_beside_the_work or has_worked or (has_own_error and step.is_script)

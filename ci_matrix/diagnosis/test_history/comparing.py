@@ -128,7 +128,7 @@ def alike(tests: Iterable[TestHistory]) -> list[list[TestHistory]]:
     return list(groups.values())
 
 
-def tell_what_changed(result: JobResult, tests: Iterable[TestHistory]) -> bool:
+def is_explained_by_tests(result: JobResult, tests: Iterable[TestHistory]) -> bool:
     """Says whether a job's tests tell more than its own last pass would: each has its suspects, or is flaky."""
     told = (test.suspects or test.state is State.FLAKY for test in tests if test.has_failed)
     return result.verdict is Verdict.FAILED and any(told)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import UNFIT, Verdict
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.judge import judge_record
 from ci_matrix.diagnosis.model import JobResult
@@ -39,12 +39,12 @@ class TestReader:
         unanswered, stored = self._failures.unanswered, self.stored(run, job)
         record = self._reader.first_readable(stored[:1], job.name)
         result = examined or self._examiner.by_list_alone(run, job, stored)
-        if record and not examined and record.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT):
+        wants_log = job.conclusion == "failure" or (green_log and not record)
+        record_suffices = record and record.tests and (record.tests.failed or result.passed)
+        if record and not examined and record.verdict in UNFIT:
             result = replace(result, cause=judge_record(record), passed=False)
-        elif not examined and not (record and record.tests and (record.tests.failed or result.passed)):
-            result = (
-                self._with_log(result, job) if job.conclusion == "failure" or (green_log and not record) else result
-            )
+        elif not examined and wants_log and not record_suffices:
+            result = self._with_log(result, job)
         return replace(result.with_record(record), is_complete=self._failures.unanswered == unanswered)
 
     def _with_log(self, result: JobResult, job: Job) -> JobResult:

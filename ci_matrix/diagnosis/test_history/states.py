@@ -7,7 +7,7 @@ from enum import Enum
 from itertools import groupby
 from typing import NamedTuple
 
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import UNFIT
 from ci_matrix.core.test_results import FAILED, FLAKY, PASSED, SKIPPED
 from ci_matrix.diagnosis.model import NIGHTS, JobResult
 
@@ -43,8 +43,10 @@ class Course(NamedTuple):
 
 def failed_tests(result: JobResult) -> list[str]:
     """Returns the ids of a job's failed tests, from its record or else from its log."""
+    if not _tells_of_tests(result):
+        return []
     recorded = result.record.tests
-    return list(recorded.failed if recorded and recorded.failed else result.cause.tests) if _counts(result) else []
+    return list(recorded.failed if recorded and recorded.failed else result.cause.tests)
 
 
 def outcomes_in(result: JobResult, wanted: set[str], most: int = 0) -> dict[str, str]:
@@ -52,7 +54,7 @@ def outcomes_in(result: JobResult, wanted: set[str], most: int = 0) -> dict[str,
 
     `most` is the most tests that its cell runs. A failure among fewer may have kept later steps from running.
     """
-    if not _counts(result):
+    if not _tells_of_tests(result):
         return {}
     recorded = result.record.tests
     if recorded:
@@ -71,9 +73,9 @@ def most_run(nights: Sequence[JobResult]) -> int:
     return max((night.test_counts.ran for night in nights[-NIGHTS:] if night.test_counts), default=0)
 
 
-def _counts(result: JobResult) -> bool:
+def _tells_of_tests(result: JobResult) -> bool:
     """Says whether a night tells anything of the tests. Where the machine was broken or did not fit, it does not."""
-    return result.verdict not in (Verdict.RUNNER_FAULT, Verdict.MISMATCH)
+    return result.verdict not in UNFIT
 
 
 def course_of(outcomes: Sequence[str | None], conditions: Sequence[str]) -> Course | None:

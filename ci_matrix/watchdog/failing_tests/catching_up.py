@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ci_matrix.agent.record import short_hash
-from ci_matrix.core.findings import Verdict
+from ci_matrix.core.findings import UNFIT
 from ci_matrix.diagnosis.examiner import Examiner
 from ci_matrix.diagnosis.model import PASSED, JobResult, without_row
 from ci_matrix.diagnosis.test_history.comparing import compare_tests
@@ -64,7 +64,8 @@ class CatchUp:
         steps_with_tests: set[str | None] = set()
         without_tests: Counter[str | None] = Counter()  # by the step that failed
         for job in sorted(last_attempts.values(), key=lambda job: job.execution not in self._examined):
-            stored, step = self._stored.get(short_hash(job.name)), _failed_step(job)
+            stored = self._stored.get(short_hash(job.name))
+            step = job.failed_step.name if job.failed_step else None
             may_have_tests = (
                 job.execution in self._examined or step in steps_with_tests or without_tests[step] < _SAMPLES
             )
@@ -153,7 +154,7 @@ class CatchUp:
         """Says whether the machine or its versions failed the job, which has an issue of its own."""
         results = (*self._watched.results, self._examiner.recalled.get(job.execution))
         own = (each for each in results if each and job.id == each.job_id)
-        return any(each.verdict in (Verdict.MISMATCH, Verdict.RUNNER_FAULT) for each in own)
+        return any(each.verdict in UNFIT for each in own)
 
     def _is_removed(self, stored: StoredJob) -> bool:
         """Says whether a whole scheduled run has neither the job, nor a skipped one that may stand for it."""
@@ -166,7 +167,3 @@ class CatchUp:
 def latest_ended(watched: Watched) -> Run:
     """Returns the workflow's latest night that has ended. To run an earlier one again does not make it later."""
     return max((run for run in watched.runs if run.finished), key=lambda run: run.order)
-
-
-def _failed_step(job: Job) -> str | None:
-    return next((step.name for step in job.steps if step.conclusion == "failure"), None)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ci_matrix.core.escape import markdown_code, markdown_link, markdown_text
-from ci_matrix.core.words import name_some
+from ci_matrix.core.words import count, name_some
 from ci_matrix.diagnosis.test_history.states import State
 from ci_matrix.watchdog.failing_tests.stored import StoredJob, StoredTest, WorkflowTests
 from ci_matrix.watchdog.occurrences import quoted
@@ -50,7 +50,7 @@ def body(marker: WorkflowTests, workflow: str) -> str:
 
 def news(tests: Sequence[str]) -> str:
     """Returns one line on new failures, as plain text."""
-    return f"{len(tests):,} new failing test{'s' * (len(tests) > 1)}: {quoted(name_some(tests))}"
+    return f"{count(len(tests), 'new failing test')}: {quoted(name_some(tests))}"
 
 
 def comment(tests: Sequence[str]) -> str:

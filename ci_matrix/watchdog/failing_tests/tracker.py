@@ -85,14 +85,18 @@ class TestTracker:
         if webhook:
             self._announce(webhook, [*untold, *(event for event in self.events if event.new)])
 
+    def _held_for(self, watched: Watched) -> tuple[Issue | None, WorkflowTests]:
+        """Returns a workflow's issue and what it stores, which is empty while there is no issue."""
+        return self._held.get(watched.workflow.id) or (None, WorkflowTests(workflow=watched.workflow.id))
+
     def _is_due(self, watched: Watched) -> bool:
         """Says whether the workflow's latest run may have news. A green one has, only while its issue has failures."""
         if watched.is_meant_to_be_off or not any(run.finished for run in watched.runs):
             return False
-        run, (_, marker) = latest_ended(watched), self._held.get(watched.workflow.id, (None, None))
-        if marker and marker.judged == (run.id, run.run_attempt):
+        run, (_, marker) = latest_ended(watched), self._held_for(watched)
+        if marker.judged == (run.id, run.run_attempt):
             return False
-        if marker and marker.has_failures:
+        if marker.has_failures:
             return True
         return (
             run.conclusion != "success"
@@ -102,19 +106,17 @@ class TestTracker:
 
     def _is_fresh(self, watched: Watched) -> bool:
         """Says whether this is the first sweep to read the latest run. Later ones may spend far less."""
-        run, (_, marker) = latest_ended(watched), self._held.get(watched.workflow.id, (None, None))
-        is_begun = bool(marker and marker.begun == (run.id, run.run_attempt))
+        run, (_, marker) = latest_ended(watched), self._held_for(watched)
+        is_begun = marker.begun == (run.id, run.run_attempt)
         return not is_begun and run not in watched.settled and not self._ledger.has_begun(run)
 
     def _update(self, watched: Watched, is_thorough: bool) -> bool:
         """Reads a workflow's news and writes its issue. Returns False if requests were lacking."""
         ceiling = budget.FIRST_SWEEP_TARGET if self._is_fresh(watched) else budget.LATER_SWEEP_TARGET
-        issue, old = self._held.get(watched.workflow.id, (None, WorkflowTests(workflow=watched.workflow.id)))
+        issue, old = self._held_for(watched)
         may_go_on = partial(self._budget.allows, ceiling - _LAST_STEP)
-        opened = [*(event.action for event in self.events), *(event.action for event in self._issues.events)].count(
-            "open"
-        )
-        if not may_go_on() or (not issue and opened >= NEW_ISSUES):
+        actions = [event.action for event in self.events] + [event.action for event in self._issues.events]
+        if not may_go_on() or (not issue and actions.count("open") >= NEW_ISSUES):
             return False
         spent = self._budget.spent
         with self._failures.attempt(f"read the tests of {watched.name}"):
